@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format docs
 
 demo: .venv/has-recurl
 	@mkdir -p runs; out=$$(mktemp -d runs/demo-XXXX); set -ex; \
@@ -13,11 +13,14 @@ demo: .venv/has-recurl
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-lint: .venv/has-dev
+lint: docs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/has-dev
+	$(BIN)/mkdocs build --strict
 
 format: .venv/has-dev
 	$(BIN)/ruff check --fix-only

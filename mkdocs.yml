@@ -1,0 +1,80 @@
+site_name: recurl
+site_description: Reinforcement learning with memory, on PyTorch and Gymnasium
+use_directory_urls: false  # so that site/index.html can be read without a server
+
+nav:
+  - Home: index.md
+  - tutorial.md
+  - Guides:
+      - guide.md
+      - environments.md
+      - tasks.md
+      - cores.md
+      - algorithms.md
+      - off-policy.md
+      - own-modules.md
+      - own-algorithm.md
+      - runs.md
+      - export.md
+  - from-stable-baselines3.md
+  - Audit:
+      - is-my-agent-right.md
+      - audit.md
+  - architecture.md
+  - benchmarks.md
+  - formats.md
+  - limits.md
+  - Reference:
+      - reference/agents.md
+      - reference/settings.md
+      - reference/functions.md
+      - reference/cores.md
+      - reference/tensors.md
+      - reference/subclassing.md
+      - reference/tasks.md
+      - reference/command-line.md
+  - contributing.md
+
+exclude_docs: /hooks/
+not_in_nav: /files/
+watch: [README.md, CONTRIBUTING.md, examples, src]
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+hooks:
+  - docs/hooks/repository.py
+  - docs/hooks/reference.py
+
+theme:
+  name: material
+  font: false  # the theme's own come from another host
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey}
+extra_css: [style.css]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            extensions: [docs/hooks/docstrings.py]
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            line_length: 80
