@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -24,10 +25,11 @@ BUILT_IN: dict[str, Callable[..., Core]] = {
     "transformer": Transformer,
     "none": lambda *sizes, **options: Memoryless(),
 }
+_FROM_FACTORIES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
-    """A built-in core by name, the user's module (a copy if `duplicate`), or its factory's."""
+    """A built-in core, the user's module, or its factory's; if `duplicate`, tied to no other."""
     choice, hidden_size, num_layers = settings.core, settings.hidden_size, settings.num_layers
     factory = BUILT_IN[choice] if isinstance(choice, str) else choice
     if factory in BUILT_IN.values():
@@ -43,12 +45,17 @@ def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
         return as_core(copy.deepcopy(choice) if duplicate else choice)
     layers = {} if num_layers == 1 else {"num_layers": num_layers}
     try:
-        return as_core(factory(input_size, hidden_size, **layers))
+        core = as_core(factory(input_size, hidden_size, **layers))
     except TypeError as error:
         raise RecurlError(
             f"core is called as core(input_size, hidden_size{', num_layers=n' if layers else ''}), "
             f"which failed: {error}. Pass an instance instead."
         ) from error
+    # A factory may hand out one module again, or wrap it anew.
+    if duplicate and any(id(weight) in _FROM_FACTORIES for weight in core.parameters()):
+        return copy.deepcopy(core)
+    _FROM_FACTORIES.update({id(weight): weight for weight in core.parameters()})
+    return core
 
 
 def _checked_window(settings: Settings) -> int:
