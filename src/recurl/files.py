@@ -51,9 +51,9 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def require_writable(path: Path) -> None:
-    """Before long work: an error unless `path` can name a new or plain file."""
+def require_writable(path: Path, *, or_stream: bool = False) -> None:
+    """Before long work: an error unless `path` can name a new or plain file, or else a stream."""
     with writing(path):
-        is_special = path.exists() and not path.is_file()
-        if is_special or not path.absolute().parent.is_dir():
+        is_unfit = path.is_dir() if or_stream else path.exists() and not path.is_file()
+        if is_unfit or not path.absolute().parent.is_dir():
             raise RecurlError(f"Cannot write {path}: name a file in a folder that exists.")

@@ -16,6 +16,7 @@ from recurl.agents.base import Agent
 from recurl.agents.evaluation import env_source
 from recurl.envs.source import EnvLike, EnvSource
 from recurl.errors import RecurlError, optional
+from recurl.wording import counted
 
 logger = logging.getLogger("recurl")
 
@@ -54,7 +55,7 @@ def play(
             if before and before.ended[0]:
                 ended += 1
                 (episode,) = collector.take_episodes()
-                caption = f"episode {ended} ended after {episode.length} steps, "
+                caption = f"episode {ended} ended after {counted(episode.length, 'step')}, "
                 caption += f"return {episode.reward:.4g}"
             else:
                 time, total = (before.length[0], before.reward[0]) if before else (0, 0)

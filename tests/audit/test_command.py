@@ -99,3 +99,25 @@ def test_a_user_s_text_stays_text_on_the_page():
     page = Report(text, [finding], [text], parameters_without_gradient=[text]).to_html()
     assert "<script" not in page
     assert "http" not in page
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/stdout")
+@pytest.mark.parametrize("is_piped", [True, False])
+def test_json_on_standard_output_stands_alone(tmp_path, is_piped):
+    (tmp_path / "s.py").write_text("print('from the script')")
+    command = [sys.executable, "-m", "recurl", "audit", "s.py", "--json", "/dev/stdout"]
+    with (tmp_path / "out").open("wb") as file:
+        out = subprocess.PIPE if is_piped else file
+        done = subprocess.run(command, cwd=tmp_path, stdout=out, stderr=subprocess.PIPE)
+    assert json.loads(done.stdout or (tmp_path / "out").read_bytes())["verdict"] == "unchecked"
+    assert b"from the script" in done.stderr
+    assert b"UNCHECKED" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only it has /dev/full")
+def test_a_full_disk_is_named(tmp_path, capsys):
+    (tmp_path / "s.py").write_text("")
+    assert main(["audit", str(tmp_path / "s.py"), "--json", "/dev/full"]) == 2
+    printed = capsys.readouterr()
+    assert "No space left" in printed.err
+    assert "UNCHECKED" in printed.out

@@ -84,6 +84,7 @@ def test_a_runs_own_config_repeats_it(tmp_path, algorithm):
         ("yaml", "steps: 2.5", "steps must be a whole number"),
         ("yaml", "- gamma", "keys with values"),
         ("yaml", "a: b: c", "line 1"),
+        ("yaml", "env_kwargs:\n\tlength: 3", "line 2 has a tab; use spaces"),
         ("yaml", "core: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("yaml", BOMB, "more than the limit"),
         ("yaml", "a: &a [*a]", "nested deeper"),

@@ -198,3 +198,38 @@ def test_returns_from_another_env_do_not_count_towards_stop_at_return(tmp_path):
     agent = recurl.load(tmp_path, env=lambda: gym.make(CARTPOLE, max_episode_steps=4))
     start = agent.steps
     assert agent.learn(100, stop_at_return=5).steps >= start + 100
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: recurl.PPO(CARTPOLE, **small(seed=1)),
+        lambda: recurl.PPO(CARTPOLE, **small(learning_rate=0.1)),
+        lambda: recurl.A2C(CARTPOLE, **small("a2c")),
+        lambda: recurl.PPO("CartPole-v1", **small()),
+    ],
+    ids=["seed", "setting", "algorithm", "spaces"],
+)
+def test_another_agent_is_not_saved_into_a_run(tmp_path, other):
+    train(tmp_path, steps=1)
+    before = files(tmp_path)
+    with pytest.raises(RecurlError, match="run of another agent"):
+        other().learn(50).save(tmp_path)
+    assert files(tmp_path) == before
+
+
+def test_an_agent_trained_on_with_other_envs_is_still_its_runs(tmp_path):
+    train(tmp_path, "--env-kwargs", "max_episode_steps=9", steps=1)
+    agent = recurl.load(tmp_path, env=gym.make_vec(CARTPOLE, 2)).learn(30)
+    agent.save(tmp_path)
+    assert recurl.load(tmp_path).steps == agent.steps
+
+
+@pytest.mark.parametrize("device", ["meta", "cuda:99", "abacus"])
+def test_a_device_that_cannot_train_is_refused_but_loading_falls_back(original, tmp_path, device):
+    with pytest.raises(RecurlError, match="cannot be used"):
+        recurl.PPO(CARTPOLE, device=device)
+    saved = saving.snapshot(recurl.load(original))
+    saved["settings"]["device"] = device
+    storage.write(tmp_path / "agent.json", saved)
+    assert recurl.load(tmp_path).device.type == "cpu"

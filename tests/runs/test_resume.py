@@ -11,12 +11,14 @@ import pytest
 
 import recurl
 from recurl.runs import folder, journal
+from recurl.runs.config import read_config
 from recurl.runs.logs import read_metrics
 from recurl.runs.run import Run
 from recurl.settings.common import CORES
 from tests.envs import CueRecall
 from tests.runs.helpers import (
     ALGORITHMS,
+    CARTPOLE,
     assert_same_run,
     at_call,
     files,
@@ -277,3 +279,16 @@ def test_a_users_algorithm_resumes_exactly(tmp_path):
     assert run("resume", tmp_path / "stopped") == 0
     assert type(recurl.load(tmp_path / "stopped")) is Annealed
     assert_same_run(tmp_path / "stopped", tmp_path / "alone")
+
+
+@pytest.mark.parametrize("is_made", [False, True])
+def test_resuming_on_an_env_from_python_keeps_the_runs_id(tmp_path, is_made):
+    def make():
+        return gym.make(CARTPOLE, max_episode_steps=4)
+
+    train(tmp_path, "--env-kwargs", "max_episode_steps=4", steps=1)
+    agent = recurl.resume(tmp_path, env=make() if is_made else make, steps=50)
+    assert recurl.audit(agent, updates=1, episodes=1).env_steps
+    assert recurl.evaluate(recurl.load(tmp_path), episodes=2).lengths == [4, 4]
+    assert read_config(tmp_path / "config.json")["env"] == CARTPOLE
+    assert recurl.resume(tmp_path, steps=100).steps >= 100

@@ -14,6 +14,8 @@ import recurl
 from recurl import storage
 from recurl.runs import folder
 from recurl.runs.logs import MetricsLog, read_metrics
+from recurl.runs.plan import Plan
+from recurl.runs.run import Run
 from tests.envs import CueRecall
 from tests.runs.helpers import (
     CARTPOLE,
@@ -21,6 +23,7 @@ from tests.runs.helpers import (
     at_call,
     files,
     flags,
+    register,
     run,
     small,
     steps_saved,
@@ -169,3 +172,31 @@ assert not {{"onnx", "tensorboard", "PIL", "pygame", "torch._dynamo"}} & set(sys
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+class Stillborn(CueRecall):
+    def step(self, action):
+        raise recurl.RecurlError("no simulator")
+
+
+def test_a_run_that_fails_before_its_first_update_leaves_its_place_free(tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    for out in empty, tmp_path / "new":
+        assert train(out, env=register(Stillborn)) == 2
+        with pytest.raises(recurl.RecurlError, match="no simulator"):
+            recurl.train(recurl.PPO(Stillborn, **small()), out, 100)
+    seeds = "--out", tmp_path / "seeds", "--seeds", 0, "--num-envs", 2
+    assert run("train", f"{__name__}:Stillborn", *seeds) == 2
+    assert list(tmp_path.rglob("*")) == [empty]
+
+
+def test_a_failed_run_stays_if_it_holds_training_or_was_there_before(tmp_path):
+    recurl.PPO(CueRecall, **small()).learn(1).save(tmp_path / "trained")
+    with pytest.raises(recurl.RecurlError, match="no simulator"):
+        recurl.train(recurl.load(tmp_path / "trained", env=Stillborn), tmp_path / "more", 100)
+    assert steps_saved(tmp_path / "more") > 0
+
+    with Run.start(recurl.PPO(CueRecall, **small()), tmp_path / "unbegun", Plan()):
+        pass
+    assert run("resume", tmp_path / "unbegun", "--env", register(Stillborn)) == 2
+    assert steps_saved(tmp_path / "unbegun") == 0

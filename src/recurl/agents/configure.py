@@ -26,7 +26,7 @@ def configure(
     """Complete settings, the env's spaces, and its source unless `env` is only the spaces."""
     settings = settings_class.from_mapping(preset(env, algorithm).settings | dict(given))
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
-    settings = dataclasses.replace(settings, seed=seed, device=_device(settings.device))
+    settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
         _check_weights_fit(settings)
         return settings, env, None
@@ -43,14 +43,32 @@ def configure(
     return settings, source.spaces, source
 
 
-def _device(name: str) -> str:
+def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> dict[str, Any]:
+    """The keywords that make an agent with these `settings` on `env`, its own or another.
+
+    They name every field, so that no preset fills one in, except what `env` itself decides.
+    """
+    keywords = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    is_made = not (env is None or isinstance(env, str) or callable(env))
+    if is_made or not is_own:
+        keywords["env_kwargs"] = {}
+    if is_made:
+        del keywords["num_envs"]
+    return keywords
+
+
+def usable_device(name: str) -> str:
+    """The device's name in full; an error if this machine cannot train on it."""
     if name.lower() == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return str(torch.empty(0, device=name.lower()).device)
+        probe = torch.empty(0, device=name.lower())
+        if probe.is_meta:
+            raise RuntimeError("it holds no values")
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0][:120]
         raise RecurlError(f"The device {name!r} cannot be used ({cause}). Try cpu.") from error
+    return str(probe.device)
 
 
 def _check_weights_fit(settings: Settings) -> None:

@@ -12,6 +12,7 @@ from recurl.envs.source import EnvLike, EnvSource, saved_id
 from recurl.errors import RecurlError
 from recurl.experience.collector import Episode
 from recurl.settings.fields import Rule, convert
+from recurl.wording import counted
 
 _MOST_ENVS = 16
 
@@ -32,9 +33,8 @@ class Evaluation:
 
     def __str__(self) -> str:
         success = "" if self.success_rate is None else f", {self.success_rate:.0%} success"
-        return (
-            f"return {self.mean:.4g} +- {self.std:.3g} over {len(self.returns)} episodes{success}"
-        )
+        episodes = counted(len(self.returns), "episode")
+        return f"return {self.mean:.4g} +- {self.std:.3g} over {episodes}{success}"
 
 
 def evaluate(

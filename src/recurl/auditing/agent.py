@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import random
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -15,6 +14,7 @@ from gymnasium.vector import AsyncVectorEnv
 from torch import nn
 
 from recurl.agents.base import Agent
+from recurl.agents.configure import keywords_for
 from recurl.auditing.report import Report, fault
 from recurl.auditing.session import Limits, Session
 from recurl.auditing.sites import Site
@@ -66,15 +66,11 @@ def audit(
 
 def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> Agent:
     """An agent with copies of this one's modules and optimisers, and no experience."""
-    fields = dataclasses.fields(agent.settings)
-    settings = {field.name: getattr(agent.settings, field.name) for field in fields}
-    settings |= {k: copy.deepcopy(v) for k, v in settings.items() if isinstance(v, nn.Module)}
     own = _own_env(agent, cleanup) if env is None else env
-    is_made = not (isinstance(own, str) or callable(own))
-    if is_made or (env is not None and env != agent.env_id):
-        settings["env_kwargs"] = {}
-    if is_made:
-        del settings["num_envs"]
+    settings = keywords_for(agent.settings, own, is_own=env is None or env == agent.env_id)
+    settings |= {k: copy.deepcopy(v) for k, v in settings.items() if isinstance(v, nn.Module)}
+    if env is None and agent.source:  # a resumed run's settings may be those of an id instead
+        settings["env_kwargs"] = agent.source._kwargs
     twin = type(agent)(own, **settings)
     agent.spaces.check_same(twin.spaces)
 

@@ -3,20 +3,21 @@
 import math
 
 from recurl.auditing.report import USEFUL, Report
+from recurl.wording import counted
 
 LEGEND = "Gradient from the loss at each step (down) to the input at each step (across)."
 
 
 def figures(report: Report) -> list[tuple[str, str]]:
-    seen = f"{report.env_steps:,} env steps, {report.episodes:,} episode ends"
-    rows = [("Seen", f"{seen}, {report.updates:,} updates")]
+    seen = f"{counted(report.env_steps, 'env step')}, {counted(report.episodes, 'episode end')}"
+    rows = [("Seen", f"{seen}, {counted(report.updates, 'update')}")]
     if report.gradient_reach:
-        reach = f"{report.gradient_reach} step{'s' * (report.gradient_reach > 1)}"
+        reach = counted(report.gradient_reach, "step")
         if (found := report.gradient_map) and found.useful_reach() < len(found.by_distance()):
             reach += f"; fades below {USEFUL:g} of its size after {found.useful_reach()}"
         rows += [
             ("Gradient reach", reach),
-            ("Compared with actor", f"{report.steps_compared:,} steps"),
+            ("Compared with actor", counted(report.steps_compared, "step")),
             ("Padding", f"{report.padding_share:.0%} of the learner's steps"),
         ]
     if idle := report.parameters_without_gradient:

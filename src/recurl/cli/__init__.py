@@ -6,6 +6,7 @@ parsed its flags, so that `--help` and typos are answered at once.
 
 import gc
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -30,6 +31,8 @@ def run() -> NoReturn:
     """The process's entry point."""
     # Importing torch makes many lasting objects; sweeping them takes a good part of a short run.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a path's letters, or "█"
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = main()
     gc.freeze()
     sys.exit(status)

@@ -1,13 +1,18 @@
 """`recurl audit`: measure where gradient and state go."""
 
 import argparse
+import contextlib
 import json
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recurl.cli.flags import Parser
+from recurl.cli.terminal import open_agent
 from recurl.errors import RecurlError
+from recurl.files import require_writable, writing
 
 if TYPE_CHECKING:
     from recurl.auditing import Report
@@ -21,20 +26,42 @@ def main(argv: Sequence[str]) -> int:
     flags, script_args = _parser().parse(argv[:split]), argv[split + 1 :]
     if not flags.target.exists():
         raise RecurlError(f"There is no script or run at {flags.target}.")
-    # Resolved and checked now: the script may change directory, and may take a minute.
-    json_file, html_file = (_writable(path) for path in (flags.json, flags.html))
-    report = _audit(flags, script_args)
+    # Settled now: the script may change directory, and may take a minute.
+    json_file, html_file = (path and path.absolute() for path in (flags.json, flags.html))
+    files = [path for path in (json_file, html_file) if path]
+    for path in files:
+        require_writable(path, or_stream=True)
 
+    with contextlib.ExitStack() as stack:
+        if any(map(_is_stdout, files)):  # so that a pipe gets the file alone
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        report = _audit(flags, script_args)
+        stack.callback(_show, report)  # also if a file cannot be written
+        if json_file:
+            _write(json_file, json.dumps(report.to_dict(), indent=1) + "\n")
+        if html_file:
+            _write(html_file, report.to_html())
+    return STATUS[report.verdict]
+
+
+def _is_stdout(path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError):
+        return False
+
+
+def _write(path: Path, text: str) -> None:
+    with writing(path):
+        path.write_text(text, "utf-8", "replace")  # in place, as it may be a stream
+
+
+def _show(report: "Report") -> None:
     from rich.console import Console
 
     from recurl.auditing.terminal import render
 
-    if json_file is not None:
-        json_file.write_text(json.dumps(report.to_dict(), indent=1) + "\n", encoding="utf-8")
-    if html_file is not None:
-        html_file.write_text(report.to_html(), encoding="utf-8")
     Console().print(render(report))
-    return STATUS[report.verdict]
 
 
 def _audit(flags: argparse.Namespace, script_args: list[str]) -> "Report":
@@ -63,23 +90,13 @@ def _audit_run(flags: argparse.Namespace, script_args: list[str]) -> "Report":
         )
 
     from recurl.auditing import audit
-    from recurl.envs.source import import_module
-    from recurl.runs.loading import load
 
-    for module in flags.allow_import:
-        import_module(module)
-    agent = load(flags.target, best=flags.best)
+    agent = open_agent(flags.target, flags)
     report = audit(
         agent, flags.env, updates=flags.updates, episodes=flags.episodes, seconds=flags.seconds
     )
     report.target = f"{flags.target} ({report.target})"
     return report
-
-
-def _writable(path: Path | None) -> Path | None:
-    if path is not None and (path.is_dir() or not path.resolve().parent.is_dir()):
-        raise RecurlError(f"Cannot write {path}: name a file in a folder that exists.")
-    return None if path is None else path.resolve()
 
 
 def _parser() -> Parser:
@@ -99,6 +116,5 @@ def _parser() -> Parser:
     number("--updates", int, "how many to see [20]", 20, least=1)
     number("--episodes", int, "how many episode ends to see [10]", 10, least=1)
     number("--seconds", float, "the time limit [60]", 60.0, least=0.1)
-    add("--best", action="store_true", help="the run's best agent, not its latest")
-    parser.add_run_flags()
+    parser.add_run_flags(best=True)
     return parser

@@ -11,14 +11,13 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", type=Path, help="a run, or a saved agent")
     parser.add_argument("--out", "-o", metavar="FILE", type=Path, help="[RUN/policy.onnx]")
-    parser.add_argument("--best", action="store_true", help="the run's best agent, not its latest")
     parser.add_argument(
         "--action-mask",
         action="store_const",
         const=True,
         help="take a mask as input [if the env offers one]",
     )
-    parser.add_run_flags()
+    parser.add_run_flags(best=True)
     args = parser.parse(argv)
     agent, out = open_agent(args.run, args), args.out or args.run / "policy.onnx"
 

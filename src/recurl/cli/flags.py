@@ -2,7 +2,10 @@
 
 import argparse
 import dataclasses
+import os
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from recurl.errors import RecurlError, unknown
@@ -30,11 +33,12 @@ class Parser(argparse.ArgumentParser):
                 if any(flag[2:].replace("-", "_") in describe(s) for s in BY_ALGORITHM.values()):
                     self.error(f"{flag} is a setting that this command or algorithm does not have")
                 raise unknown("flag", flag, flags, _FLAG_SYNONYMS)
-        return self.parse_args(words)
+        return self.parse_args(self._with_operands_apart(words))
 
     def parse_known(self, argv: Sequence[str]) -> argparse.Namespace:
         """Only the flags added so far, for when these decide what the others are."""
-        return self.parse_known_args([_with_dashes(word) for word in argv])[0]
+        words = [_with_dashes(word) for word in argv]
+        return self.parse_known_args(self._with_operands_apart(words))[0]
 
     def add_number(
         self, flag: str, kind: type, help: str, default: Any = None, **limits: Any
@@ -66,8 +70,12 @@ class Parser(argparse.ArgumentParser):
             names.append(name)
         return names
 
-    def add_run_flags(self) -> None:
-        """The flags of every command that opens a run."""
+    def add_run_flags(self, *, best: bool = False) -> None:
+        """The flags of every command that opens a run; with `best`, of those that pick an agent."""
+        if best:
+            self.add_argument(
+                "--best", action="store_true", help="the run's best agent, not its latest"
+            )
         self.add_argument("--env", help="use this env in place of the saved one")
         self.add_allow_import("import this module, which defines the run's env or algorithm")
 
@@ -75,6 +83,41 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--allow-import", action="extend", nargs="+", default=[], metavar="MODULE", help=help
         )
+
+    def _with_operands_apart(self, words: list[str]) -> list[str]:
+        """Moves behind `--` an ENV or RUN that argparse would give to the flag before it."""
+        if "--" in words or not (words and words[0].startswith("-")):
+            return words
+        kept: list[str] = []
+        operands: list[str] = []
+        for word in words:
+            if word.startswith("-"):
+                action, position = self._option_string_actions.get(word), 0
+                kept.append(word)
+            else:
+                position += 1
+                (operands if action and _is_operand(word, position, action) else kept).append(word)
+        return [*kept, "--", *operands] if operands else words
+
+
+def _is_operand(word: str, position: int, after: argparse.Action) -> bool:
+    """Whether a word, at `position` after a flag whose values are not counted, is none of them."""
+    if after.nargs not in ("?", "*", "+") or (after.nargs, position) == ("+", 1):
+        return False
+    return not _LOOKS_LIKE.get(after.metavar, bool)(word)
+
+
+def _is_truth(word: str) -> bool:
+    try:
+        convert("it", word, bool | None, Rule())
+    except RecurlError:
+        return False
+    return True
+
+
+def _is_module(word: str) -> bool:
+    is_run = os.path.isdir(word) and not any(Path(word).glob("*.py"))
+    return all(part.isidentifier() for part in word.split(".")) and not is_run
 
 
 class _Sizes(argparse.Action):
@@ -86,6 +129,12 @@ _SHAPES: dict[Any, dict[str, Any]] = {
     bool: {"nargs": "?", "const": True, "metavar": "true|false"},
     tuple: {"nargs": "*", "action": _Sizes, "metavar": "N"},
     dict: {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"},
+}
+_LOOKS_LIKE: dict[Any, Callable[[str], object]] = {  # by a flag's metavar
+    "true|false": _is_truth,
+    "N": re.compile(r"none|[-+\d\s.,_e()\[\]]*", re.IGNORECASE).fullmatch,
+    "KEY=VALUE": lambda word: "=" in word,
+    "MODULE": _is_module,
 }
 _FLAG_SYNONYMS = {
     f"--{theirs}".replace("_", "-"): f"--{ours}".replace("_", "-")

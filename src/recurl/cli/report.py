@@ -13,6 +13,7 @@ from recurl.errors import RecurlError
 from recurl.files import require_writable, write_atomically, writing
 from recurl.reporting.groups import Record, read_groups
 from recurl.reporting.page import page
+from recurl.wording import counted
 
 
 def main(argv: Sequence[str]) -> int:
@@ -45,7 +46,8 @@ def _gradients(args: argparse.Namespace, record: Record) -> str:
         print(f"No gradient map for {record.path}: {error}", file=sys.stderr)
         return f"<p>No gradient map: {escape(str(error))}</p>"
     words = [f"A short audit of a copy of the agent says: {report.verdict}."]
-    words += [f"One loss reaches {report.gradient_reach} steps."] if report.gradient_reach else []
+    if report.gradient_reach:
+        words.append(f"One loss reaches {counted(report.gradient_reach, 'step')}.")
     words += [finding.message for finding in report.faults] + report.unchecked
     picture = fragment(report.gradient_map) if report.gradient_map else ""
     return f"<p>{escape(' '.join(words))}</p>{picture}"

@@ -7,6 +7,7 @@ from recurl.cli.flags import Parser
 from recurl.cli.terminal import follow, show_notices
 from recurl.runs import folder
 from recurl.runs.plan import Plan
+from recurl.wording import counted
 
 
 def main(argv: Sequence[str]) -> int:
@@ -33,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
         return resume_all(paths, changes, args.env, args.allow_import)
     with Run.resume(args.run, changes, args.env, ranks) as run:
         if run.is_finished:
-            steps = run.agent.steps
-            print(f"{args.run} is finished, at {steps:,} steps. A larger --steps extends it.")
+            steps = counted(run.agent.steps, "step")
+            print(f"{args.run} is finished, at {steps}. A larger --steps extends it.")
             return 0
         return follow(run)

@@ -6,23 +6,48 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from recurl.agents.base import Agent
 from recurl.cli.terminal import Bars, conclude, show_notices
 from recurl.envs.source import import_module
 from recurl.errors import RecurlError
+from recurl.runs import folder
+from recurl.runs.plan import Plan
 from recurl.runs.run import Run
 from recurl.runs.signals import StopRequest
+from recurl.wording import counted
 
 
 def share_cores(runs: int) -> None:
     """Leaves this process, and those that it starts, one run's share of the cores."""
     torch.set_num_threads(max(1, min(torch.get_num_threads(), _cores() // runs)))
+
+
+def train_all(
+    make_agent: Callable[..., Agent],
+    seeds: Sequence[int],
+    out: Path,
+    plan: Plan,
+    modules: list[str],
+) -> int:
+    """Starts a run in `out` for each seed, and trains them. Their processes import `modules`."""
+    share_cores(len(seeds))
+    existed = os.path.lexists(out)
+    with folder.new_run(out) as partial:  # all at once, so that `resume` finds them all
+        for seed in seeds:
+            with Run.start(make_agent(seed=seed), partial / f"seed-{seed}", plan) as run:
+                run.agent.close()
+    try:
+        return resume_all(folder.seeds(out), {}, None, modules)
+    except RecurlError:
+        folder.discard_if_untrained(out, keep_folder=existed)
+        raise
 
 
 def resume_all(
@@ -48,9 +73,9 @@ def resume_all(
                     process.join()
                     statuses.append(process.exitcode)
     if not request.signal and any(statuses):
-        failed = sum(map(bool, statuses))
-        raise RecurlError(f"{failed} of {len(paths)} seeds failed, with exit codes {statuses}.")
-    return conclude(f"Saved {len(paths)} runs", paths[0].parent, request.signal, modules)
+        failed, seeds = sum(map(bool, statuses)), counted(len(paths), "seed")
+        raise RecurlError(f"{failed} of {seeds} failed, with exit codes {statuses}.")
+    return conclude(f"Saved {counted(len(paths), 'run')}", paths[0].parent, request.signal, modules)
 
 
 def _ready(running: dict[Any, Any], request: StopRequest) -> Iterator[Any]:

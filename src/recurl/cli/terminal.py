@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from recurl.wording import counted
+
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
     from recurl.runs.run import Run
@@ -51,7 +53,7 @@ def follow(run: "Run") -> int:
     if not run.is_writer:
         return run.stopped_by and 128 + run.stopped_by
     modules = [(run.agent.env_id or "").rpartition(":")[0], type(run.agent).__module__]
-    saved = f"Saved {run.agent.steps:,} steps of training"
+    saved = f"Saved {counted(run.agent.steps, 'step')} of training"
     if run.reached:
         print(f"The last 20 episodes average {run.plan.stop_at_return:g} or more.")
     return conclude(saved, run.path, run.stopped_by, modules)
@@ -90,7 +92,7 @@ class Bars:
     def show(self, name: str, metrics: dict[str, float], total: int) -> None:
         now, steps = time.perf_counter(), metrics["steps"]
         began, start = self._starts.setdefault(name, (now, steps))
-        text = f"{name}{': ' if name else ''}{steps:,} steps"
+        text = f"{name}{': ' if name else ''}{counted(int(steps), 'step')}"
         text += f", {(steps - start) / (now - began):,.0f}/s" if now > began else ""
         text += f", return {metrics['return']:.4g}" if "return" in metrics else ""
         if self._progress is None:

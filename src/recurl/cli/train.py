@@ -47,14 +47,15 @@ def main(argv: Sequence[str]) -> int:
     given = _merge(config, args, [*describe(Plan), *describe(settings_class)])
     env = args.env or trusted(_text(config, "env") or "")
     if not env:
-        parser.error("Name the env to train on, before the flags")
+        parser.error("Name the env to train on: as ENV, or as the config's key env")
 
     # A bad value is refused here, before torch is imported.
     name = family(_agent_class(algorithm)) if ":" in algorithm else algorithm.lower()
     planned = {key: given.pop(key) for key in describe(Plan) if key in given}
     plan = Plan(steps=preset(env, name).steps).changed(planned)
     settings_class.from_mapping(preset(env, name).settings | given)
-    out = Path(args.out or _text(config, "out") or _fresh_folder(env, algorithm))
+    named = args.out or _text(config, "out")
+    out = Path(os.path.expanduser(named)) if named else _fresh_folder(env, algorithm)
     seeds = _seeds(args, config)
     if os.environ.get("RANK", "0") == "0":
         folder.require_free(out)
@@ -64,19 +65,13 @@ def main(argv: Sequence[str]) -> int:
 
     show_notices()
     make_agent = functools.partial(_agent_class(algorithm), env, **given)
-    if not seeds:
-        with Run.start(join(make_agent()), out, plan) as run:
-            return follow(run)
+    if seeds:
+        from recurl.cli.seeds import train_all
 
-    from recurl.cli.seeds import resume_all, share_cores
-
-    share_cores(len(seeds))
-    with folder.new_run(out) as partial:  # all at once, so that `resume` finds them all
-        for seed in seeds:
-            with Run.start(make_agent(seed=seed), partial / f"seed-{seed}", plan) as run:
-                run.agent.close()
-    modules = [label.rpartition(":")[0] for label in (env, algorithm) if ":" in label]
-    return resume_all(folder.seeds(out), {}, None, args.allow_import + modules)
+        modules = [label.rpartition(":")[0] for label in (env, algorithm) if ":" in label]
+        return train_all(make_agent, seeds, out, plan, args.allow_import + modules)
+    with Run.start(join(make_agent()), out, plan) as run:
+        return follow(run)
 
 
 def _parser(add_help: bool = True) -> Parser:

@@ -8,6 +8,7 @@ from pathlib import Path
 from recurl.cli.flags import Parser
 from recurl.cli.terminal import open_agent
 from recurl.files import require_writable, write_atomically, writing
+from recurl.wording import counted
 
 
 def main(argv: Sequence[str]) -> int:
@@ -25,8 +26,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_number("--fps", float, "frames a second [the env's]", least=0.1, most=1000)
     parser.add_number("--seed", int, "of the episodes [0]", 0, least=0)
     parser.add_argument("--stochastic", action="store_true", help="sample actions")
-    parser.add_argument("--best", action="store_true", help="the run's best agent, not its latest")
-    parser.add_run_flags()
+    parser.add_run_flags(best=True)
     args = parser.parse(argv)
     if args.gif:
         require_writable(args.gif)
@@ -44,5 +44,6 @@ def main(argv: Sequence[str]) -> int:
     next(frames).save(data, "GIF", save_all=True, append_images=frames, duration=duration, loop=0)
     with writing(out):
         write_atomically(out, data.getvalue())
-    print(f"{'' if args.gif else 'There is no screen. '}Wrote {len(moments)} frames to {out}")
+    reason = "" if args.gif else "There is no screen. "
+    print(f"{reason}Wrote {counted(len(moments), 'frame')} to {out}")
     return 0

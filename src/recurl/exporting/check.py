@@ -19,6 +19,7 @@ from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
 from recurl.exporting.graph import OUTPUTS, Graph
+from recurl.wording import counted
 
 TOLERANCE = 1e-4  # of a continuous action; times half its range, where that is above 1
 _TIE = 1e-5  # scores as close as this may be ranked either way by rounding
@@ -36,7 +37,8 @@ class Agreement:
     def __str__(self) -> str:
         gap = self.largest_difference
         verdict = "the same actions" if gap is None else f"actions within {gap:.1e}"
-        return f"{verdict} over {self.steps:,} steps, in which {self.episodes} episodes ended"
+        episodes = counted(self.episodes, "episode")
+        return f"{verdict} over {self.steps:,} steps, in which {episodes} ended"
 
 
 @contextlib.contextmanager

@@ -57,9 +57,8 @@ def restore(agent: Agent, by_rank: list[dict[str, Any]]) -> None:
         if isinstance(attributes.get(name), np.random.Generator):
             attributes[name].bit_generator.state = state
     assert agent.collector is not None
-    if (returns := saved["running_returns"]) is not None and len(
-        returns
-    ) == agent.settings.num_envs:
+    returns = saved["running_returns"]
+    if returns is not None and len(returns) == agent.settings.num_envs:
         agent.reward_scale.returns = returns
     if not _restore_collector(agent.collector, saved["collector"], agent):
         logger.warning(

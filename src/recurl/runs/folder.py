@@ -95,6 +95,10 @@ def tidy(run: Path, whole: Path) -> None:
 
 def require_free(run: Path) -> None:
     """An error unless a new run may go to `run`: nothing is there, or an empty folder."""
+    try:
+        os.fsencode(run)
+    except UnicodeError:
+        raise RecurlError(f"This locale cannot spell {run}. Choose another --out.") from None
     with writing(run):
         if checkpoints(run) or seeds(run):
             raise RecurlError(
@@ -117,6 +121,31 @@ def new_run(run: Path) -> Iterator[Path]:
         run = run.resolve()
         with _staged(run, run.with_name(f".recurl-{secrets.token_hex(6)}.partial")) as partial:
             yield partial
+
+
+def discard_if_untrained(path: Path, *, keep_folder: bool) -> None:
+    """Undoes `new_run` after a failure, so that the mended command finds its place free.
+
+    A run, or all runs of a folder of seeds, stay if any has trained or is in use.
+    """
+    runs = seeds(path) or [path]
+    with contextlib.suppress(OSError, RecurlError):
+        with contextlib.ExitStack() as locks:
+            for run in runs:
+                locks.enter_context(locked(run))
+            if any(map(_has_trained, runs)):
+                return
+            for run in runs:
+                for name in CONFIG, VERSIONS, METRICS:
+                    (run / name).unlink(missing_ok=True)
+                for name in EVENTS, CHECKPOINTS:
+                    shutil.rmtree(run / name, ignore_errors=True)
+        for run in runs:
+            (run / LOCK).unlink()
+            if run != path:
+                run.rmdir()
+        if not keep_folder:
+            path.rmdir()
 
 
 @contextlib.contextmanager
@@ -163,6 +192,11 @@ def _staged(path: Path, partial: Path) -> Iterator[Path]:
         for parent in new_parents:
             with contextlib.suppress(OSError):  # it stays if anything is in it
                 parent.rmdir()
+
+
+def _has_trained(run: Path) -> bool:
+    has_rows = (run / METRICS).exists() and (run / METRICS).read_bytes().count(b"\n") > 1
+    return has_rows or any(map(steps_of, checkpoints(run)))
 
 
 def _is_leftover(path: Path) -> bool:

@@ -1,6 +1,6 @@
 """Opens a saved agent. No code is run, and no module imported, because a file says so."""
 
-import dataclasses
+import contextlib
 import logging
 import math
 import operator
@@ -11,12 +11,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from recurl import algorithms, storage
 from recurl.agents import saving
 from recurl.agents.base import Agent
+from recurl.agents.configure import keywords_for, usable_device
 from recurl.envs.source import EnvLike, saved_id
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -47,6 +47,14 @@ def load(
     return agent
 
 
+def agents_in(path: Path) -> list[Path]:
+    """What there is to `load`: `path` itself, or each run in a folder of seeds or of runs."""
+    if not (path / saving.AGENT_FILE).exists():
+        with contextlib.suppress(RecurlError):  # `load` will say what is missing
+            return folder.runs_in(path)
+    return [path]
+
+
 def read_checkpoint(run: Path, *files: str) -> tuple[Path, list[dict[str, Any]]]:
     """The newest checkpoint in which these `files` are whole, and their content."""
     found, failures = folder.checkpoints(run), []
@@ -70,13 +78,11 @@ def saved_env(saved: dict[str, Any]) -> str:
 
 
 def _read_agent(path: Path, best: bool) -> dict[str, Any]:
-    if best:
-        if not (path / folder.BEST / saving.AGENT_FILE).exists():
-            raise RecurlError(
-                f"{path} holds no best agent: only a run with --eval-every keeps one."
-            )
-        return storage.read(path / folder.BEST / saving.AGENT_FILE)
     found = folder.checkpoints(path)
+    if best and (path / folder.BEST / saving.AGENT_FILE).exists():
+        return storage.read(path / folder.BEST / saving.AGENT_FILE)
+    if best and (found or (path / saving.AGENT_FILE).exists()):
+        raise RecurlError(f"{path} holds no best agent: only a run with --eval-every keeps one.")
     if (path / saving.AGENT_FILE).exists():
         saved = storage.read(path / saving.AGENT_FILE)
         with storage.well_formed(path):  # saved into a run's folder: the one that trained longer
@@ -143,24 +149,14 @@ def _settings(
         )
     if extra := [name for name in given if name not in saved["own_modules"]]:
         raise RecurlError(f"This agent has a built-in {extra[0]}; leave out {extra[0]}=.")
-    # Every field by name, so that no preset fills in a setting that is newer than the save.
     parsed = agent_class.settings_class.from_mapping(saved["settings"] | given)
-    settings = {field.name: getattr(parsed, field.name) for field in dataclasses.fields(parsed)}
-    if not _is_present(settings["device"]):
-        settings["device"] = "cpu"
-    if env is not None and (env if isinstance(env, str) else None) != saved["env"]:
-        settings["env_kwargs"] = {}
-    if not (env is None or isinstance(env, str) or callable(env)):
-        settings["env_kwargs"] = {}
-        del settings["num_envs"]
-    return settings
-
-
-def _is_present(device: str) -> bool:
+    is_own = env is None or (env if isinstance(env, str) else None) == saved["env"]
+    settings = keywords_for(parsed, env, is_own=is_own)
     try:
-        return not torch.empty(0, device=device).is_meta
-    except (RuntimeError, AssertionError, ImportError):
-        return False
+        usable_device(parsed.device)
+    except RecurlError:
+        settings["device"] = "cpu"
+    return settings
 
 
 def find_class(label: str) -> type[Agent]:

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from recurl.runs import checkpoints, folder, loading, records
 from recurl.runs.logs import MetricsLog
 from recurl.runs.plan import Plan
 from recurl.runs.signals import StopRequest
+from recurl.wording import counted
 
 logger = logging.getLogger("recurl")
 
@@ -39,6 +41,7 @@ class Run:
         self.reached = False  # the plan's stop_at_return
         self.stopped_by = 0  # a signal's number
         self._lock = contextlib.ExitStack()
+        self._undo_start: Callable[[], None] | None = None
         self._log: MetricsLog | None = None
         self._saved_steps, self._next_save = agent.steps, time.monotonic() + _CHECKPOINT_SECONDS
         checkpoints.keep_journal(agent.collector)
@@ -50,6 +53,8 @@ class Run:
         states = run._capture()
         if run.is_writer:
             run._check_plan()
+            existed = os.path.lexists(path)
+            run._undo_start = lambda: folder.discard_if_untrained(path, keep_folder=existed)
             with folder.new_run(path) as partial:
                 run._save(states, partial)
                 records.write_settings(partial, agent, plan)
@@ -76,6 +81,10 @@ class Run:
             saved, training = ranks.gather(content)[0]
             env = loading.saved_env(saved) if env is None else env
             agent = loading.from_snapshot(saved, env, **modules)
+            if saved["env"] and not isinstance(env, str):  # it stands in; the run keeps its id
+                kwargs = saved["settings"].get("env_kwargs", {})
+                agent.env_id = saved["env"]
+                agent.settings = dataclasses.replace(agent.settings, env_kwargs=kwargs)
             ranks.attach(agent)
             with storage.well_formed(newest):
                 run = cls(agent, path, Plan(**training["plan"]))
@@ -93,8 +102,11 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         self._lock.close()
+        needs_mending = isinstance(error, Exception) and not isinstance(error, CannotWrite)
+        if needs_mending and self._undo_start:  # after a full disk, `resume` is the way on
+            self._undo_start()
 
     @property
     def is_finished(self) -> bool:
@@ -161,7 +173,9 @@ class Run:
                 state = checkpoints.capture(self.agent, with_envs=False)  # they may be mid-rollout
                 with contextlib.suppress(CannotWrite):  # the first cause matters more
                     self._save([state], self.path)
-            logger.error("Training failed. %s holds %s steps.", self.path, f"{self._saved_steps:,}")
+            if self.agent.steps:
+                held = counted(self._saved_steps, "step")
+                logger.error("Training failed. %s holds %s.", self.path, held)
             raise
 
     def _record(self, metrics: Metrics, before: int) -> None:

@@ -47,12 +47,10 @@ def parse(text: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
+        if error.problem_mark and "character '\\t'" in str(error.problem):
+            raise ValueError(f"line {error.problem_mark.line + 1} has a tab; use spaces") from None
         place = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{error.problem}{place}") from None
-    except (
-        yaml.YAMLError,
-        LookupError,
-        AttributeError,
-        TypeError,
-    ) as error:  # a tag on an unfit value
+    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:
+        # Such as a tag on an unfit value.
         raise ValueError(str(error).partition("\n")[0]) from None

@@ -11,6 +11,7 @@ from recurl.auditing.checks.timeline import Step, Timeline
 from recurl.auditing.checks.wording import called_from, times
 from recurl.auditing.report import Finding, fault, note
 from recurl.auditing.trace import Call, Network, Row, close
+from recurl.wording import counted
 
 _RESET = (
     "Replace every part of that env's state with the initial state before the first observation "
@@ -157,8 +158,9 @@ class _Judge:
     def _leak(self) -> Finding:
         step, what = self._leaks[0]
         call = step.rows[self._network][0]
+        episodes = counted(len(self._leaks), "episode")
         message = (
-            f"While acting, {self._network.name} began {len(self._leaks)} episodes with old state: "
+            f"While acting, {self._network.name} began {episodes} with old state: "
             f"{step} got {what or 'a state that had read the final observation of the last one'}."
         )
         return fault(

@@ -17,6 +17,7 @@ from recurl.auditing.checks.states import States
 from recurl.auditing.checks.timeline import Timeline
 from recurl.auditing.report import Finding
 from recurl.auditing.trace import Backward, Network
+from recurl.wording import counted
 
 ROWS = 40_000
 """At most about this many of a network's rows are judged."""
@@ -121,7 +122,7 @@ def _unpacked_padding(chains: list[Chain]) -> Iterator[Flaw]:
         call, column, _ = chain.links[-1]
         reading = chain.backward.readings.get(call)
         if reading and reading.unpacked_padding and call.lengths[column] < len(call.x):
-            evidence = f"{reading.unpacked_padding} steps that pad_packed_sequence added"
+            evidence = f"{counted(reading.unpacked_padding, 'step')} that pad_packed_sequence added"
             yield Flaw("padding", chain, len(chain) - 1, evidence)
 
 
