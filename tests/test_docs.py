@@ -61,13 +61,14 @@ def name_of(page):
 def readers_folder(tmp_path, monkeypatch):
     """A folder with the examples and a script of the reader's own, and no screen."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    shutil.copy(ROOT / "examples" / "cases" / "1_stored_states_mended.py", tmp_path / "train.py")
+    script = (ROOT / "examples" / "cases" / "1_stored_states_mended.py").read_text()
+    (tmp_path / "train.py").write_text(script.replace("range(30)", "range(4)"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     yield
-    for script in tmp_path.glob("*.py"):
-        sys.modules.pop(script.stem, None)
+    for module in tmp_path.glob("*.py"):
+        sys.modules.pop(module.stem, None)
 
 
 def cut_trainings_short(monkeypatch):
