@@ -201,6 +201,35 @@ PLANTED = {
         "loss.backward()",
         {"(q - returns)[real]": "(q - returns)"},
     ),
+    "the memory is masked, not the loss": Planted(
+        "drqn_zero_start",
+        "padding-in-loss",
+        "loss.backward()",
+        {
+            "self.out(memory)": "self.out(memory * obs.any(-1, keepdim=True))",
+            ".square() * mask)": ".square())",
+        },
+    ),
+    "the memory is cleared in place, and the entropy is not masked": Planted(
+        "ppo_padded_chunks",
+        "padding-in-loss",
+        "loss.backward()",
+        {
+            "        return self.head(memory)": "        memory = memory.clone()\n"
+            "        memory[~mask if obs.shape[1] > 1 else []] = 0\n"
+            "        return self.head(memory.tanh())",
+            "entropy()[mask]": "entropy()",
+        },
+    ),
+    "unpacked outputs are masked, not the loss": Planted(
+        "two_towers",
+        "padding-in-loss",
+        "backward()",
+        {
+            "(memory)[0])": "(memory)[0].masked_fill(returns[..., None] == 0, 0))",
+            "loss[returns > 0]": "loss",
+        },
+    ),
     # packed-order
     "concatenated returns": Planted(
         "a2c_packed",

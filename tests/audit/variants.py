@@ -17,6 +17,32 @@ CRITIC_ACTS = "        _, of_critic = critic.act(x, of_critic)\n"
 NORMALISE = "    mean, std = (f(np.array(replay)[..., :3], (0, 1)) for f in (np.mean, np.std))\n"
 
 HARMLESS = {
+    "an actor that pools over its masked window, as the learner does": (
+        "sliding_window",
+        {
+            "_, (h, _) = lstm(windows)": "h = lstm(windows)[0] * windows.any(-1, keepdim=True)",
+            "head(h[-1])": "head(h).mean(1)",
+        },
+    ),
+    "the next step's memory, cleared after the last": (
+        "drqn_zero_start",
+        {
+            "    optimizer.zero_grad()": "    out = online.lstm(online.fc(obs).relu())[0] * mask\n"
+            "    loss += (online.out(out[:, 1:]) * mask[:, :-1]).mean()\n    optimizer.zero_grad()"
+        },
+    ),
+    "a mask on the memory as well as on the loss": (
+        "drqn_zero_start",
+        {"self.out(memory)": "self.out(memory * obs.any(-1, keepdim=True))"},
+    ),
+    "the head loses the memory at random steps": (
+        "ppo_padded_chunks",
+        {"self.head(memory)": "self.head(memory * (torch.rand(*obs.shape[:2], 1) < 0.5))"},
+    ),
+    "a ReLU before the head that is mostly dead": (
+        "ppo_padded_chunks",
+        {"self.head(memory)": "self.head((memory - memory.mean(-1, keepdim=True) - 0.3).relu())"},
+    ),
     "a normaliser that moves between acting and learning": (
         "critic_with_actions",
         {"    batch = np.array": NORMALISE + "    batch = np.array"},

@@ -20,6 +20,7 @@ from recurl.auditing.probes.encoders import FirstLayers
 from recurl.auditing.probes.envs import EnvProbe
 from recurl.auditing.probes.finiteness import Finiteness
 from recurl.auditing.probes.graph import Gates
+from recurl.auditing.probes.masks import BlankRows
 from recurl.auditing.probes.operations import OperationProbe
 from recurl.auditing.probes.packing import Packing
 from recurl.auditing.probes.patches import Patches
@@ -132,6 +133,7 @@ class Session:
         self._unknown = UnknownMemory(trace, self._cores.networks)
         self._cores.on_packed, self._cores.on_call = packing.from_module, first_layers.on_call
         operations.observers += [self._weights.usage, values, packing, first_layers, self._unknown]
+        operations.observers.append(BlankRows(trace))
         self._backward = BackwardProbe(trace, patches, gates, self._weights, values, _stop)
         agents.fit(trace, patches, self._cores)
         # Whatever `step` a network runs in is a trainer's, and no wrapper of the env.

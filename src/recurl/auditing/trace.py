@@ -66,6 +66,7 @@ class Reading:
     flows: ndarray  # [T, B]: gradient comes back to this step from a later one
     unpacked_padding: int = 0
     """How many steps the loss reads of those that unpacking the output added."""
+    masked: ndarray | None = None  # [T, B]: the loss reads a head that got zeros for this step
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ all come out as one chain.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -124,6 +124,24 @@ class Chains:
         if before is not None and _passes_on((before, column), readings):
             return before, column  # changed on the way: normalised, or reset only in part
         return None if self._is_actors(start) else source
+
+
+def as_if_unmasked(readings: dict[Call, Reading]) -> dict[Call, Reading]:
+    """`readings` in which a loss also reads the steps masked before its head; empty if none is.
+
+    One such step in a column does not count: a head may read the memory of the step before or
+    after its own, cleared at the episode's edge.
+    """
+    masked = {call: r.masked for call, r in readings.items() if r.masked is not None}
+    counts: dict[int, ndarray] = {}
+    for call, steps in masked.items():
+        counts[call.width] = counts.get(call.width, 0) + steps.sum(0)
+    masked = {call: steps & (counts[call.width] > 1) for call, steps in masked.items()}
+    if not any(steps.any() for steps in masked.values()):
+        return {}
+    return {
+        call: replace(r, direct=r.direct | masked.get(call, False)) for call, r in readings.items()
+    }
 
 
 def window(rows: list[Row]) -> Chain:

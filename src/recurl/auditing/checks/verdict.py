@@ -4,7 +4,7 @@ import math
 
 from recurl.auditing.checks.acting import Acting, check_acting
 from recurl.auditing.checks.actors import find_actors
-from recurl.auditing.checks.chains import Chain, Chains
+from recurl.auditing.checks.chains import Chain, Chains, as_if_unmasked
 from recurl.auditing.checks.learning import check_learning
 from recurl.auditing.checks.matching import Producers
 from recurl.auditing.checks.order import Order
@@ -56,7 +56,7 @@ class _Checks:
             return
         for network in self._calls:
             if styles.get(network) != "other":
-                self._check_learner(network, producers[network])
+                self._check_learner(network, producers[network], styles.get(network))
         findings, unchecked = check_packing(
             self._trace.meetings, self._timeline, self._orders, self._loss_site
         )
@@ -93,17 +93,21 @@ class _Checks:
             self._report.findings += check_windows(network, self._timeline, producers)
         return style
 
-    def _check_learner(self, network: Network, producers: Producers) -> None:
+    def _check_learner(self, network: Network, producers: Producers, style: Style | None) -> None:
         report = self._report
         acting = self._acting.get(network) or self._acting_copy(network)
         states = States(self._timeline, acting, None if acting else producers.usual_start())
         builder = Chains(producers, states.is_initial, states.is_actors)
         chains: list[Chain] = []
+        through_masks: list[Chain] = []
         for event in self._backwards:
             calls = sorted(
                 (c for c in event.readings if c.network is network), key=self._position.__getitem__
             )
-            found = list(builder.of(event, {call: event.readings[call] for call in calls}))
+            readings = {call: event.readings[call] for call in calls}
+            found = list(builder.of(event, readings))
+            if style != "window":  # such an actor's own input is padded, as the learner's is
+                through_masks += builder.of(event, as_if_unmasked(readings))
             if found:
                 self._computed += sum(int(call.lengths.sum()) for call in calls)
                 self._needed += len(
@@ -115,6 +119,12 @@ class _Checks:
         learning = check_learning(
             network, chains, self._timeline, self._actors, states, self._trace.whole_run
         )
+        if through_masks and not any(found.severity == "fault" for found in learning.findings):
+            # Only for padding: whatever else is wrong with those steps, the mask keeps out.
+            again = check_learning(
+                network, through_masks, self._timeline, self._actors, states, self._trace.whole_run
+            )
+            report.findings += [f for f in again.findings if f.code == "padding-in-loss"]
         reach = max(chain.reach() for chain in chains)
         if reach == 1 and self._episodes_are_long() and not (acting and acting.never_carries):
             # Windows of one step that start afresh, or badly, are what no-bptt is about.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.auditing import sites
-from recurl.auditing.probes import encoders, finiteness, stale
+from recurl.auditing.probes import encoders, finiteness, masks, stale
 from recurl.auditing.probes.finiteness import Finiteness, is_finite
 from recurl.auditing.probes.gradients import Passes, differentiate
 from recurl.auditing.probes.graph import Gates, Graph, origin
@@ -113,6 +113,8 @@ class BackwardProbe:
             self._measured += 1
             passes = Passes(graph, self._gates, losses, seeds)
             event.readings = passes.read()
+            behind = list(masks.behind_masks(graph, self._gates, losses, seeds))
+            passes.read_masked(event.readings, behind)
             encoders.trace_observations(graph, self._gates)
             if self._maps_due and trace.rounds >= self._maps_due[0]:
                 del self._maps_due[0]

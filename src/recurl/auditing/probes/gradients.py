@@ -1,6 +1,6 @@
 """The audit's own backward passes: where one real loss sends its gradient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,11 @@ class Passes:
 
     def read(self) -> dict[Call, Reading]:
         # With every state's valve closed, an output gets only what the loss gives it directly.
-        self._direct = self._at_outputs(self._seeds, start="closed")
+        self._direct = self._at_outputs(self._losses, self._seeds, start="closed")
         # With the loss silent and noise fed into each state, an output gets only what later
         # calls send back. One link is measured at a time, so nothing underflows.
         silence = [torch.zeros_like(loss) for loss in self._losses]
-        linked = self._at_outputs(silence, start="noise", input="closed")
+        linked = self._at_outputs(self._losses, silence, start="noise", input="closed")
 
         readings = {
             tap.call: Reading(_no_steps(tap), _inner_flow(tap, self._graph))
@@ -47,10 +47,20 @@ class Passes:
             readings[tap.call].direct |= _touched(tap, role, gradient)
         for tap, role, _, gradient in linked:
             readings[tap.call].flows |= _touched(tap, role, gradient)
-        for call, count in self._unpacked_padding():
-            if call in readings:
-                readings[call].unpacked_padding += count
+        self._count_unpacked_padding(readings, self._losses, self._seeds)
         return readings
+
+    def read_masked(
+        self, readings: dict[Call, Reading], behind: list[tuple[GradientEdge, Tensor]]
+    ) -> None:
+        """Adds the steps that these gradients reach, which stand `behind` a mask each."""
+        if not behind:
+            return
+        roots, seeds = zip(*behind, strict=True)
+        for tap, role, _, gradient in self._at_outputs(roots, seeds, start="closed"):
+            reading, touched = readings[tap.call], _touched(tap, role, gradient)
+            reading.masked = touched if reading.masked is None else reading.masked | touched
+        self._count_unpacked_padding(readings, roots, seeds)
 
     def sample(self, calls: list[Call]) -> Sample | None:
         """The gradient map of consecutive `calls`: one pass for each step that has a loss."""
@@ -79,20 +89,24 @@ class Passes:
                     row[position[tap.call, 0] :][: len(norms)] = norms
         return Sample(steps, loss_steps, np.nan_to_num(size)) if size.any() else None
 
-    def _unpacked_padding(self) -> Iterator[tuple[Call, int]]:
+    def _count_unpacked_padding(
+        self, readings: dict[Call, Reading], roots: Any, seeds: Any
+    ) -> None:
         nodes = [node for node in self._graph.nodes if "padding" in node.metadata]
         edges = [GradientEdge(node, 0) for node in nodes]
-        gradients = differentiate(self._losses, edges, self._seeds)
+        gradients = differentiate(roots, edges, seeds)
         for node, gradient in zip(nodes, gradients, strict=True):
-            if gradient is not None:
-                call, padded = node.metadata["padding"]
+            call, padded = node.metadata["padding"]
+            if gradient is not None and call in readings:
                 read = gradient.reshape(*padded.shape, -1).any(-1).cpu()
-                yield call, int((read & padded).sum())
+                readings[call].unpacked_padding += int((read & padded).sum())
 
-    def _at_outputs(self, seeds: list[Any], **setting: Any) -> list[tuple[Tap, Role, Any, Tensor]]:
+    def _at_outputs(
+        self, roots: Any, seeds: Any, **setting: Any
+    ) -> list[tuple[Tap, Role, Any, Tensor]]:
         edges = self._graph.edges("output", "end")
         with self._gates.set(**setting):
-            gradients = differentiate(self._losses, [edge for _, _, edge in edges], seeds)
+            gradients = differentiate(roots, [edge for _, _, edge in edges], seeds)
         return [(*edge, g) for edge, g in zip(edges, gradients, strict=True) if g is not None]
 
 
