@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import recurl
-from recurl.kernels import scan, threads
+from recurl.kernels import dense, scan
 from recurl.kernels.matmul import Packed, multiply
 from recurl.kernels.recurrent import Layer
 
@@ -20,6 +20,10 @@ sizes = st.sampled_from([1, 2, 3, 7, 16, 63, 64, 65, 129, 300])
 
 def floats(*shape):
     return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def rows(start, stop):
+    return np.arange(start, stop, dtype=np.uintp)
 
 
 def python(code, cwd=None, **environment):
@@ -45,7 +49,9 @@ def test_a_product_touches_nothing_around_its_arrays(M, K, N):
     )
     matrix[1:-1, 1:-1] = 1
     packed = Packed(matrix[1:-1, 1:-1])
-    multiply(np.ones((M, K), np.float32), 0, packed.panels, packed.bias, out, 1, M, False)
+    multiply(
+        np.ones((M + 2, K), np.float32), packed.panels, packed.bias, out, rows(1, M + 1), False
+    )
     assert np.isfinite(packed.panels).all()
     assert (out[1:-1, :N] == K).all()
     out[1:-1, :N] = 7
@@ -67,13 +73,18 @@ def tape():
         lambda: Packed(floats(3, 4), floats(3)),
         lambda: Packed(np.zeros((3, 4))),
         lambda: multiply(
-            floats(2, 3), 1, Packed(floats(3, 4)).panels, floats(4), floats(2, 4), 0, 2, False
+            floats(2, 3), Packed(floats(3, 4)).panels, floats(4), floats(3, 4), rows(1, 3), False
         ),
         lambda: Layer("LSTM", floats(12, 3), floats(12, 4)),
         lambda: gru().forward(floats(5, 2, 3), np.zeros((4, 2), bool), floats(2, 4), floats(2, 4)),
         lambda: gru().forward(floats(5, 2, 3), np.zeros((5, 2), bool), floats(1, 4), floats(2, 4)),
         lambda: gru().backward(floats(5, 2, 3), tape(), floats(5, 2, 3), floats(2, 4), (True,) * 7),
         lambda: gru().backward(floats(6, 2, 3), tape(), floats(6, 2, 4), floats(2, 4), (True,) * 7),
+        lambda: gru().forward(floats(5, 2, 4), np.zeros((5, 2), bool), floats(2, 4), floats(2, 4)),
+        lambda: gru().stepper(floats(2, 4))(floats(3, 3), np.zeros(3, bool), floats(3, 4)),
+        lambda: dense.forward(floats(5, 3), floats(1, 4), floats(1), False),
+        lambda: dense.through_relu(floats(5, 3), floats(4, 3)),
+        lambda: dense.weight_gradients(floats(5, 3), floats(4, 3)),
         lambda: scan.discounted_sum(floats(3, 2), floats(2, 2)),
     ],
 )
@@ -82,8 +93,9 @@ def test_arrays_that_do_not_fit_are_refused(call):
         call()
 
 
-def test_the_result_does_not_depend_on_the_thread_count():
-    core, x = recurl.cores.LSTM(64, 128), torch.randn(140, 7, 64, requires_grad=True)
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_the_result_does_not_depend_on_the_thread_count(name):
+    core, x = getattr(recurl.cores, name)(64, 128), torch.randn(140, 7, 64, requires_grad=True)
     first, results = torch.rand(140, 7) < 0.1, []
     for count in (1, 3):
         torch.set_num_threads(count)
@@ -94,8 +106,24 @@ def test_the_result_does_not_depend_on_the_thread_count():
 
 def test_an_error_on_another_thread_reaches_the_caller():
     torch.set_num_threads(2)
-    with pytest.raises(ZeroDivisionError):
-        threads.run_rows(lambda start, stop: 1 / (stop - 10), 10, 10**9)
+    with pytest.raises(RuntimeError, match="_apply failed on a thread"):
+        Packed(floats(300, 300))(floats(200, 300), onto=floats(150, 300))
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    code = """
+import os, signal, numpy as np, torch
+from recurl.kernels.matmul import Packed
+torch.set_num_threads(2)
+ones = np.ones((300, 300), np.float32)
+Packed(ones)(ones)
+if child := os.fork():
+    print(os.waitpid(child, 0)[1])
+else:
+    signal.alarm(20)
+    os._exit(int(Packed(ones)(ones).min() != 300))
+"""
+    assert python(code) == "0\n"
 
 
 def test_faded_gradients_become_zero_not_denormal():

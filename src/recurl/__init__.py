@@ -57,7 +57,7 @@ _HOMES = {
     "resume": "runs.api",
     "train": "runs.api",
 }
-_SUBMODULES = ("cores", "distributed", "returns", "sequences", "settings")
+_SUBMODULES = ("cores", "distributed", "losses", "returns", "sequences", "settings")
 
 __all__ = ["RecurlError", *_HOMES, *_SUBMODULES]
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import nn
 
 from recurl import kernels
+from recurl.operators.dense import Dense, dense_stacks
 
 Frozen = Callable[[ndarray], ndarray]
 
@@ -30,6 +30,18 @@ class MLP(nn.Sequential):
         if output_size is not None:
             self.append(initialized(nn.Linear(input_size, output_size), output_gain))
         self.output_size = output_size or input_size
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        layers = _dense_layers(self)
+        return dense_stacks(x, [layers])[0] if layers else super().forward(x)
+
+
+def apply_each(modules: Sequence[nn.Module], x: torch.Tensor) -> Sequence[torch.Tensor]:
+    """`[module(x) for module in modules]`; if all are `MLP`s, in one operator."""
+    stacks = [layers for m in modules if not _has_hooks(m) and (layers := _dense_layers(m))]
+    if stacks and len(stacks) == len(modules):
+        return dense_stacks(x, stacks)
+    return [module(x) for module in modules]
 
 
 class Dueling(nn.Module):
@@ -66,8 +78,9 @@ def freeze(module: nn.Module, device: torch.device) -> Frozen:
 
     An `MLP` is compiled; a module may bring its own `frozen(device)`; any other runs in PyTorch.
     """
-    if type(module) is MLP and device.type == "cpu" and kernels.accepts(*module.parameters()):
-        return _compile(module)
+    layers = _dense_layers(module)
+    if layers is not None and device.type == "cpu" and kernels.accepts(*module.parameters()):
+        return _compile(layers)
     if callable(own := getattr(module, "frozen", None)):
         return own(device)
 
@@ -78,14 +91,10 @@ def freeze(module: nn.Module, device: torch.device) -> Frozen:
     return run
 
 
-def _compile(mlp: MLP) -> Frozen:
-    from recurl.kernels.matmul import Packed
-
-    stages: list[Frozen] = [
-        Packed(layer.weight.numpy(force=True).T, layer.bias.numpy(force=True))
-        if isinstance(layer, nn.Linear)
-        else _relu
-        for layer in mlp
+def _compile(layers: list[Dense]) -> Frozen:
+    stages = [
+        kernels.matmul.Packed(weight.numpy(force=True).T, bias.numpy(force=True), relu)
+        for weight, bias, relu in layers
     ]
 
     def run(x: ndarray) -> ndarray:
@@ -93,8 +102,26 @@ def _compile(mlp: MLP) -> Frozen:
             x = stage(x)
         return x
 
-    return run
+    return stages[0] if len(stages) == 1 else run
 
 
-def _relu(x: ndarray) -> ndarray:
-    return np.maximum(x, 0, out=x)
+def _dense_layers(module: nn.Module) -> list[Dense] | None:
+    """The layers of an `MLP`; None for another module, or if layers or hooks were added."""
+    if type(module) is not MLP:
+        return None
+    layers: list[Dense] = []
+    for layer in module:
+        if _has_hooks(layer):
+            return None
+        if type(layer) is nn.Linear and (bias := layer.bias) is not None:
+            layers.append(Dense(layer.weight, bias))
+        elif type(layer) is nn.ReLU and layers:
+            layers[-1] = Dense(*layers[-1][:2], relu=True)
+        else:
+            return None
+    return layers
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

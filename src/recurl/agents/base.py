@@ -28,11 +28,11 @@ from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector, Policy
 from recurl.experience.trajectory import Trajectory
-from recurl.losses import masked_mean
 from recurl.networks.distributions import Distribution
 from recurl.networks.network import Network, SideBySide, make_network
 from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
+from recurl.operators.means import total_loss
 from recurl.settings import Settings
 from recurl.settings.fields import Rule, convert, keywords
 from recurl.settings.presets import family
@@ -74,6 +74,7 @@ class Agent(nn.Module):
         self._networks_made = 0
         self._has_played = False  # outside training, since the last update
         self._env_as_left: object = None
+        self._threads = cpu.Threads()
         cpu.keep_freed_memory()
         with self._seeded():
             self.build()
@@ -179,7 +180,7 @@ class Agent(nn.Module):
             self.progress = min(
                 1.0, self.steps / span if span else (self.steps - start) / (end - start)
             )
-            with cpu.threads_for(self.network, self.batch_rows):
+            with self._threads.for_update(self.network, self.batch_rows):
                 metrics = self._update_once(self.collector, target)
             yield metrics
             if self.tracker.has_reached(target):
@@ -267,8 +268,9 @@ class Agent(nn.Module):
         return Collector(envs, self.spaces, settings, rng)
 
     def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor) -> Tensor:
-        self.tracker.add(valid, **{f"{name}_loss": term for name, term in losses.items()})
-        return masked_mean(functools.reduce(torch.add, losses.values()), valid)
+        total, means = total_loss(list(losses.values()), valid)
+        self.tracker.add_means(valid, {f"{n}_loss": m for n, m in zip(losses, means, strict=True)})
+        return total
 
     def _descend(
         self, losses: Iterable[Tensor], optimizer: Adam | torch.optim.Optimizer, valid: Tensor

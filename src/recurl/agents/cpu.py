@@ -2,20 +2,27 @@
 
 import contextlib
 import functools
+import statistics
+import time
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import nn
 
+from recurl import kernels
+
 _WORK_FOR_THREADS = 150_000_000  # multiply-adds in a forward pass; measured on two cores
+_SMALL_TEAM = 4  # threads that a small network's kernels use at most
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64  # updates between two trials of the slower way
 
 
 @contextlib.contextmanager
 def threads_for(network: nn.Module, rows: int) -> Iterator[None]:
-    """Runs on one thread, if `network` on `rows` steps is too little work to share out.
+    """Runs PyTorch on one thread, if `network` on `rows` steps is too little work to share out.
 
-    Waking a thread and moving data between cores then costs more than the thread saves.
+    Waking a thread and moving data between cores then costs its operators more than it saves.
     """
     allowed = torch.get_num_threads()
     if allowed == 1 or _work(network, rows) >= _WORK_FOR_THREADS:
@@ -26,6 +33,54 @@ def threads_for(network: nn.Module, rows: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(allowed)
+
+
+class Threads:
+    """`threads_for`, and then whether the kernels still share their work: the clock decides.
+
+    They gain from a core that is idle, but wait long for one that is busy. So the faster way is
+    kept, and the other gets a trial now and then. The result is the same either way.
+    """
+
+    def __init__(self) -> None:
+        self._shares = True
+        self._recent: deque[float] = deque(maxlen=3)  # seconds of updates that went the kept way
+        self._pause = self._until_trial = _SHORTEST_PAUSE
+
+    @property
+    def shares_next(self) -> bool:
+        return self._shares if self._until_trial else not self._shares
+
+    @contextlib.contextmanager
+    def for_update(self, network: nn.Module, rows: int) -> Iterator[None]:
+        allowed, start = torch.get_num_threads(), time.perf_counter()
+        with threads_for(network, rows):
+            is_small = torch.get_num_threads() < allowed
+            team = min(allowed, _SMALL_TEAM) if is_small and self.shares_next else 0
+            token = kernels.own_threads.set(team)
+            try:
+                yield
+            finally:
+                kernels.own_threads.reset(token)
+        if is_small:
+            self.record(time.perf_counter() - start)
+
+    def record(self, seconds: float) -> None:
+        """Takes in the time of an update that went the way of `shares_next`."""
+        usual = statistics.median(self._recent or [seconds])
+        if self._until_trial:
+            self._until_trial -= 1
+            self._recent.append(seconds)
+            if self._shares and statistics.median(self._recent) > 1.5 * usual:
+                self._until_trial = 0  # another process has come
+            return
+        # Times vary by a tenth, and sharing on a busy machine loses far more than that.
+        if seconds < usual * (0.9 if self._shares else 1):
+            self._shares, self._pause = not self._shares, _SHORTEST_PAUSE
+            self._recent.clear()
+        else:
+            self._pause = min(4 * self._pause, _LONGEST_PAUSE)
+        self._until_trial = self._pause
 
 
 @functools.cache

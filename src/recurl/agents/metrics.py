@@ -5,10 +5,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from recurl.experience.collector import Episode
+from recurl.operators.means import masked_means
 
 Metrics = dict[str, float]
 
@@ -28,12 +28,15 @@ class Tracker:
         if valid is None:
             means = [float(value) for value in values.values()]
         else:
-            with torch.no_grad():
-                steps = torch.where(valid, torch.stack(list(values.values())), 0)  # type: ignore[arg-type]
-                means = (steps.sum((1, 2)) / valid.sum().clamp(min=1)).tolist()
-        for name, mean in zip(values, means, strict=True):
+            means = masked_means(list(values.values()), valid)  # type: ignore[arg-type]
+        named = dict(zip(values, means, strict=True))
+        self.add_means(valid, named)
+        return named
+
+    def add_means(self, valid: Tensor | None, means: Metrics) -> None:
+        """Records means that were taken over the `valid` steps."""
+        for name, mean in means.items():
             self._means[name].append(mean)
-        return dict(zip(values, means, strict=True))
 
     def latest(self, name: str) -> float:
         return self._means[name][-1]

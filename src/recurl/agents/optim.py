@@ -1,18 +1,25 @@
 """Taking a gradient step."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.optim.adam import adam
 
+from recurl import kernels
 from recurl.errors import RecurlError
+from recurl.operators.fallback import can_compile
+
+_BETAS = 0.9, 0.999
 
 
 class Adam:
-    """A stand-in for `torch.optim.Adam` on the same fused operator.
+    """A stand-in for `torch.optim.Adam` that is one compiled call, or PyTorch's fused operator.
 
     PyTorch's class imports its compiler stack at first use, which takes as long as a small run.
     """
@@ -29,25 +36,29 @@ class Adam:
         for parameter in self.param_groups[0]["params"]:
             parameter.grad = None
 
-    @torch.no_grad()
     def step(self) -> None:
         (group,) = self.param_groups
         pairs = zip(group["params"], self._state, strict=True)
-        active = [(p, p.grad, *state) for p, state in pairs if p.grad is not None]
+        active = [(p, gradient, *state) for p, state in pairs if (gradient := p.grad) is not None]
         if not active:
             return
+        if (table := _addresses(active)) is not None:
+            kernels.optim.adam(table, float(group["lr"]), *_BETAS, group["eps"])
+            torch.autograd.graph.increment_version([row[0] for row in active])
+            return
         parameters, gradients, means, squares, steps = map(list, zip(*active, strict=True))
-        adam(
-            *(parameters, gradients, means, squares, [], steps),
-            fused=not any(parameter.is_complex() for parameter in parameters),
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=group["lr"],
-            weight_decay=0.0,
-            eps=group["eps"],
-            maximize=False,
-        )
+        with torch.no_grad():
+            adam(
+                *(parameters, gradients, means, squares, [], steps),
+                fused=not any(parameter.is_complex() for parameter in parameters),
+                amsgrad=False,
+                beta1=_BETAS[0],
+                beta2=_BETAS[1],
+                lr=group["lr"],
+                weight_decay=0.0,
+                eps=group["eps"],
+                maximize=False,
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"moments": [list(state) for state in self._state]}
@@ -75,16 +86,42 @@ def descend(
     groups = optimizer.param_groups
     if average is not None:
         average([parameter for group in groups for parameter in group["params"]])
-    gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-    norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist()) if gradients else 0.0
+    gradients = [g for group in groups for p in group["params"] if (g := p.grad) is not None]
+    norm = _clip(gradients, math.inf if max_norm is None else max_norm)
     if not math.isfinite(norm):
         raise RecurlError(
             "The gradient is not finite, so no step was taken and the weights stand. "
             "Lower learning_rate, keep normalisation on, or check your own modules."
         )
-    if max_norm is not None and norm > max_norm:
-        torch._foreach_mul_(gradients, max_norm / norm)
     for group in groups:
         group["lr"] = group.setdefault("initial_lr", group["lr"]) * fraction
     optimizer.step()
     return norm
+
+
+def _clip(gradients: list[Tensor], max_norm: float) -> float:
+    """Scales `gradients` down to a joint norm of `max_norm`; returns the norm that they had."""
+    if not gradients:
+        return 0.0
+    if (table := _addresses([(gradient,) for gradient in gradients])) is not None:
+        return kernels.optim.clip_norm(table, max_norm)
+    norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist())
+    if max_norm < norm < math.inf:
+        torch._foreach_mul_(gradients, max_norm / norm)
+    return norm
+
+
+def _addresses(rows: Sequence[tuple[Tensor, ...]]) -> ndarray | None:
+    """The table that `kernels.optim` takes, or None unless it can take all these tensors.
+
+    A row is a tensor, up to three more of its size, and then a counter.
+    """
+    if not can_compile(*itertools.chain(*rows)):
+        return None
+    table = []
+    for row in rows:
+        sizes = set(map(Tensor.numel, row[:4]))
+        if len(sizes) > 1 or not all(map(Tensor.is_contiguous, row)):  # a sparse one is not
+            return None
+        table.append((*sizes, *map(Tensor.data_ptr, row)))
+    return np.array(table, np.intp)

@@ -1,6 +1,7 @@
 """Several envs behind one `step`: our own lean loop, or any Gymnasium vector env."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -71,18 +72,23 @@ class SerialEnvs:
         return arrays | self._signals(infos)
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
-        arrays, answers = self._allocate(), []
-        for index, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
+        arrays, answers, leaf = self._allocate(), [], self._spaces.leaves[0]
+        rows, shape, dtype = arrays[leaf.name], None if leaf.path else leaf.shape, leaf.dtype
+        for index, env, action, ended in zip(itertools.count(), self.envs, actions, self.ended):
             if waiting is not None and waiting[index]:
                 answer = self._answers[index]
-            elif self.ended[index]:
+            elif ended:
                 observation, info = env.reset()
                 answer = observation, 0.0, False, False, info
             elif len(answer := env.step(action)) != 5:
                 raise RecurlError(
                     "The env's step must return (observation, reward, terminated, truncated, info)."
                 )
-            self._write(arrays, index, answer[0])  # at once: envs may share one array
+            value = answer[0]  # copied at once: envs may share one array
+            if type(value) is ndarray and value.shape == shape and value.dtype is dtype:
+                rows[index] = value  # the usual case, with no call
+            else:
+                self._write(arrays, index, value)
             answers.append(answer)
         self._answers = answers
         _, rewards, terminations, truncations, infos = zip(*answers, strict=True)
@@ -222,7 +228,8 @@ def _own_mask(env: Env) -> Any:
 
 def _scalars(name: str, values: Any, dtype: type) -> ndarray:
     try:
-        return np.array(values, dtype).reshape(len(values))
+        array: ndarray = np.array(values, dtype)
+        return array if array.ndim == 1 else array.reshape(len(values))
     except (TypeError, ValueError):
         for index, value in enumerate(values):
             if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":

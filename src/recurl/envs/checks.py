@@ -30,15 +30,16 @@ class ValueChecker:
         for leaf, counts, start in self._codes:
             values = observations[leaf.name].reshape(-1, len(counts))
             inside = (values - start).view(np.uint64) < counts.view(np.uint64)
-            if not inside.all():
+            if np.count_nonzero(inside) < inside.size:
                 row, column = np.argwhere(~inside)[0]
                 problem = f"{leaf.name} holds {values[row, column]}, outside {leaf.space!s:.80}"
                 raise BadValue(problem, row)
 
 
 def check_finite(name: str, values: ndarray) -> None:
-    if not np.isfinite(values).all():
-        where = np.argwhere(~np.isfinite(values))[0]
+    finite = np.isfinite(values)
+    if np.count_nonzero(finite) < finite.size:  # `all` takes three times as long on a few values
+        where = np.argwhere(~finite)[0]
         value = values[tuple(where)]
         raise BadValue(f"{name} is {'NaN' if np.isnan(value) else value}", where[0])
 

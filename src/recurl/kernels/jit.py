@@ -18,11 +18,11 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
-def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compiles a function for one signature, or loads it from the cache.
 
     Numba renews a cached kernel when its own file changes, not when a helper's does: delete
-    `kernels/__pycache__` after editing `simd.py`, `cells.py` or `matmul.py`.
+    `kernels/__pycache__` after editing a file that other kernels import.
     """
 
     def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +36,7 @@ def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return compile_
 
 
-def _cached(function: Callable[..., Any], signature: str, emptied: bool) -> Callable[..., Any]:
+def _cached(function: Callable[..., Any], signature: Any, emptied: bool) -> Callable[..., Any]:
     compiled = numba.njit(cache=True, **_OPTIONS)(function)
     if emptied:
         compiled.recompile()

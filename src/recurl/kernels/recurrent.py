@@ -1,9 +1,11 @@
 """One layer of an LSTM, GRU or RNN over a sequence, with resets inside the loop.
 
-One product covers all inputs, the loop over time does one small product a step, and backward
-ends with one product for each weight. A state is [B, parts * H]: h, then the LSTM's c.
+One product covers the inputs of many steps, the loop over time does one small product a step, and
+backward ends with one product for each weight. Threads take columns of the batch, which so stay in
+one core's cache. A state is [B, parts * H]: h, then the LSTM's c.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +13,13 @@ from numpy import ndarray
 
 from recurl.kernels import cells
 from recurl.kernels.cells import GRU, LSTM, RNN_RELU, RNN_TANH
+from recurl.kernels.dense import weight_gradients
 from recurl.kernels.jit import inline, kernel
-from recurl.kernels.matmul import Packed, empty, multiply
+from recurl.kernels.matmul import MATRIX, PACKED, Packed, empty, multiply
 from recurl.kernels.simd import LANES, load, store, zeros
 from recurl.kernels.threads import run_rows
+
+_INPUT_BLOCK = 64  # rows whose inputs are multiplied at once, and are then still in the cache
 
 # By the `mode` of PyTorch's module: the cell, its gates, and the parts of its state.
 _CELLS = {
@@ -51,7 +56,9 @@ class Layer:
         if not len(w_ih) == len(w_hh) == gates * self.units:
             raise ValueError(f"Weights {w_ih.shape} and {w_hh.shape} do not make a {mode} layer.")
         self.w_ih, self.w_hh = w_ih, w_hh
-        self.from_x, self.from_h = Packed(w_ih.T, b_ih), Packed(w_hh.T, b_hh)
+        from_x, from_h = Packed(w_ih.T, b_ih), Packed(w_hh.T, b_hh)
+        self._packed = self.cell, from_x.panels, from_x.bias, from_h.panels, from_h.bias
+        self._work = w_ih.size + w_hh.size  # for each row
 
     def forward(
         self, x: ndarray, first: ndarray, state: ndarray, initial: ndarray
@@ -62,20 +69,33 @@ class Layer:
         """
         T, B, D = x.shape
         _expect((T, B), first)
+        _expect((len(self.w_ih), D), self.w_ih)
         _expect((B, self.state_size), state, initial)
-        from_x = self.from_x(x.reshape(T * B, D))
+        from_x = empty(T * B, len(self.w_hh))
         from_h = empty(*from_x.shape) if self.cell == GRU else from_x
         tape = Tape(first.copy(), from_x, from_h, empty(T * B, self.state_size))
-        outputs, state, initial = empty(T, B, self.units), state.copy(), initial.copy()
-        weights = self.from_h
-        run_rows(
-            lambda start, stop: _forward(
-                self.cell, weights.panels, weights.bias, *tape, state, initial, outputs, start, stop
-            ),
-            B,
-            T * B * self.w_hh.size,
-        )
+        outputs, state = empty(T, B, self.units), state.copy()
+        args = *self._packed, x.reshape(T * B, D), *tape, state, initial.copy(), outputs
+        run_rows(_forward, args, B, T * B * self._work)
         return outputs, state, tape
+
+    def stepper(self, initial: ndarray) -> Callable[[ndarray, ndarray, ndarray], ndarray]:
+        """(x [B, D], first [B], state) -> output [B, H]. It moves `state` on, in place."""
+        B, initial = len(initial), initial.copy()
+        _expect((B, self.state_size), initial)
+        shapes = (B, self.w_ih.shape[1]), (B,), initial.shape
+
+        def step(x: ndarray, first: ndarray, state: ndarray) -> ndarray:
+            if (x.shape, first.shape, state.shape) != shapes or state.strides[1] != 4:
+                raise ValueError(f"A step takes arrays of shapes {shapes}.")
+            from_x = empty(B, len(self.w_hh))
+            from_h = empty(*from_x.shape) if self.cell == GRU else from_x
+            before, output = np.empty_like(initial), np.empty((1, B, self.units), np.float32)
+            args = *self._packed, x, first[None], from_x, from_h, before, state, initial, output
+            run_rows(_forward, args, B, B * self._work)
+            return output[0]
+
+        return step
 
     def backward(
         self, x: ndarray, tape: Tape, d_outputs: ndarray, d_state: ndarray, needed: tuple[bool, ...]
@@ -87,30 +107,24 @@ class Layer:
         _expect((T * B, self.state_size), tape.before)
         _expect((T, B, self.units), d_outputs)
         _expect((B, self.state_size), d_state)
-        d_outputs = np.require(d_outputs, requirements=["C", "W"])
+        d_outputs = np.ascontiguousarray(d_outputs)
         d_state, d_initial = d_state.copy(), np.zeros(d_state.shape, np.float32)
-        d_from_x = empty(*tape.from_x.shape)
-        d_from_h = empty(*tape.from_x.shape) if self.cell == GRU else d_from_x
-        gradients = d_outputs, d_from_x, d_from_h, d_state, d_initial
-        weights = Packed(self.w_hh)
-        run_rows(
-            lambda start, stop: _backward(
-                self.cell, weights.panels, weights.bias, *tape, *gradients, start, stop
-            ),
-            B,
-            T * B * self.w_hh.size,
-        )
-        d_b_ih = d_from_x.sum(0) if any(needed[5:]) else None
-        finish = (
-            lambda: Packed(self.w_ih)(d_from_x).reshape(T, B, D),
-            lambda: d_state,
-            lambda: d_initial,
-            lambda: Packed(x.reshape(T * B, D))(d_from_x.T),
-            lambda: Packed(tape.before[:, : self.units])(d_from_h.T),
-            lambda: d_b_ih,
-            lambda: d_from_h.sum(0) if self.cell == GRU else np.array(d_b_ih),
-        )
-        return tuple(make() if need else None for make, need in zip(finish, needed, strict=False))
+        # Rows a cache line longer than a power of two: their columns are read too.
+        gates = len(self.w_hh)
+        d_from_x = empty(T * B, gates + 16)
+        d_from_h = empty(T * B, gates + 16) if self.cell == GRU else d_from_x
+        to_x, to_h = Packed(self.w_ih[:, : D * needed[0]]), Packed(self.w_hh)
+        d_x = empty(T * B, to_x.width)
+        packed = self.cell, to_x.panels, to_x.bias, to_h.panels, to_h.bias
+        args = *packed, *tape, d_outputs, d_from_x, d_from_h, d_state, d_initial, d_x
+        run_rows(_backward, args, B, T * B * self._work)
+        d_w_ih = d_w_hh = d_b_ih = d_b_hh = None
+        if any(needed[3:]):
+            d_w_ih, d_b_ih = weight_gradients(d_from_x[:, :gates], x.reshape(T * B, D))
+            d_w_hh, d_b_hh = weight_gradients(d_from_h[:, :gates], tape.before[:, : self.units])
+        d_x = d_x.reshape(T, B, to_x.width)
+        gradients = d_x, d_state, d_initial, d_w_ih, d_w_hh, d_b_ih, d_b_hh
+        return tuple(d if need else None for d, need in zip(gradients, needed, strict=False))
 
 
 def _expect(shape: tuple[int, ...], *arrays: ndarray) -> None:
@@ -126,14 +140,28 @@ def _copy_row(source: ndarray, source_row: int, target: ndarray, target_row: int
         store(target, (target_row, j), width - j, load(source, (source_row, j), width - j))
 
 
-_LAYER = "intp, f4[:, :, ::1], f4[::1], b1[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1]"
+@inline
+def _rows_of(T: int, B: int, start: int, stop: int) -> ndarray:
+    """The rows t * B + b of the columns `start:stop`, in order."""
+    rows = np.empty((T, stop - start), np.uintp)
+    for t in range(T):
+        for b in range(start, stop):
+            rows[t, b - start] = t * B + b
+    return rows.reshape(-1)
 
 
-@kernel(f"void({_LAYER}, f4[:, ::1], f4[:, ::1], f4[:, :, ::1], intp, intp)")
+_CELL = f"intp, {PACKED}, {PACKED}"
+_TAPE = "Array(b1, 2, 'A', True), f4[:, ::1], f4[:, ::1], f4[:, ::1]"
+
+
+@kernel(f"void({_CELL}, {MATRIX}, {_TAPE}, f4[:, :], f4[:, ::1], f4[:, :, ::1], intp, intp)")
 def _forward(
     cell: int,
-    panels: ndarray,
-    bias: ndarray,
+    x_panels: ndarray,
+    x_bias: ndarray,
+    h_panels: ndarray,
+    h_bias: ndarray,
+    x: ndarray,
     first: ndarray,
     from_x: ndarray,
     from_h: ndarray,
@@ -145,12 +173,16 @@ def _forward(
     stop: int,
 ) -> None:
     T, B, H = outputs.shape
+    rows, n = _rows_of(T, B, start, stop), stop - start
+    ahead = max(1, _INPUT_BLOCK // max(n, 1))
     for t in range(T):
+        if t % ahead == 0:
+            multiply(x, x_panels, x_bias, from_x, rows[t * n : (t + ahead) * n], False)
         for b in range(start, stop):
             if first[t, b]:
                 _copy_row(initial, b, state, b)
             _copy_row(state, b, before, t * B + b)
-        multiply(state, start, panels, bias, from_h, t * B + start, stop - start, cell != GRU)
+        multiply(before, h_panels, h_bias, from_h, rows[t * n : (t + 1) * n], cell != GRU)
         for b in range(start, stop):
             row = t * B + b
             for j in range(0, H, LANES):
@@ -164,11 +196,13 @@ def _forward(
                 store(outputs, (t, b, j), H - j, h)
 
 
-@kernel(f"void({_LAYER}, f4[:, :, ::1], {'f4[:, ::1], ' * 4}intp, intp)")
+@kernel(f"void({_CELL}, {_TAPE}, Array(f4, 3, 'C', True), {'f4[:, ::1], ' * 5}intp, intp)")
 def _backward(
     cell: int,
-    panels: ndarray,
-    no_bias: ndarray,
+    x_panels: ndarray,
+    no_x_bias: ndarray,
+    h_panels: ndarray,
+    no_h_bias: ndarray,
     first: ndarray,
     from_x: ndarray,
     from_h: ndarray,
@@ -178,11 +212,13 @@ def _backward(
     d_from_h: ndarray,
     d_state: ndarray,
     d_initial: ndarray,
+    d_x: ndarray,
     start: int,
     stop: int,
 ) -> None:
     T, B, H = d_outputs.shape
-    width = d_state.shape[1]
+    rows, n, width = _rows_of(T, B, start, stop), stop - start, d_state.shape[1]
+    ahead = max(1, _INPUT_BLOCK // max(n, 1))
     for t in range(T - 1, -1, -1):
         for b in range(start, stop):
             row = t * B + b
@@ -196,7 +232,9 @@ def _backward(
                     )
                 else:
                     cells.rnn_backward(cell, from_x, d_from_x, d_state, d_h, row, b, j, H)
-        multiply(d_from_h, t * B + start, panels, no_bias, d_state, start, stop - start, True)
+        multiply(d_from_h[t * B :], h_panels, no_h_bias, d_state, rows[:n], True)
+        if t % ahead == 0:
+            multiply(d_from_x, x_panels, no_x_bias, d_x, rows[t * n : (t + ahead) * n], False)
         for b in range(start, stop):
             if first[t, b]:  # this step read the initial state, so the gradient goes there
                 for j in range(0, width, LANES):

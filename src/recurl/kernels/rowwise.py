@@ -1,12 +1,13 @@
-"""Activations and normalisation for acting, where NumPy's several calls each would add up."""
+"""Activations, normalisations and means, where NumPy's several calls each would add up."""
 
 import math
 
+import numpy as np
 from numpy import ndarray
 
 from recurl.kernels import simd
 from recurl.kernels.jit import kernel
-from recurl.kernels.simd import LANES, fma, load, store, total, zeros
+from recurl.kernels.simd import LANES, clip, fma, load, store, total, zero_unless_above, zeros
 
 _ROWS, _ROW = "Array(f4, 2, 'A', True)", "Array(f4, 1, 'C', True)"
 
@@ -40,3 +41,40 @@ def layer_norm(x: ndarray, weight: ndarray, bias: ndarray, eps: float) -> ndarra
             unit = load(out, (b, j), H - j) * scale
             store(out, (b, j), H - j, fma(unit, load(weight, (j,), H - j), load(bias, (j,), H - j)))
     return out
+
+
+@kernel(f"f4[:, ::1]({_ROWS}, {_ROW}, {_ROW}, f4, f4, f4)")
+def standardize(
+    x: ndarray, mean: ndarray, deviation: ndarray, knee: float, slope: float, limit: float
+) -> ndarray:
+    """z = (x - mean) / deviation for x [B, H], within +-limit; past +-knee it grows by `slope`."""
+    B, H = x.shape
+    if not len(mean) == len(deviation) == H:
+        raise ValueError("The statistics of a normalisation do not fit its rows.")
+    out = np.empty((B, H), np.float32)
+    for b in range(B):
+        for j in range(H):
+            out[b, j] = (x[b, j] - mean[j]) / deviation[j]
+    flat = out.reshape(-1)
+    for i in range(0, B * H, LANES):
+        z = clip(load(flat, (i,), B * H - i), -limit, limit)
+        inner = clip(z, -knee, knee)
+        store(flat, (i,), B * H - i, fma(slope, z - inner, inner))
+    return out
+
+
+@kernel("f8[::1](f4[:, :, ::1], Array(b1, 2, 'A', True))")
+def masked_means(values: ndarray, mask: ndarray) -> ndarray:
+    """The mean of each of `values` [K, T, B] where `mask` [T, B] is set, or 0; no NaN leaks in."""
+    if values.shape[1:] != mask.shape:
+        raise ValueError("A mask does not fit its values.")
+    flags = mask.ravel().astype(np.float32)
+    flat, means = values.reshape(len(values), len(flags)), np.empty(len(values))
+    count = max(np.count_nonzero(mask), 1)
+    for k in range(len(values)):
+        sums = zeros()
+        for i in range(0, len(flags), LANES):
+            left = len(flags) - i
+            sums = sums + zero_unless_above(load(flat, (k, i), left), load(flags, (i,), left), 0)
+        means[k] = total(sums) / count
+    return means

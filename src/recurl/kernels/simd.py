@@ -117,15 +117,25 @@ def _as_exponent(builder: Any, rounded: Any, *_: Any) -> Any:
     return builder.bitcast(builder.shl(biased, _INTS([23] * LANES)), _FLOATS)
 
 
-def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any, Any]:
-    """For `(array, index, count, ...)`: the address, the lanes in use, and whether all are."""
-    array_type, index_type = signature.args[:2]
-    array = context.make_array(array_type)(context, builder, args[0])
+@_lanewise
+def _square_root(builder: Any, x: Any, *_: Any) -> Any:
+    return _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, x)
+
+
+def _address(context: Any, builder: Any, kinds: Any, args: Any, rows_on: int = 0) -> Any:
+    """For `(array, index, ...)`: the address of that item, or of the one `rows_on` rows on."""
+    array = context.make_array(kinds[0])(context, builder, args[0])
     index = [
         context.cast(builder, value, kind, types.intp)
-        for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True)
+        for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), kinds[1], strict=True)
     ]
-    address = cgutils.get_item_pointer(context, builder, array_type, array, index)
+    index[0] = builder.add(index[0], index[0].type(rows_on))
+    return cgutils.get_item_pointer(context, builder, kinds[0], array, index)
+
+
+def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any, Any]:
+    """For `(array, index, count, ...)`: the address, the lanes in use, and whether all are."""
+    address = _address(context, builder, signature.args, args)
     count = context.cast(builder, args[2], signature.args[2], types.int32)
     mask = builder.icmp_signed("<", _INTS(list(range(LANES))), _broadcast(builder, count))
     whole = builder.icmp_signed(">=", count, _INT(LANES))
@@ -168,6 +178,29 @@ def store(typing_context: Any, array: Any, index: Any, count: Any, vector: Any) 
 
 
 @intrinsic
+def transpose_block(typing_context: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
+    """Writes the 8 x 8 block whose corner is `source[at]`, transposed, from `target[to]` on."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row(side: slice, i: int) -> Any:
+            address = _address(context, builder, signature.args[side], args[side], i)
+            return builder.bitcast(address, ir.VectorType(ir.FloatType(), 8).as_pointer())
+
+        rows = [builder.load(row(slice(2), i), align=4) for i in range(8)]
+        halves = [
+            ir.VectorType(_INT, 8)([at + i // 2 + i % 2 * 8 for i in range(8)]) for at in (0, 4)
+        ]
+        for _ in range(3):  # three perfect shuffles make a transposition
+            rows = [
+                builder.shuffle_vector(rows[i], rows[i + 4], h) for i in range(4) for h in halves
+            ]
+        for i, values in enumerate(rows):
+            builder.store(values, row(slice(2, 4), i), align=4)
+
+    return types.void(source, at, target, to), codegen
+
+
+@intrinsic
 def total(typing_context: Any, vector: Any) -> Any:
     """The sum of all lanes."""
     return types.float32(vector), lambda _, builder, __, args: _fold(builder, builder.fadd, args[0])
@@ -196,6 +229,11 @@ def _fold(builder: Any, combine: Any, vector: Any) -> Any:
 @inline
 def zeros() -> Vector:
     return fma(0, 0, 0)
+
+
+@inline
+def sqrt(x: Vector) -> Vector:
+    return _square_root(x, 0, 0)
 
 
 @inline

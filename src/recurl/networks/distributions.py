@@ -9,9 +9,8 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from recurl.envs.spaces import Spaces
-
-FORBIDDEN = -1e30
-"""The head's output for an action that is masked. Finite, so that 0 * log 0 stays 0."""
+from recurl.operators import categorical
+from recurl.operators.categorical import FORBIDDEN, by_choice
 
 
 class Distribution(nn.Module):
@@ -44,28 +43,16 @@ class Categorical(Distribution):
         return self._argmax(parameters + rng.gumbel(size=parameters.shape))  # a softmax draw
 
     def mode(self, parameters: Tensor) -> Tensor:
-        return self._by_choice(parameters).argmax(-1)
+        return by_choice(self.counts, parameters).argmax(-1)
 
     def score(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        # Values first: PyTorch is several times slower at reducing over a short last axis.
-        log_p = self._by_choice(parameters).permute(3, 2, 0, 1).contiguous().log_softmax(0)
-        chosen = log_p.gather(0, action.permute(2, 0, 1)[None])
-        return chosen.sum((0, 1)), -(log_p.exp() * log_p).sum((0, 1))
+        return categorical.score(self.counts, action, parameters)
 
     def _argmax(self, scores: ndarray) -> ndarray:
         if self._even:
             return scores.reshape(len(scores), len(self.counts), -1).argmax(2)
         parts = np.split(scores, np.cumsum(self.counts[:-1]), axis=1)
         return np.stack([part.argmax(1) for part in parts], 1)
-
-    def _by_choice(self, logits: Tensor) -> Tensor:
-        """[..., size] -> [..., K, most values]; a value that a choice lacks is forbidden."""
-        if self._even:
-            return logits.unflatten(-1, (len(self.counts), self.counts[0]))
-        most = max(self.counts)
-        parts = logits.split(self.counts, -1)
-        padded = [nn.functional.pad(p, (0, most - p.shape[-1]), value=FORBIDDEN) for p in parts]
-        return torch.stack(padded, -2)
 
 
 class EpsilonGreedy(Categorical):
@@ -85,7 +72,9 @@ class EpsilonGreedy(Categorical):
         return self._argmax(np.where(explores[:, None], noise, parameters))
 
     def score(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        options = (self._by_choice(parameters) > FORBIDDEN / 2).sum(-1).to(parameters).prod(-1)
+        options = (
+            (by_choice(self.counts, parameters) > FORBIDDEN / 2).sum(-1).to(parameters).prod(-1)
+        )
         other = self.epsilon / options
         best = 1 - self.epsilon + other
         chance = torch.where((action == self.mode(parameters)).all(-1), best, other)

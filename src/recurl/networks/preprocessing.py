@@ -5,6 +5,7 @@ Inputs are a flat dict: the observation's leaves, and "prev_action", "prev_rewar
 learning and export, and a NumPy form (`freeze`) for acting. All of it runs on the CPU.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -13,9 +14,11 @@ from gymnasium.spaces import Box, MultiBinary
 from numpy import ndarray
 from torch import Tensor, nn
 
+from recurl import kernels
 from recurl.envs.spaces import Arrays, Leaf, Spaces, codes
 from recurl.layers import Frozen
 from recurl.networks.normalization import Moments
+from recurl.operators.fallback import can_compile
 from recurl.settings import Settings
 
 Tensors = dict[str, Tensor]
@@ -132,15 +135,21 @@ class _Standardize(_Step):
         # Subtract in the observation's own precision, or a large offset would round the rest away.
         self.dtype = torch.float32 if np.can_cast(dtype, np.float32) else torch.float64
         self.untrained_deviation = 255.0 if pooled and dtype == np.uint8 else 1.0
+        self._has_kernel = not pooled and self.dtype is torch.float32
+        self._known: tuple[object, tuple[ndarray, ...]] = None, ()
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._has_kernel and not x.requires_grad and can_compile(x):
+            return torch.from_numpy(self._by_kernel(self._arrays(), x.numpy()))
         mean, deviation = self._constants()
         x = x.reshape(-1, *self.shape).to(self.dtype)
         x = (x - mean).div_(deviation).clamp_(-_LIMIT, _LIMIT).float()
         return x.clamp(-_KNEE, _KNEE).lerp_(x, _SLOPE)
 
     def freeze(self) -> Frozen:
-        mean, deviation = (constant.numpy() for constant in self._constants())
+        mean, deviation = self._arrays()
+        if self._has_kernel and kernels.available():
+            return functools.partial(self._by_kernel, (mean, deviation))
 
         def run(x: ndarray) -> ndarray:
             x = np.subtract(x.reshape(-1, *self.shape), mean, dtype=mean.dtype)
@@ -158,6 +167,20 @@ class _Standardize(_Step):
         axes = tuple(axis + 1 for axis in self.pooled)
         x = x[rows].movedim(axes, tuple(range(len(axes))))
         self.moments.update(x.reshape(-1, *self.moments.mean.shape))
+
+    def _by_kernel(self, constants: tuple[ndarray, ...], x: ndarray) -> ndarray:
+        mean, deviation = constants[0].ravel(), constants[1].ravel()
+        rows = np.asarray(x, np.float32).reshape(-1, mean.size)
+        z = kernels.rowwise.standardize(rows, mean, deviation, _KNEE, _SLOPE, _LIMIT)
+        return z.reshape(-1, *self.shape)
+
+    def _arrays(self) -> tuple[ndarray, ...]:
+        """`_constants` as arrays, computed again only once the statistics have changed."""
+        moments = self.moments
+        key = [x.numpy().tobytes() for x in (moments.count, moments.mean, moments.variance)]
+        if self._known[0] != key:
+            self._known = key, tuple(constant.numpy() for constant in self._constants())
+        return self._known[1]
 
     def _constants(self) -> tuple[Tensor, Tensor]:
         moments = self.moments

@@ -1,0 +1,158 @@
+"""The compiled operators, against autograd on torch's own modules in float64."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from recurl.agents.optim import Adam, descend
+from recurl.layers import MLP, apply_each
+from recurl.operators.categorical import FORBIDDEN, score
+from recurl.operators.means import masked_means, total_loss
+
+widths = st.sampled_from([1, 2, 4, 5, 9, 64, 70, 130])
+
+
+def is_compiled(output):
+    return output.grad_fn.name() in ("_CompiledBackward", "_TotalBackward")
+
+
+def in_float64(mlp):
+    return copy.deepcopy(nn.Sequential(*mlp)).double()
+
+
+def assert_same_with_gradients(outputs, inputs, expected_outputs, expected_inputs):
+    seeds = [torch.randn_like(output) for output in outputs]
+    found = [*outputs, *torch.autograd.grad(outputs, inputs, seeds)]
+    gradients = torch.autograd.grad(expected_outputs, expected_inputs, [s.double() for s in seeds])
+    for value, expected in zip(found, [*expected_outputs, *gradients], strict=True):
+        atol = 1e-5 * max(1, expected.abs().max().item())
+        torch.testing.assert_close(value.double(), expected.double(), rtol=0, atol=atol)
+
+
+@given(widths, st.lists(widths, max_size=2), widths, st.sampled_from([8, 33, 67]), st.booleans())
+def test_heads_equal_linear_layers(width, hidden, size, steps, is_transposed):
+    torch.manual_seed(0)
+    heads = [MLP(width, hidden, size), MLP(width, [size])]
+    for parameter in nn.ModuleList(heads).parameters():
+        nn.init.normal_(parameter, std=0.3)
+    x = torch.randn(width, 4, steps).permute(2, 1, 0)
+    x = (x if is_transposed else x.contiguous()).requires_grad_()
+    outputs, plain = apply_each(heads, x), nn.ModuleList(map(in_float64, heads))
+    assert all(map(is_compiled, outputs))
+    inputs = [x, *nn.ModuleList(heads).parameters()]
+    expected = [head(x.double()) for head in plain]
+    assert_same_with_gradients(outputs, inputs, expected, [x, *plain.parameters()])
+
+
+@pytest.mark.parametrize("width", [5, 300])
+def test_a_layers_gradients_do_not_depend_on_the_thread_count(width):
+    mlp, x, results = MLP(width, [300], 3), torch.randn(9000, width), []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        results.append(torch.autograd.grad(mlp(x), [*mlp.parameters()], x[:, :3]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_an_unread_head_and_a_frozen_layer_get_no_gradient():
+    read, unread = MLP(3, [4], 2), MLP(3, [], 2)
+    read[0].requires_grad_(False)
+    apply_each([read, unread], torch.randn(40, 3))[0].sum().backward()
+    assert [p.grad is None for p in read.parameters()] == [True, True, False, False]
+    assert unread[0].weight.grad is None
+
+
+def test_hooks_and_added_layers_still_run():
+    mlp, x, seen = MLP(3, [4], 2), torch.randn(40, 3), []
+    with mlp[1].register_forward_hook(lambda *_: seen.append("layer")):
+        mlp(x)
+    with mlp.register_forward_hook(lambda *_: seen.append("whole")):
+        apply_each([mlp], x)
+    assert seen == ["layer", "whole"]
+    before = mlp(x)
+    torch.testing.assert_close(mlp.append(nn.Tanh())(x), before.tanh())
+
+
+def test_transforms_of_pytorch_see_through_a_layer():
+    mlp, x = MLP(3, [], 2), torch.randn(40, 3)
+    slopes = torch.func.grad(lambda x: mlp(x).sum())(x)
+    torch.testing.assert_close(slopes, mlp[0].weight.sum(0).expand(40, 3))
+    with torch.autocast("cpu"):
+        assert mlp(x).dtype is torch.bfloat16
+
+
+def test_second_derivatives_through_all_operators():
+    head, x = MLP(3, [5], 4), torch.randn(20, 2, 3)
+    action, valid = torch.randint(4, (20, 2, 1)), torch.rand(20, 2) < 0.7
+
+    def curvature(module, x):
+        loss, _ = total_loss(score([4], action, module(x)), valid)
+        slopes = torch.autograd.grad(loss, [*module.parameters()], create_graph=True)
+        return torch.autograd.grad(sum(s.square().sum() for s in slopes), [*module.parameters()])
+
+    expected = curvature(in_float64(head), x.double())
+    torch.testing.assert_close(curvature(head, x), expected, check_dtype=False, atol=1e-5, rtol=0)
+
+
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=3), st.sampled_from([0.01, 1, 100]))
+def test_scores_equal_torch_distributions(counts, scale):
+    torch.manual_seed(0)
+    action = torch.stack([torch.randint(count, (7, 3)) for count in counts], -1)
+    chosen = torch.cat([nn.functional.one_hot(action[..., k], n) for k, n in enumerate(counts)], -1)
+    allowed = chosen.bool() | (torch.rand(chosen.shape) < 0.7)
+    raw = (scale * torch.randn(chosen.shape)).requires_grad_()
+    scores = score(counts, action, torch.where(allowed, raw, FORBIDDEN))
+    assert all(map(is_compiled, scores))
+    parts = torch.where(allowed, raw.double(), -1e9).split(counts, -1)
+    choices = [torch.distributions.Categorical(logits=part) for part in parts]
+    log_prob = sum(choice.log_prob(action[..., k]) for k, choice in enumerate(choices))
+    entropy = sum(choice.entropy() for choice in choices)
+    assert_same_with_gradients(scores, [raw], [log_prob, entropy], [raw])
+
+
+def test_a_nan_logit_shows_and_a_foreign_action_is_refused():
+    logits = torch.tensor([[[0.0, torch.nan], [0.0, 0.0]]])
+    log_prob, entropy = score([2], torch.zeros(1, 2, 1, dtype=torch.int64), logits)
+    assert log_prob.isnan().tolist() == entropy.isnan().tolist() == [[True, False]]
+    with pytest.raises(IndexError):
+        score([2], torch.full((1, 2, 1), 2), logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_means_count_only_valid_steps(dtype):
+    valid = torch.tensor([[True, False], [True, True]])
+    a = torch.tensor([[1, torch.nan], [2, 6]], dtype=dtype, requires_grad=True)
+    b = torch.tensor([[3, torch.inf], [0, 0]], dtype=dtype, requires_grad=True)
+    total, means = total_loss([a, b], valid)
+    assert is_compiled(total) == (dtype is torch.float32)
+    assert (total.item(), means) == (4, [3, 1])
+    (6 * total).backward()
+    assert a.grad.tolist() == b.grad.tolist() == [[2, 0], [2, 2]]
+    assert masked_means([a, a > 1], valid) == pytest.approx([3, 2 / 3])
+    assert masked_means([a], torch.zeros_like(valid)) == [0]
+
+
+@pytest.mark.parametrize("is_contiguous", [True, False])
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_a_step_equals_torchs_adam_after_its_clipping(is_contiguous, max_norm):
+    values = [torch.randn(70, 3), torch.randn(()), torch.randn(5)]
+    values[0] = values[0] if is_contiguous else values[0].T
+    ours, theirs = ([nn.Parameter(v.clone().to(t)) for v in values] for t in (torch.float32, float))
+    optimizer, reference = Adam(ours, 0.1), torch.optim.Adam(theirs, 0.1, eps=1e-5)
+
+    def loss(weights, step):  # the last weight has a gradient only now and then
+        return sum((weight - step).square().sum() for weight in weights[: 2 + step % 2])
+
+    for step in range(6):
+        version = ours[0]._version
+        norm = descend(optimizer, [loss(ours, step)], 1, max_norm)
+        reference.zero_grad()
+        loss(theirs, step).backward()
+        expected = nn.utils.clip_grad_norm_(theirs, max_norm or torch.inf)
+        reference.step()
+        assert norm == pytest.approx(expected.item(), rel=1e-5)
+        assert ours[0]._version > version or not is_contiguous
+    torch.testing.assert_close(ours, theirs, check_dtype=False, atol=1e-5, rtol=0)
