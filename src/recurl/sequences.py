@@ -1,9 +1,11 @@
 """Blocks for people who keep their own loop: cut a [T, B] rollout into sequences, and put it back.
 
-pieces = split(first, length=16)
-h = pieces.start_states(stored_h, initial=0.0)            # [N, H]
-outputs, _ = gru(pieces.pack(features), h[None])
-loss = masked_mean(loss_of(pieces.unpack(outputs)), valid)  # [T, B] again, like the targets
+With any recurrent module:
+
+    pieces = split(first, length=16)
+    h = pieces.start_states(stored_h, initial=0.0)            # [N, H]
+    outputs, _ = gru(pieces.pack(features), h[None])
+    loss = masked_mean(loss_of(pieces.unpack(outputs)), valid)  # [T, B] again, like the targets
 """
 
 from dataclasses import dataclass

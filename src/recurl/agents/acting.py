@@ -114,6 +114,7 @@ class Actor:
         reward: Any = None,
         action_mask: Any = None,
     ) -> Any:
+        """The action for a raw observation, or a batch; the keywords are `predict`'s."""
         start = True if self._starting else episode_start
         action, self.state = self._predictor()(observation, self.state, start, reward, action_mask)
         self._starting = False

@@ -108,6 +108,7 @@ class Agent(nn.Module):
         return self.settings.num_envs * self.settings.rollout_length
 
     def collect(self, collector: Collector) -> Trajectory:
+        """One rollout from the envs, with the weights as they are now."""
         return collector.collect(self.policy(), self.settings.rollout_length, self.stride)
 
     def pass_over(self, rollout: Trajectory) -> None:
@@ -155,7 +156,10 @@ class Agent(nn.Module):
     # What users call.
 
     def learn(self, steps: int, *, stop_at_return: float | None = None) -> Self:
-        """Trains for `steps` more transitions, rounded up to a whole update."""
+        """Trains for `steps` more transitions, rounded up to a whole update.
+
+        It stops early once the last 20 episodes average `stop_at_return`.
+        """
         for _ in self.updates(steps, stop_at_return=stop_at_return):
             pass
         return self

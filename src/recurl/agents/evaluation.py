@@ -19,16 +19,20 @@ _MOST_ENVS = 16
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Each episode's raw return and length. `print` it for a summary."""
+
     returns: list[float]
     lengths: list[int]
     success_rate: float | None  # if the env reports info["is_success"]
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return statistics.fmean(self.returns)
 
     @property
     def std(self) -> float:
+        """Their population standard deviation."""
         return statistics.pstdev(self.returns)
 
     def __str__(self) -> str:

@@ -39,6 +39,7 @@ class Tracker:
             self._means[name].append(mean)
 
     def latest(self, name: str) -> float:
+        """The value last added under `name` in this update."""
         return self._means[name][-1]
 
     def add_episodes(self, episodes: Iterable[Episode]) -> None:

@@ -1,26 +1,18 @@
 """What a saved agent holds. `docs/formats.md` describes the files."""
 
-import contextlib
 import dataclasses
 import operator
 from pathlib import Path
 from typing import Any
 
 from recurl import storage
-from recurl.errors import RecurlError
-from recurl.runs.folder import checkpoints
 from recurl.version import __version__
 
 AGENT_FILE = "agent.json"
-_SETTLED_ON_LOADING = ("device", "env_kwargs", "num_envs")
 
 
 def save(agent: Any, folder: Path) -> None:
-    """A run's folder takes only that run's agent, since `load` would mistake another for it."""
-    saved = snapshot(agent)
-    if (theirs := _agent_of_run(folder)) and not _is_same_agent(saved, theirs):
-        raise RecurlError(f"{folder} holds the run of another agent. Save to another folder.")
-    storage.write(folder / AGENT_FILE, saved)
+    storage.write(folder / AGENT_FILE, snapshot(agent))
 
 
 def snapshot(agent: Any) -> dict[str, Any]:
@@ -70,28 +62,6 @@ def parts(agent: Any, checkpoint_only: bool = False) -> dict[str, Any]:
         if hasattr(part, "load_state_dict")
         and getattr(part, "checkpoint_only", False) == checkpoint_only
     }
-
-
-def _agent_of_run(folder: Path) -> dict[str, Any] | None:
-    for checkpoint in checkpoints(folder):
-        with contextlib.suppress(storage.DamagedFile):
-            return storage.read(checkpoint / AGENT_FILE)
-    return None
-
-
-def _is_same_agent(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    """Whether two snapshots differ only as further training, on whatever envs, makes them."""
-
-    def identity(saved: dict[str, Any]) -> object:
-        names = [name for name in theirs["settings"] if name not in _SETTLED_ON_LOADING]
-        return (
-            saved["algorithm"].rpartition(":")[2],  # its module may be __main__ one time only
-            [saved["settings"].get(name) for name in names],
-            {name: getattr(weight, "shape", None) for name, weight in saved["weights"].items()},
-        )
-
-    with storage.well_formed("The run's agent"):
-        return identity(ours) == identity(theirs)
 
 
 def _label(module: object) -> str:

@@ -8,9 +8,11 @@ from recurl.settings import A2CSettings
 
 
 class A2C(ActorCritic):
-    """One gradient step on each rollout. With advantage A, a step's loss is
+    """One gradient step on each rollout.
 
-    -A log pi(a | history) + value_coef (V - target)^2 - entropy_coef H(pi)
+    With advantage A, a step's loss is
+
+        -A log pi(a | history) + value_coef (V - target)^2 - entropy_coef H(pi)
     """
 
     settings_class = A2CSettings

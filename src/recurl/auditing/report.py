@@ -50,6 +50,7 @@ class GradientMap:
         return [sum(found) / len(found) for found in sizes]
 
     def useful_reach(self) -> int:
+        """The steps within which gradient keeps a millionth of its largest size."""
         sizes = self.by_distance()
         floor = USEFUL * max(sizes, default=0.0)
         return max((distance + 1 for distance, size in enumerate(sizes) if size > floor), default=0)
@@ -85,6 +86,7 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
+        """Faulty if there is a fault; else unchecked if something was not seen; else clean."""
         if self.faults:
             return "faulty"
         return "unchecked" if self.unchecked or not self.updates else "clean"

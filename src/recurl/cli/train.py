@@ -37,6 +37,7 @@ def main(argv: Sequence[str]) -> int:
     settings_class = _settings_class(algorithm, is_typed=bool(first.algo))
 
     parser = _parser()
+    parser.usage = "%(prog)s ENV [options]"
     parser.add_argument(
         "env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id or module:Class"
     )

@@ -114,7 +114,12 @@ class Recurrent(BuiltIn):
 
 
 class GRU(Recurrent):
-    """r, z = sigmoid(x_r + h_r, x_z + h_z);  n = tanh(x_n + r h_n);  h' = (1 - z) n + z h."""
+    """PyTorch's GRU, with resets:
+
+        r, z = sigmoid(x_r + h_r, x_z + h_z);  n = tanh(x_n + r h_n);  h' = (1 - z) n + z h
+
+    Its state is "h".
+    """
 
     torch_class = nn.GRU
 
@@ -125,7 +130,12 @@ class GRU(Recurrent):
 
 
 class LSTM(Recurrent):
-    """c' = sigmoid(f) c + sigmoid(i) tanh(g);  h' = sigmoid(o) tanh(c')."""
+    """PyTorch's LSTM, with resets:
+
+        c' = sigmoid(f) c + sigmoid(i) tanh(g);  h' = sigmoid(o) tanh(c')
+
+    Its state is "h" and "c".
+    """
 
     torch_class = nn.LSTM
     parts = ("h", "c")
@@ -144,7 +154,12 @@ class LSTM(Recurrent):
 
 
 class RNN(Recurrent):
-    """h' = tanh(W x + U h + b); `from_torch` also takes the ReLU form."""
+    """PyTorch's RNN, with resets:
+
+        h' = tanh(W x + U h + b)
+
+    `from_torch` also takes the ReLU form.
+    """
 
     torch_class = nn.RNN
 

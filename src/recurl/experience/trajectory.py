@@ -50,11 +50,14 @@ class Trajectory:
         return self._rebuilt(function, self.states)
 
     def to(self, device: torch.device) -> "Trajectory":
+        """The same steps on `device`; `inputs` stay on the CPU."""
         moved = replace(self, inputs={}).map(lambda value: value.to(device))
         states = {name: value.to(device) for name, value in self.states.items()}
         return replace(moved, inputs=self.inputs, states=states)
 
     def columns(self, index: Tensor) -> "Trajectory":
+        """The columns at `index` [N], with their states."""
+
         def select(value: Tensor) -> Tensor:
             return value.index_select(1, index.to(value.device))
 

@@ -25,6 +25,7 @@ from recurl.runs import folder
 logger = logging.getLogger("recurl")
 
 _SLACK = 2**20  # weights; a network this small is built in no time
+_SETTLED_ON_LOADING = ("device", "env_kwargs", "num_envs")
 
 
 def load(
@@ -87,8 +88,24 @@ def _read_agent(path: Path, best: bool) -> dict[str, Any]:
         saved = storage.read(path / saving.AGENT_FILE)
         with storage.well_formed(path):  # saved into a run's folder: the one that trained longer
             if not found or saved["steps"] >= folder.steps_of(found[0]):
+                _warn_of_another_agent(path, saved, found[:1])
                 return saved
     return read_checkpoint(path, saving.AGENT_FILE)[1][0]
+
+
+def _warn_of_another_agent(run: Path, saved: dict[str, Any], checkpoints: list[Path]) -> None:
+    """An agent that was saved into a run's folder need not be that run's."""
+
+    def identity(agent: dict[str, Any]) -> object:
+        settings = {k: v for k, v in agent["settings"].items() if k not in _SETTLED_ON_LOADING}
+        name = agent["algorithm"].rpartition(":")[2]  # its module may be __main__ one time only
+        return name, settings, agent["spaces"]
+
+    for checkpoint in checkpoints:
+        with contextlib.suppress(storage.DamagedFile):
+            if identity(storage.read(checkpoint / saving.AGENT_FILE)) != identity(saved):
+                message = "Opening the agent that was saved into %s. The run's own is in %s."
+                logger.warning(message, run, checkpoint)
 
 
 def from_snapshot(saved: dict[str, Any], env: EnvLike | None, **modules: Any) -> Agent:
