@@ -6,8 +6,6 @@ python benchmarks/sb3_peer.py SEED THREADS
 import statistics
 import sys
 
-import gymnasium as gym
-import numpy as np
 import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,12 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
-
-
-def masked_cartpole():
-    """Gymnasium's own CartPole, with its velocities set to 0."""
-    env, keep = gym.make("CartPole-v1"), np.float32([1, 0, 1, 0])
-    return gym.wrappers.TransformObservation(env, lambda x: x * keep, env.observation_space)
+from workloads import EPOCHS, LEARNING_RATE, MINIBATCHES, masked_cartpole
 
 
 class LinearReLU(BaseFeaturesExtractor):
@@ -33,7 +26,6 @@ class LinearReLU(BaseFeaturesExtractor):
 
 
 def workload(envs, steps, width):
-    """Linear + ReLU, one shared LSTM, linear heads; 4 epochs of 4 minibatches."""
     network = dict(
         features_extractor_class=LinearReLU,
         features_extractor_kwargs=dict(width=width),
@@ -46,8 +38,9 @@ def workload(envs, steps, width):
         "MlpLstmPolicy",
         DummyVecEnv([masked_cartpole] * envs),
         n_steps=steps,
-        batch_size=envs * steps // 4,
-        n_epochs=4,
+        batch_size=envs * steps // MINIBATCHES,
+        n_epochs=EPOCHS,
+        learning_rate=LEARNING_RATE,
         policy_kwargs=network,
         seed=0,
         device="cpu",

@@ -210,21 +210,21 @@ def test_returns_from_another_env_do_not_count_towards_stop_at_return(tmp_path):
     ],
     ids=["seed", "setting", "algorithm", "spaces"],
 )
-def test_another_agent_saved_into_a_run_does_not_hide_it(tmp_path, caplog, other):
+def test_another_agent_saved_into_a_run_does_not_hide_it(tmp_path, capsys, other):
     train(tmp_path, steps=1)
     own, agent = recurl.load(tmp_path), other().learn(100)
     agent.save(tmp_path)
     assert recurl.load(tmp_path).steps == agent.steps
-    named = caplog.messages[-1].partition("The run's own is in ")[2].removesuffix(".")
+    named = capsys.readouterr().err.partition("The run's own is in ")[2].removesuffix(".\n")
     assert recurl.load(named).steps == own.steps < agent.steps
 
 
-def test_an_agent_trained_on_with_other_envs_is_still_its_runs(tmp_path, caplog):
+def test_an_agent_trained_on_with_other_envs_is_still_its_runs(tmp_path, capsys):
     train(tmp_path, "--env-kwargs", "max_episode_steps=9", steps=1)
     agent = recurl.load(tmp_path, env=gym.make_vec(CARTPOLE, 2)).learn(30)
     agent.save(tmp_path)
     assert recurl.load(tmp_path).steps == agent.steps
-    assert "The run's own" not in caplog.text
+    assert "The run's own" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("device", ["meta", "cuda:99", "abacus"])

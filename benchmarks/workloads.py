@@ -1,0 +1,53 @@
+"""What every side of the PPO comparison trains: the same env, network and update counts.
+
+Linear + ReLU, one shared LSTM and linear heads, all of one width; 4 epochs of 4 minibatches.
+"""
+
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+EPOCHS = MINIBATCHES = 4
+LEARNING_RATE = 3e-4
+
+
+class Workload(NamedTuple):
+    envs: int
+    steps: int
+    width: int
+
+
+WORKLOADS = {"A": Workload(16, 128, 128), "B": Workload(64, 64, 64)}
+
+
+def masked_cartpole():
+    """Gymnasium's own CartPole, with its velocities set to 0."""
+    env, keep = gym.make("CartPole-v1"), np.float32([1, 0, 1, 0])
+    return gym.wrappers.TransformObservation(env, lambda x: x * keep, env.observation_space)
+
+
+def vector_env(envs):
+    return gym.vector.SyncVectorEnv(
+        [masked_cartpole] * envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
+    )
+
+
+def recurl_agent(envs, steps, width, **settings):
+    import recurl  # here, so that a peer's process does not pay for it
+
+    return recurl.PPO(
+        masked_cartpole,
+        core="lstm",
+        hidden_size=width,
+        encoder_sizes=(width,),
+        head_sizes=(),
+        num_envs=envs,
+        rollout_length=steps,
+        epochs=EPOCHS,
+        minibatches=MINIBATCHES,
+        learning_rate=LEARNING_RATE,
+        entropy_coef=0,
+        seed=0,
+        **settings,
+    )
