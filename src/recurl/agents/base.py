@@ -1,7 +1,6 @@
-"""What every algorithm shares: collecting, optimising, predicting and saving."""
+"""What every algorithm shares: collecting, optimising and saving."""
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,25 +9,21 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy import ndarray
-from torch import Tensor, nn
+from torch import Tensor
 
-from recurl import kernels
 from recurl.agents import cpu, saving
-from recurl.agents.acting import Actor, Predictor
 from recurl.agents.configure import configure
 from recurl.agents.metrics import Metrics, Tracker
 from recurl.agents.optim import Adam, descend
+from recurl.agents.player import Player
 from recurl.agents.ranks import Ranks
 from recurl.agents.schedules import scheduled
 from recurl.agents.seeding import seeded
-from recurl.cores.base import State
 from recurl.envs.source import EnvLike, EnvSource
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
-from recurl.experience.collector import Collector, Policy
+from recurl.experience.collector import Collector
 from recurl.experience.trajectory import Trajectory
-from recurl.networks.distributions import Distribution
 from recurl.networks.network import Network, SideBySide, make_network
 from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
@@ -40,7 +35,7 @@ from recurl.settings.presets import family
 logger = logging.getLogger("recurl")
 
 
-class Agent(nn.Module):
+class Agent(Player):
     """The base of all algorithms. A subclass writes `build`, `losses` and `update`.
 
     `env` is a Gymnasium id, an env, a function that returns one, or a vector env. The keywords
@@ -50,8 +45,6 @@ class Agent(nn.Module):
     settings_class: ClassVar[type[Settings]] = Settings
 
     settings: Any  # a subclass narrows this to its settings_class
-    network: Network | SideBySide  # what the collector runs; it has a head named "action"
-    distribution: Distribution  # what that head's output means
     optimizer: Adam | torch.optim.Optimizer
 
     def __init_subclass__(cls) -> None:
@@ -113,10 +106,6 @@ class Agent(nn.Module):
 
     def pass_over(self, rollout: Trajectory) -> None:
         """Called in place of `update` on the rollout that reaches `stop_at_return`."""
-
-    def explore(self, outputs: Arrays) -> ndarray:
-        """The heads' outputs -> the actions [B, K] taken in training."""
-        return self.distribution.sample(outputs["action"], self.rng)
 
     # What it builds on.
 
@@ -190,30 +179,6 @@ class Agent(nn.Module):
             if self.tracker.has_reached(target):
                 return
 
-    def predict(
-        self,
-        observation: Any,
-        state: State | None = None,
-        episode_start: Any = None,
-        deterministic: bool = False,
-        *,
-        reward: Any = None,
-        action_mask: Any = None,
-    ) -> tuple[Any, State]:
-        """The action for a raw observation, or a batch of them, and the state to pass next time.
-
-        `state` is None at first; `episode_start` has one flag per env. `reward` is the previous
-        raw reward, required with `prev_reward`. Without an `action_mask`, all is allowed.
-        """
-        predictor = self._predictor(deterministic)
-        return predictor(observation, state, episode_start, reward, action_mask)
-
-    def actor(self, deterministic: bool = True) -> Actor:
-        """A faster `predict` that keeps the state for you. It follows changes of the weights."""
-        tensors = [*self.policy_network.parameters(), *self.preprocessor.buffers()]
-        cached = functools.lru_cache(1)(lambda *version: self._predictor(deterministic))
-        return Actor(lambda: cached(self.steps, *(tensor._version for tensor in tensors)))
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the agent into the folder `path`, atomically, for `recurl.load`."""
         saving.save(self, Path(path))
@@ -223,44 +188,7 @@ class Agent(nn.Module):
         if self.collector:
             self.collector.envs.close()
 
-    @property
-    def backend(self) -> str:
-        """Which path this agent's learning and acting take, in words."""
-        core = self.policy_network.core
-        compiled = self.device.type == "cpu" and kernels.available()
-        return (
-            f"{type(core).__name__} core on {self.device}: {core.backend}; "
-            f"acting: {'compiled' if compiled else 'PyTorch operators'}"
-        )
-
     # The rest of recurl.
-
-    @property
-    def policy_network(self) -> Network:
-        """The network with the "action" head, which is all that `predict` needs."""
-        networks = (module for module in self.network.modules() if isinstance(module, Network))
-        return next(network for network in networks if "action" in network.heads)
-
-    def policy(self, network: Network | SideBySide | None = None, choose: Any = None) -> Policy:
-        """How to act, with the weights as they are now; by default, as in training."""
-        network = self.network if network is None else network
-        prepare, step = self.preprocessor.freeze(), network.freeze()
-        return Policy(
-            network.initial_state,
-            lambda inputs, state, first: step(prepare(inputs, first), state, first),
-            choose or self.explore,
-        )
-
-    def test_policy(self, deterministic: bool, rng: np.random.Generator) -> Policy:
-        """How to act outside training, which it leaves undisturbed."""
-        self._has_played = True
-
-        def choose(outputs: Arrays) -> ndarray:
-            if deterministic:
-                return self.distribution.mode(torch.from_numpy(outputs["action"])).numpy()
-            return self.distribution.sample(outputs["action"], rng)
-
-        return self.policy(self.policy_network, choose)
 
     def make_collector(
         self, source: EnvSource, rng: np.random.Generator, size: int = 0
@@ -283,10 +211,6 @@ class Agent(nn.Module):
         average = self.ranks.averager(valid)
         norm = descend(optimizer, losses, fraction, self.settings.max_grad_norm, average)
         self.tracker.add(gradient_norm=norm)
-
-    def _predictor(self, deterministic: bool) -> Predictor:
-        policy = self.test_policy(deterministic, self._predict_rng)
-        return Predictor(policy, self.spaces, self.settings, bool(self.preprocessor.has_seen_masks))
 
     def _update_once(self, collector: Collector, target: float | None) -> Metrics:
         self._restart_if_env_was_borrowed(collector)
