@@ -33,25 +33,28 @@ def cue(core):
     return Row("Cue 100", lambda: CueRecall(delay=100), 1_500_000, settings, 200)
 
 
-def t_maze(core, length, steps):
+def t_maze(core, length):
     settings = dict(
         core=core,
         env_kwargs={"length": length},
         hidden_size=32,
         head_sizes=(),
         prev_action=True,
+        prev_reward=True,
         num_envs=32,
         rollout_length=length + 2,  # an episode, and the row of its final observation
         epochs=2,
         minibatches=8,
-        gamma=0.98,
-        gae_lambda=0.8,
-        entropy_coef=0.1,
+        gamma=0.9,
+        gae_lambda=0.5,
+        normalize_advantages=False,
+        entropy_coef=0.07,
         learning_rate=5e-3,
         learning_rate_schedule="constant",
     )
     if core == "transformer":
-        settings |= dict(hidden_size=16, attention_window=length + 1, gamma=0.9, gae_lambda=0.5)
+        settings |= dict(hidden_size=16, attention_window=length + 1)
+    steps = 10_000 * length
     return Row(f"T-maze {length}", "recurl/TMaze-v0", steps, settings, 200, drawn=length == 250)
 
 
@@ -70,12 +73,27 @@ def popgym(task, steps, **settings):
     return Row(task, env, steps, common | settings, 1000, stop_when_solved=False)
 
 
+def defaults(task, core):
+    env, settings = f"popgym:popgym-{task}-v0", dict(core=core)
+    return Row(f"{task} defaults", env, 300_000, settings, 500, False, drawn=False)
+
+
+OTHER_TASKS = (
+    "HigherLowerEasy",
+    "MineSweeperEasy",
+    "MultiarmedBanditEasy",
+    "NoisyPositionOnlyCartPoleMedium",
+    "PositionOnlyPendulumEasy",
+    "RepeatFirstMedium",
+    "CountRecallMedium",  # this one and the next had no say in the defaults
+    "VelocityOnlyCartpoleEasy",
+)
 ATTENTION = dict(core="transformer", hidden_size=32, attention_window=64)
 
 PLAN = [
     Row("Hallway 9", "recurl/Hallway-v0", 1_000_000, dict(core="mingru"), 1000),  # its preset
     *map(cue, CORES),
-    *(t_maze(core, 250, 1_000_000) for core in CORES),
+    *(t_maze(core, 250) for core in CORES),
     popgym("RepeatFirstEasy", 60_000, **ATTENTION, rollout_length=52, prev_action=True),
     popgym("RepeatPreviousEasy", 50_000, **ATTENTION, rollout_length=52),
     popgym("RepeatPreviousMedium", 80_000, **ATTENTION, rollout_length=104),
@@ -97,6 +115,9 @@ PLAN = [
         entropy_coef=0.0,
         learning_rate=5e-3,
     ),
-    popgym("AutoencodeEasy", 5_000_000, core="gru", hidden_size=128, rollout_length=104),
-    *(t_maze(core, length, 4000 * length) for length in (500, 1000) for core in CORES),
+    popgym(
+        "AutoencodeEasy", 2_000_000, core="lru", num_layers=2, rollout_length=104, entropy_coef=0.03
+    ),
+    *(defaults(task, core) for task in OTHER_TASKS for core in ("gru", "none")),
+    *(t_maze(core, length) for length in (500, 1000) for core in CORES),
 ]

@@ -25,6 +25,7 @@ class ActorCriticSettings(PolicyGradientSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings):
+    gae_lambda: float = 0.85  # chosen over many memory tasks: see docs/cores.md
     epochs: int = setting(4, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
     clip_range: float = setting(0.2, "how far the probability ratio may leave 1", above=0)
