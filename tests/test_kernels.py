@@ -22,10 +22,6 @@ def floats(*shape):
     return np.random.default_rng(0).normal(size=shape).astype(np.float32)
 
 
-def rows(start, stop):
-    return np.arange(start, stop, dtype=np.uintp)
-
-
 def python(code, cwd=None, **environment):
     command = [sys.executable, "-c", code]
     done = subprocess.run(
@@ -49,9 +45,7 @@ def test_a_product_touches_nothing_around_its_arrays(M, K, N):
     )
     matrix[1:-1, 1:-1] = 1
     packed = Packed(matrix[1:-1, 1:-1])
-    multiply(
-        np.ones((M + 2, K), np.float32), packed.panels, packed.bias, out, rows(1, M + 1), False
-    )
+    multiply(np.ones((M, K), np.float32), 0, packed.panels, packed.bias, out, 1, M, False)
     assert np.isfinite(packed.panels).all()
     assert (out[1:-1, :N] == K).all()
     out[1:-1, :N] = 7
@@ -73,7 +67,7 @@ def tape():
         lambda: Packed(floats(3, 4), floats(3)),
         lambda: Packed(np.zeros((3, 4))),
         lambda: multiply(
-            floats(2, 3), Packed(floats(3, 4)).panels, floats(4), floats(3, 4), rows(1, 3), False
+            floats(2, 3), 1, Packed(floats(3, 4)).panels, floats(4), floats(2, 4), 0, 2, False
         ),
         lambda: Layer("LSTM", floats(12, 3), floats(12, 4)),
         lambda: gru().forward(floats(5, 2, 3), np.zeros((4, 2), bool), floats(2, 4), floats(2, 4)),

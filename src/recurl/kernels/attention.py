@@ -35,7 +35,7 @@ def forward(heads: int, inputs: Inputs) -> tuple[ndarray, ndarray]:
     """What each step reads [T, B, H], and the cache after the last step."""
     arrays, (T, B), (H, W) = _checked(heads, inputs), inputs.first.shape, inputs.positions.shape
     read, last = empty(T, B, H), empty(*inputs.cache.shape)
-    run_rows(_forward, (heads, *arrays, read, last), B, 8 * read.size * W)
+    run_rows(_forward, B, 8 * read.size * W, (heads, *arrays, read, last))
     return read, last
 
 
@@ -52,7 +52,7 @@ def backward(
     d_x, d_positions, d_cache, d_initial = gradients = tuple(
         np.zeros(size, np.float32) for size in (inputs.x.shape, (B, H, W), shape, shape)
     )
-    run_rows(_backward, (heads, *arrays, *given, *gradients), B, 16 * d_read.size * W)
+    run_rows(_backward, B, 16 * d_read.size * W, (heads, *arrays, *given, *gradients))
     return d_x, d_positions.sum(0), d_cache, d_initial
 
 

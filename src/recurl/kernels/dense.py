@@ -4,7 +4,7 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.kernels.jit import inline, kernel
-from recurl.kernels.matmul import DEPTH_BLOCK, MATRIX, Packed, aligned, empty, multiply, pack, span
+from recurl.kernels.matmul import DEPTH_BLOCK, MATRIX, Packed, aligned, empty, multiply, pack
 from recurl.kernels.simd import LANES, fma, load, store, total, zero_unless_above, zeros
 from recurl.kernels.threads import run_rows
 
@@ -38,7 +38,7 @@ def weight_gradients(d_y: ndarray, x: ndarray) -> tuple[ndarray, ndarray]:
     swap = min(N, LANES // 2) > K  # the wider side should fill the vectors
     left, right = (x, d_y) if swap else (d_y, x)
     product, sums = empty(left.shape[1], right.shape[1]), np.zeros(N, np.float32)
-    run_rows(_sum_of_outer_products, (left, right, product, sums, swap), len(product), M * N * K)
+    run_rows(_sum_of_outer_products, len(product), M * N * K, (left, right, product, sums, swap))
     return product.T.copy() if swap else product, sums
 
 
@@ -85,7 +85,7 @@ def _sum_of_outer_products(
 ) -> None:
     """Rows `start:stop` of left.T @ right. `sums` gains the rows of `left`, or of `right`."""
     width = right.shape[1]
-    count, rows, no_bias = -(-width // LANES), span(start, stop), np.zeros(width, np.float32)
+    count, no_bias = -(-width // LANES), np.zeros(width, np.float32)
     memory = aligned(count * DEPTH_BLOCK * LANES)
     for at in range(0, len(left), DEPTH_BLOCK):
         lefts, rights = left[at : at + DEPTH_BLOCK], right[at : at + DEPTH_BLOCK]
@@ -95,4 +95,4 @@ def _sum_of_outer_products(
             _add_rows(lefts, sums, start, stop)
         elif start == 0:
             _add_rows(rights, sums, 0, width)
-        multiply(lefts.T, panels, no_bias, product, rows, at > 0)
+        multiply(lefts.T, start, panels, no_bias, product, start, stop - start, at > 0)

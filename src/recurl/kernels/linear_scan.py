@@ -20,7 +20,7 @@ def forward(
 ) -> ndarray:
     """Every h [T, B, parts, H]. Step t reads `initial` where `first[t]`; else step 0 `state`."""
     inputs, h = _checked(first, decay, drive, state, initial), empty(*drive.shape)
-    run_rows(_forward, (*inputs, h), len(state), 8 * h.size)
+    run_rows(_forward, len(state), 8 * h.size, (*inputs, h))
     return h
 
 
@@ -32,7 +32,7 @@ def backward(
     d_decay, d_state, d_initial = (np.zeros(a.shape, np.float32) for a in (decay, state, initial))
     d_drive = np.array(d_h, order="C").reshape(h.shape)
     gradients = d_decay, d_drive, d_state, d_initial
-    run_rows(_backward, (*inputs, *gradients), len(state), 8 * h.size)
+    run_rows(_backward, len(state), 8 * h.size, (*inputs, *gradients))
     return gradients
 
 

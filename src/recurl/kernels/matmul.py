@@ -40,7 +40,7 @@ class Packed:
             raise ValueError(f"Rows of {depth} numbers do not fit a matrix of {self.depth} rows.")
         out = empty(rows, self.width) if onto is None else onto
         args = x, self.panels, self.bias, out, onto is not None, self.relu
-        run_rows(_apply, args, rows, rows * self.panels.size)
+        run_rows(_apply, rows, rows * self.panels.size, args)
         return out
 
 
@@ -118,20 +118,14 @@ def _write(out: ndarray, row: int, column: int, count: int, value: Vector, add: 
     store(out, (row, column), count, value)
 
 
-@inline
-def span(start: int, stop: int) -> ndarray:
-    """`range(start, stop)` as `multiply` takes rows. Unsigned: no test for negative indices."""
-    rows = np.empty(stop - start, np.uintp)
-    for i in range(len(rows)):
-        rows[i] = start + i
-    return rows
-
-
 @kernel(f"void({MATRIX}, {PACKED}, f4[:, ::1], uintp[::1], b1)")
-def multiply(
+def multiply_rows(
     x: ndarray, panels: ndarray, bias: ndarray, out: ndarray, rows: ndarray, add: bool
 ) -> None:
-    """out[rows, :N] = x[rows, :K] @ matrix + bias; added to it if `add`. `rows` ascend."""
+    """out[rows, :N] = x[rows, :K] @ matrix + bias; added to it if `add`.
+
+    `rows` ascend. They are unsigned, which spares each access a test for negative indices.
+    """
     depth = panels.shape[1]
     if not (
         (len(rows) == 0 or rows[-1] < min(len(x), len(out)))
@@ -168,6 +162,24 @@ def multiply(
                     _write(out, rows[i], column, count, c0, adding)
 
 
+@kernel(f"void({MATRIX}, intp, {PACKED}, f4[:, ::1], intp, intp, b1)")
+def multiply(
+    x: ndarray,
+    x_row: int,
+    panels: ndarray,
+    bias: ndarray,
+    out: ndarray,
+    out_row: int,
+    rows: int,
+    add: bool,
+) -> None:
+    """`multiply_rows` on `rows` consecutive rows, from `x_row` of x and `out_row` of out."""
+    indices = np.empty(rows, np.uintp)
+    for i in range(rows):
+        indices[i] = i
+    multiply_rows(x[x_row:], panels, bias, out[out_row:], indices, add)
+
+
 @kernel(f"void({MATRIX}, {PACKED}, f4[:, ::1], b1, b1, intp, intp)")
 def _apply(
     x: ndarray,
@@ -181,8 +193,8 @@ def _apply(
 ) -> None:
     N = len(bias)
     for first in range(start, stop, ROW_BLOCK):
-        rows = span(first, min(first + ROW_BLOCK, stop))
-        multiply(x, panels, bias, out, rows, add)
-        for row in rows[: len(rows) * relu]:
+        last = min(first + ROW_BLOCK, stop)
+        multiply(x, first, panels, bias, out, first, last - first, add)
+        for row in range(first, last if relu else first):
             for j in range(0, N, LANES):
                 store(out, (row, j), N - j, clip(load(out, (row, j), N - j), 0.0, inf))

@@ -15,7 +15,7 @@ from recurl.kernels import cells
 from recurl.kernels.cells import GRU, LSTM, RNN_RELU, RNN_TANH
 from recurl.kernels.dense import weight_gradients
 from recurl.kernels.jit import inline, kernel
-from recurl.kernels.matmul import MATRIX, PACKED, Packed, empty, multiply
+from recurl.kernels.matmul import MATRIX, PACKED, Packed, empty, multiply_rows
 from recurl.kernels.simd import LANES, load, store, zeros
 from recurl.kernels.threads import run_rows
 
@@ -56,7 +56,8 @@ class Layer:
         if not len(w_ih) == len(w_hh) == gates * self.units:
             raise ValueError(f"Weights {w_ih.shape} and {w_hh.shape} do not make a {mode} layer.")
         self.w_ih, self.w_hh = w_ih, w_hh
-        from_x, from_h = Packed(w_ih.T, b_ih), Packed(w_hh.T, b_hh)
+        self.from_x = from_x = Packed(w_ih.T, b_ih)
+        self.from_h = from_h = Packed(w_hh.T, b_hh)
         self._packed = self.cell, from_x.panels, from_x.bias, from_h.panels, from_h.bias
         self._work = w_ih.size + w_hh.size  # for each row
 
@@ -76,7 +77,7 @@ class Layer:
         tape = Tape(first.copy(), from_x, from_h, empty(T * B, self.state_size))
         outputs, state = empty(T, B, self.units), state.copy()
         args = *self._packed, x.reshape(T * B, D), *tape, state, initial.copy(), outputs
-        run_rows(_forward, args, B, T * B * self._work)
+        run_rows(_forward, B, T * B * self._work, args)
         return outputs, state, tape
 
     def stepper(self, initial: ndarray) -> Callable[[ndarray, ndarray, ndarray], ndarray]:
@@ -92,7 +93,7 @@ class Layer:
             from_h = empty(*from_x.shape) if self.cell == GRU else from_x
             before, output = np.empty_like(initial), np.empty((1, B, self.units), np.float32)
             args = *self._packed, x, first[None], from_x, from_h, before, state, initial, output
-            run_rows(_forward, args, B, B * self._work)
+            run_rows(_forward, B, B * self._work, args)
             return output[0]
 
         return step
@@ -117,7 +118,7 @@ class Layer:
         d_x = empty(T * B, to_x.width)
         packed = self.cell, to_x.panels, to_x.bias, to_h.panels, to_h.bias
         args = *packed, *tape, d_outputs, d_from_x, d_from_h, d_state, d_initial, d_x
-        run_rows(_backward, args, B, T * B * self._work)
+        run_rows(_backward, B, T * B * self._work, args)
         d_w_ih = d_w_hh = d_b_ih = d_b_hh = None
         if any(needed[3:]):
             d_w_ih, d_b_ih = weight_gradients(d_from_x[:, :gates], x.reshape(T * B, D))
@@ -177,12 +178,12 @@ def _forward(
     ahead = max(1, _INPUT_BLOCK // max(n, 1))
     for t in range(T):
         if t % ahead == 0:
-            multiply(x, x_panels, x_bias, from_x, rows[t * n : (t + ahead) * n], False)
+            multiply_rows(x, x_panels, x_bias, from_x, rows[t * n : (t + ahead) * n], False)
         for b in range(start, stop):
             if first[t, b]:
                 _copy_row(initial, b, state, b)
             _copy_row(state, b, before, t * B + b)
-        multiply(before, h_panels, h_bias, from_h, rows[t * n : (t + 1) * n], cell != GRU)
+        multiply_rows(before, h_panels, h_bias, from_h, rows[t * n : (t + 1) * n], cell != GRU)
         for b in range(start, stop):
             row = t * B + b
             for j in range(0, H, LANES):
@@ -232,9 +233,9 @@ def _backward(
                     )
                 else:
                     cells.rnn_backward(cell, from_x, d_from_x, d_state, d_h, row, b, j, H)
-        multiply(d_from_h[t * B :], h_panels, no_h_bias, d_state, rows[:n], True)
+        multiply_rows(d_from_h[t * B :], h_panels, no_h_bias, d_state, rows[:n], True)
         if t % ahead == 0:
-            multiply(d_from_x, x_panels, no_x_bias, d_x, rows[t * n : (t + ahead) * n], False)
+            multiply_rows(d_from_x, x_panels, no_x_bias, d_x, rows[t * n : (t + ahead) * n], False)
         for b in range(start, stop):
             if first[t, b]:  # this step read the initial state, so the gradient goes there
                 for j in range(0, width, LANES):

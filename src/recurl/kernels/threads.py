@@ -13,27 +13,29 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, is_jitted
 
 from recurl import kernels
-from recurl.kernels.jit import kernel
+from recurl.kernels import jit
 
 _WORK_PER_THREAD = 4_000_000  # multiply-adds; below this, a thread costs more than it saves
 _PROCESS = os.getpid()
 
 
-def run_rows(row_kernel: Any, args: tuple[Any, ...], rows: int, work: int) -> None:
-    """Calls `row_kernel(*args, start, stop)` over `range(rows)`: `work` multiply-adds in all.
+def run_rows(kernel: Any, rows: int, work: int, args: tuple[Any, ...] = ()) -> None:
+    """Calls `kernel(*args, start, stop)` over `range(rows)`: `work` multiply-adds in all.
 
-    Rows are independent, so the result does not depend on the number of threads.
+    Rows are independent, so the result does not depend on the number of threads. Only a compiled
+    kernel can be shared.
     """
     shares = min(work // _WORK_PER_THREAD, rows)
-    if shares < 2 or (threads := kernels.thread_count()) < 2 or not (fork := _openmp_fork()):
-        return row_kernel(*args, 0, rows)
-    launch, entry = _launcher(row_kernel)
+    threads = kernels.thread_count() if shares > 1 and is_jitted(kernel) else 1
+    if threads < 2 or not (fork := _openmp_fork()):
+        return kernel(*args, 0, rows)
+    launch, entry = _launcher(kernel)
     # Always the whole team: OpenMP would stop the threads that a smaller one leaves out.
     if launch(fork, threads, entry, min(shares, threads), rows, args):
-        raise RuntimeError(f"{row_kernel.__name__} failed on a thread; one thread will say why.")
+        raise RuntimeError(f"{kernel.__name__} failed on a thread; one thread will say why.")
 
 
 @functools.cache
@@ -52,12 +54,12 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.cache
-def _launcher(row_kernel: Any) -> tuple[Any, int]:
+def _launcher(kernel: Any) -> tuple[Any, int]:
     """`_launch` compiled for this kernel's arguments, and the address of the kernel's code."""
-    (compiled,) = row_kernel.overloads.values()
+    (compiled,) = kernel.overloads.values()
     signature = types.intp(*[types.intp] * 5, types.Tuple(compiled.signature.args[:-2]))
     entry = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return kernel(signature)(_launch), entry
+    return jit.kernel(signature)(_launch), entry
 
 
 def _launch(fork: int, threads: int, entry: int, shares: int, rows: int, args: Any) -> int:
