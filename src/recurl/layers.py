@@ -31,9 +31,9 @@ class MLP(nn.Sequential):
             self.append(initialized(nn.Linear(input_size, output_size), output_gain))
         self.output_size = output_size or input_size
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         layers = _dense_layers(self)
-        return dense_stacks(x, [layers])[0] if layers else super().forward(x)
+        return dense_stacks(input, [layers])[0] if layers else super().forward(input)
 
 
 def apply_each(modules: Sequence[nn.Module], x: torch.Tensor) -> Sequence[torch.Tensor]:
