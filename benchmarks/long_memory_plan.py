@@ -49,6 +49,7 @@ def t_maze(core, length):
         gae_lambda=0.5,
         normalize_advantages=False,
         entropy_coef=0.07,
+        adam_epsilon=1e-8,
         learning_rate=5e-3,
         learning_rate_schedule="constant",
     )

@@ -1,19 +1,22 @@
 """The compiled operators, against autograd on torch's own modules in float64."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from recurl.agents.optim import Adam, descend
-from recurl.layers import MLP, apply_each
+from recurl.layers import MLP, apply
 from recurl.operators.categorical import FORBIDDEN, score
 from recurl.operators.means import masked_means, total_loss
 
 widths = st.sampled_from([1, 2, 4, 5, 9, 64, 70, 130])
+flags = st.booleans()
 
 
 def is_compiled(output):
@@ -33,19 +36,18 @@ def assert_same_with_gradients(outputs, inputs, expected_outputs, expected_input
         torch.testing.assert_close(value.double(), expected.double(), rtol=0, atol=atol)
 
 
-@given(widths, st.lists(widths, max_size=2), widths, st.sampled_from([8, 33, 67]), st.booleans())
-def test_heads_equal_linear_layers(width, hidden, size, steps, is_transposed):
+@given(widths, st.lists(widths, max_size=2), widths, st.sampled_from([8, 33, 67]), flags, flags)
+def test_a_stack_equals_linear_layers(width, hidden, size, steps, is_transposed, is_head):
     torch.manual_seed(0)
-    heads = [MLP(width, hidden, size), MLP(width, [size])]
-    for parameter in nn.ModuleList(heads).parameters():
+    mlp = MLP(width, hidden, size) if is_head else MLP(width, [*hidden, size])
+    for parameter in mlp.parameters():
         nn.init.normal_(parameter, std=0.3)
     x = torch.randn(width, 4, steps).permute(2, 1, 0)
     x = (x if is_transposed else x.contiguous()).requires_grad_()
-    outputs, plain = apply_each(heads, x), nn.ModuleList(map(in_float64, heads))
-    assert all(map(is_compiled, outputs))
-    inputs = [x, *nn.ModuleList(heads).parameters()]
-    expected = [head(x.double()) for head in plain]
-    assert_same_with_gradients(outputs, inputs, expected, [x, *plain.parameters()])
+    output, plain = apply(mlp, x), in_float64(mlp)
+    assert is_compiled(output)
+    expected = [plain(x.double())]
+    assert_same_with_gradients([output], [x, *mlp.parameters()], expected, [x, *plain.parameters()])
 
 
 @pytest.mark.parametrize("width", [5, 300])
@@ -53,35 +55,44 @@ def test_a_layers_gradients_do_not_depend_on_the_thread_count(width):
     mlp, x, results = MLP(width, [300], 3), torch.randn(9000, width), []
     for count in (1, 3):
         torch.set_num_threads(count)
-        results.append(torch.autograd.grad(mlp(x), [*mlp.parameters()], x[:, :3]))
+        results.append(torch.autograd.grad(apply(mlp, x), [*mlp.parameters()], x[:, :3]))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_an_unread_head_and_a_frozen_layer_get_no_gradient():
-    read, unread = MLP(3, [4], 2), MLP(3, [], 2)
-    read[0].requires_grad_(False)
-    apply_each([read, unread], torch.randn(40, 3))[0].sum().backward()
-    assert [p.grad is None for p in read.parameters()] == [True, True, False, False]
-    assert unread[0].weight.grad is None
+def test_a_frozen_layer_gets_no_gradient_and_keeps_no_input():
+    mlp, x = MLP(3, [4], 3), torch.randn(40, 3, requires_grad=True) + 1
+    mlp[0].requires_grad_(False)
+    x += apply(mlp, x)
+    x.sum().backward()
+    assert [p.grad is None for p in mlp.parameters()] == [True, True, False, False]
 
 
 def test_hooks_and_added_layers_still_run():
     mlp, x, seen = MLP(3, [4], 2), torch.randn(40, 3), []
-    with mlp[1].register_forward_hook(lambda *_: seen.append("layer")):
-        mlp(x)
-    with mlp.register_forward_hook(lambda *_: seen.append("whole")):
-        apply_each([mlp], x)
-    assert seen == ["layer", "whole"]
-    before = mlp(x)
-    torch.testing.assert_close(mlp.append(nn.Tanh())(x), before.tanh())
+    everywhere = nn.modules.module.register_module_forward_hook
+    for register in (mlp[1].register_forward_hook, mlp.register_forward_hook, everywhere):
+        with register(lambda module, *_: seen.append(type(module))):
+            apply(mlp, x)
+    assert seen == [nn.ReLU, MLP, nn.Linear, nn.ReLU, nn.Linear, MLP]
+    before = apply(mlp, x)
+    torch.testing.assert_close(apply(mlp.append(nn.Tanh()), x), before.tanh())
+    replaced = MLP(3, [4], 2)
+    replaced.forward = torch.neg
+    assert apply(replaced, x).equal(-x)
 
 
-def test_transforms_of_pytorch_see_through_a_layer():
+def test_tools_of_pytorch_see_through_a_layer():
     mlp, x = MLP(3, [], 2), torch.randn(40, 3)
-    slopes = torch.func.grad(lambda x: mlp(x).sum())(x)
-    torch.testing.assert_close(slopes, mlp[0].weight.sum(0).expand(40, 3))
+    run, weight = functools.partial(apply, mlp), mlp[0].weight
+    slopes = torch.func.grad(lambda x: run(x).sum())(x)
+    torch.testing.assert_close(slopes, weight.sum(0).expand(40, 3))
+    jacobian = torch.autograd.functional.jacobian(lambda x: run(x)[0], x, vectorize=True)
+    torch.testing.assert_close(jacobian[:, 0], weight)
     with torch.autocast("cpu"):
-        assert mlp(x).dtype is torch.bfloat16
+        assert run(x).dtype is torch.bfloat16
+    with FlopCounterMode(display=False) as counter:
+        run(x)
+    assert counter.get_total_flops() == 2 * 40 * 3 * 2
 
 
 def test_second_derivatives_through_all_operators():
@@ -89,7 +100,7 @@ def test_second_derivatives_through_all_operators():
     action, valid = torch.randint(4, (20, 2, 1)), torch.rand(20, 2) < 0.7
 
     def curvature(module, x):
-        loss, _ = total_loss(score([4], action, module(x)), valid)
+        loss = total_loss(score([4], action, apply(module, x)), valid)
         slopes = torch.autograd.grad(loss, [*module.parameters()], create_graph=True)
         return torch.autograd.grad(sum(s.square().sum() for s in slopes), [*module.parameters()])
 
@@ -113,6 +124,18 @@ def test_scores_equal_torch_distributions(counts, scale):
     assert_same_with_gradients(scores, [raw], [log_prob, entropy], [raw])
 
 
+def test_a_logit_of_minus_infinity_gets_no_gradient():
+    logits = torch.tensor([[[0.0, 0.0, -torch.inf]]], requires_grad=True)
+    sum(score([3], torch.zeros(1, 1, 1, dtype=torch.int64), logits)).backward()
+    assert logits.grad.flatten().tolist() == pytest.approx([0.5, -0.5, 0])
+
+
+def test_a_gradient_without_memory_is_not_read():
+    weight = nn.Parameter(torch.ones(100))
+    with pytest.raises(RuntimeError):  # PyTorch's own answer to the gradient of sgn
+        descend(Adam([weight], 0.1), [weight.sgn().sum()], 1, 0.5)
+
+
 def test_a_nan_logit_shows_and_a_foreign_action_is_refused():
     logits = torch.tensor([[[0.0, torch.nan], [0.0, 0.0]]])
     log_prob, entropy = score([2], torch.zeros(1, 2, 1, dtype=torch.int64), logits)
@@ -126,7 +149,7 @@ def test_means_count_only_valid_steps(dtype):
     valid = torch.tensor([[True, False], [True, True]])
     a = torch.tensor([[1, torch.nan], [2, 6]], dtype=dtype, requires_grad=True)
     b = torch.tensor([[3, torch.inf], [0, 0]], dtype=dtype, requires_grad=True)
-    total, means = total_loss([a, b], valid)
+    total, means = total_loss([a, b], valid), masked_means([a, b], valid)
     assert is_compiled(total) == (dtype is torch.float32)
     assert (total.item(), means) == (4, [3, 1])
     (6 * total).backward()

@@ -157,11 +157,11 @@ class _Tracker(Tracker):
         self._group = group
         self._steps: defaultdict[str, list[int]] = defaultdict(list)
 
-    def add_means(self, valid: Tensor | None, means: Metrics) -> None:
+    def add(self, valid: Tensor | None = None, /, **values: Tensor | float) -> Metrics:
         steps = 1 if valid is None else int(valid.sum())
-        for name in means:
+        for name in values:
             self._steps[name].append(steps)
-        super().add_means(valid, means)
+        return super().add(valid, **values)
 
     def latest(self, name: str) -> float:
         return self._agree(self._means[name][-1:], self._steps[name][-1:])[0]

@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import nn
 
 from recurl import kernels
-from recurl.operators.dense import Dense, dense_stacks
+from recurl.operators.dense import Dense, dense_stack
 
 Frozen = Callable[[ndarray], ndarray]
 
@@ -31,18 +31,6 @@ class MLP(nn.Sequential):
             self.append(initialized(nn.Linear(input_size, output_size), output_gain))
         self.output_size = output_size or input_size
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        layers = _dense_layers(self)
-        return dense_stacks(input, [layers])[0] if layers else super().forward(input)
-
-
-def apply_each(modules: Sequence[nn.Module], x: torch.Tensor) -> Sequence[torch.Tensor]:
-    """`[module(x) for module in modules]`; if all are `MLP`s, in one operator."""
-    stacks = [layers for m in modules if not _has_hooks(m) and (layers := _dense_layers(m))]
-    if stacks and len(stacks) == len(modules):
-        return dense_stacks(x, stacks)
-    return [module(x) for module in modules]
-
 
 class Dueling(nn.Module):
     """Q = V + A - mean(A) (Wang et al. 2016): the head `advantage`, and a new one for V."""
@@ -52,8 +40,8 @@ class Dueling(nn.Module):
         self.advantage, self.value = advantage, MLP(input_size, sizes, 1, 0.01)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        advantage = self.advantage(x)
-        return advantage + (self.value(x) - advantage.mean(-1, keepdim=True))
+        advantage = apply(self.advantage, x)
+        return advantage + (apply(self.value, x) - advantage.mean(-1, keepdim=True))
 
     def frozen(self, device: torch.device) -> Frozen:
         advantages, value = freeze(self.advantage, device), freeze(self.value, device)
@@ -71,6 +59,12 @@ def initialized(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
+
+
+def apply(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """`module(x)`; for an `MLP`, in one compiled operator."""
+    layers = None if _has_global_hooks() else _dense_layers(module)
+    return dense_stack(x, layers) if layers else module(x)
 
 
 def freeze(module: nn.Module, device: torch.device) -> Frozen:
@@ -107,7 +101,7 @@ def _compile(layers: list[Dense]) -> Frozen:
 
 def _dense_layers(module: nn.Module) -> list[Dense] | None:
     """The layers of an `MLP`; None for another module, or if layers or hooks were added."""
-    if type(module) is not MLP:
+    if type(module) is not MLP or _has_hooks(module):
         return None
     layers: list[Dense] = []
     for layer in module:
@@ -122,6 +116,12 @@ def _dense_layers(module: nn.Module) -> list[Dense] | None:
     return layers
 
 
+def _has_global_hooks() -> bool:
+    torchs = nn.modules.module
+    forward = torchs._global_forward_hooks or torchs._global_forward_pre_hooks
+    return bool(forward or torchs._global_backward_hooks or torchs._global_backward_pre_hooks)
+
+
 def _has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)

@@ -26,7 +26,9 @@ class ActorCritic(Agent):
         else:
             actor, critic = self.make_network(action=distribution.size), self.make_network(value=1)
             self.network = SideBySide({"actor": actor, "critic": critic})
-        self.optimizer = Adam(self.parameters(), self.settings.learning_rate)
+        self.optimizer = Adam(
+            self.parameters(), self.settings.learning_rate, self.settings.adam_epsilon
+        )
 
     @property
     def stride(self) -> int | None:

@@ -67,7 +67,7 @@ class Agent(Player):
         self._networks_made = 0
         self._has_played = False  # outside training, since the last update
         self._env_as_left: object = None
-        self._threads = cpu.Threads()
+        self._thread_choice = cpu.Threads()
         cpu.keep_freed_memory()
         with self._seeded():
             self.build()
@@ -173,7 +173,7 @@ class Agent(Player):
             self.progress = min(
                 1.0, self.steps / span if span else (self.steps - start) / (end - start)
             )
-            with self._threads.for_update(self.network, self.batch_rows):
+            with self._thread_choice.for_update(self.network, self.batch_rows):
                 metrics = self._update_once(self.collector, target)
             yield metrics
             if self.tracker.has_reached(target):
@@ -200,9 +200,8 @@ class Agent(Player):
         return Collector(envs, self.spaces, settings, rng)
 
     def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor) -> Tensor:
-        total, means = total_loss(list(losses.values()), valid)
-        self.tracker.add_means(valid, {f"{n}_loss": m for n, m in zip(losses, means, strict=True)})
-        return total
+        self.tracker.add(valid, **{f"{name}_loss": term for name, term in losses.items()})
+        return total_loss(list(losses.values()), valid)
 
     def _descend(
         self, losses: Iterable[Tensor], optimizer: Adam | torch.optim.Optimizer, valid: Tensor

@@ -16,6 +16,8 @@ from recurl import kernels
 _WORK_FOR_THREADS = 150_000_000  # multiply-adds in a forward pass; measured on two cores
 _SMALL_TEAM = 4  # threads that a small network's kernels use at most
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64  # updates between two trials of the slower way
+_CLEARLY_FASTER = 0.9  # times vary by a tenth, and sharing on a busy machine loses far more
+_SUDDENLY_SLOWER = 1.5
 
 
 @contextlib.contextmanager
@@ -71,11 +73,10 @@ class Threads:
         if self._until_trial:
             self._until_trial -= 1
             self._recent.append(seconds)
-            if self._shares and statistics.median(self._recent) > 1.5 * usual:
+            if self._shares and statistics.median(self._recent) > _SUDDENLY_SLOWER * usual:
                 self._until_trial = 0  # another process has come
             return
-        # Times vary by a tenth, and sharing on a busy machine loses far more than that.
-        if seconds < usual * (0.9 if self._shares else 1):
+        if seconds < usual * (_CLEARLY_FASTER if self._shares else 1):
             self._shares, self._pause = not self._shares, _SHORTEST_PAUSE
             self._recent.clear()
         else:

@@ -30,13 +30,9 @@ class Tracker:
         else:
             means = masked_means(list(values.values()), valid)  # type: ignore[arg-type]
         named = dict(zip(values, means, strict=True))
-        self.add_means(valid, named)
-        return named
-
-    def add_means(self, valid: Tensor | None, means: Metrics) -> None:
-        """Records means that were taken over the `valid` steps."""
-        for name, mean in means.items():
+        for name, mean in named.items():
             self._means[name].append(mean)
+        return named
 
     def latest(self, name: str) -> float:
         """The value last added under `name` in this update."""

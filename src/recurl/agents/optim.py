@@ -13,7 +13,7 @@ from torch.optim.adam import adam
 
 from recurl import kernels
 from recurl.errors import RecurlError
-from recurl.operators.fallback import can_compile
+from recurl.operators.fallback import can_use_kernel
 
 _BETAS = 0.9, 0.999
 
@@ -42,11 +42,11 @@ class Adam:
         active = [(p, gradient, *state) for p, state in pairs if (gradient := p.grad) is not None]
         if not active:
             return
-        if (table := _addresses(active)) is not None:
-            kernels.optim.adam(table, float(group["lr"]), *_BETAS, group["eps"])
-            torch.autograd.graph.increment_version([row[0] for row in active])
-            return
         parameters, gradients, means, squares, steps = map(list, zip(*active, strict=True))
+        if (table := _addresses([row[:-1] for row in active], steps)) is not None:
+            kernels.optim.adam(table, float(group["lr"]), *_BETAS, group["eps"])
+            torch.autograd.graph.increment_version(parameters)
+            return
         with torch.no_grad():
             adam(
                 *(parameters, gradients, means, squares, [], steps),
@@ -111,17 +111,19 @@ def _clip(gradients: list[Tensor], max_norm: float) -> float:
     return norm
 
 
-def _addresses(rows: Sequence[tuple[Tensor, ...]]) -> ndarray | None:
+def _addresses(rows: Sequence[Sequence[Tensor]], counters: Sequence[Tensor] = ()) -> ndarray | None:
     """The table that `kernels.optim` takes, or None unless it can take all these tensors.
 
-    A row is a tensor, up to three more of its size, and then a counter.
+    Each row's tensors have one size. With `counters`, a row ends in its counter's address.
     """
-    if not can_compile(*itertools.chain(*rows)):
+    tensors = [*itertools.chain(*rows), *counters]
+    if not (can_use_kernel(*tensors) and all(map(Tensor.is_contiguous, tensors))):
         return None
-    table = []
-    for row in rows:
-        sizes = set(map(Tensor.numel, row[:4]))
-        if len(sizes) > 1 or not all(map(Tensor.is_contiguous, row)):  # a sparse one is not
-            return None
-        table.append((*sizes, *map(Tensor.data_ptr, row)))
-    return np.array(table, np.intp)
+    sizes = [set(map(Tensor.numel, row)) for row in rows]
+    if max(map(len, sizes)) > 1:
+        return None
+    table = [[*size, *map(Tensor.data_ptr, row)] for size, row in zip(sizes, rows, strict=True)]
+    for entries, counter in zip(table, counters, strict=False):
+        entries.append(counter.data_ptr())
+    # A tensor that is known to be all zeros may have no memory, and so the address 0.
+    return np.array(table, np.intp) if all(map(all, table)) else None

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from recurl.operators.dense import Dense, dense_stacks
+from recurl.operators.dense import Dense, dense_stack
 
 
 class Affine(nn.Linear):
@@ -13,5 +13,5 @@ class Affine(nn.Linear):
 def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """x @ weight.T + bias. A single step, [B, D] or [1, B, D], is always plain PyTorch."""
     if x.ndim == 3 and len(x) > 1:
-        return dense_stacks(x, [[Dense(weight, bias)]])[0]
+        return dense_stack(x, [Dense(weight, bias)])
     return nn.functional.linear(x, weight, bias)

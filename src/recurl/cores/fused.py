@@ -13,6 +13,8 @@ from recurl.cores.base import FrozenStep, State
 from recurl.cores.first_order import first_order_only
 from recurl.kernels.recurrent import Layer, Tape
 
+_SAVED = 1 + len(Tape._fields)  # tensors that a layer keeps for backward: its input, and the tape
+
 
 def unroll(
     rnn: nn.RNNBase, x: Tensor, state: State, initial: State, first: Tensor
@@ -96,7 +98,7 @@ class _Unroll(torch.autograd.Function):
         d_initial = np.empty_like(d_state)
         d_weights: list[ndarray | None] = []
         for index, layer in reversed(list(enumerate(ctx.layers))):
-            x, *tape = map(_array, saved[5 * index : 5 * (index + 1)])
+            x, *tape = map(_array, saved[index * _SAVED : (index + 1) * _SAVED])
             needed = (needs_x or index > 0, True, True, *needs_weights[index])
             d_x, d_state[:, index], d_initial[:, index], *own = layer.backward(
                 x, Tape(*tape), d_x, d_state[:, index], needed

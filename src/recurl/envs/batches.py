@@ -1,7 +1,6 @@
 """Several envs behind one `step`: our own lean loop, or any Gymnasium vector env."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -74,7 +73,9 @@ class SerialEnvs:
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
         arrays, answers, leaf = self._allocate(), [], self._spaces.leaves[0]
         rows, shape, dtype = arrays[leaf.name], None if leaf.path else leaf.shape, leaf.dtype
-        for index, env, action, ended in zip(itertools.count(), self.envs, actions, self.ended):
+        for index, (env, action, ended) in enumerate(
+            zip(self.envs, actions, self.ended, strict=True)
+        ):
             if waiting is not None and waiting[index]:
                 answer = self._answers[index]
             elif ended:

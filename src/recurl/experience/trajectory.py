@@ -1,18 +1,16 @@
 """The one data type: steps of several envs, time first."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor
 
 from recurl.cores.base import State
 
 _COLUMNS = ("first", "action", "reward", "terminated", "truncated", "valid", "padding")
+_NUMPY_HAS = {torch.float32, torch.int64, torch.bool}
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,12 @@ class Trajectory:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Trajectory":
         """`function` applied to every [T, B, ...] tensor; `states` stay as they are."""
-        return self._rebuilt(function, self.states)
+        return replace(
+            self,
+            inputs={name: function(value) for name, value in self.inputs.items()},
+            extras={name: function(value) for name, value in self.extras.items()},
+            **{name: function(getattr(self, name)) for name in _COLUMNS},  # type: ignore[arg-type]
+        )
 
     def to(self, device: torch.device) -> "Trajectory":
         """The same steps on `device`; `inputs` stay on the CPU."""
@@ -57,11 +60,15 @@ class Trajectory:
 
     def columns(self, index: Tensor) -> "Trajectory":
         """The columns at `index` [N], with their states."""
+        indices = index.numpy(force=True)
 
         def select(value: Tensor) -> Tensor:
+            if value.dtype in _NUMPY_HAS and value.is_cpu and not value.requires_grad:
+                return torch.from_numpy(value.numpy().take(indices, 1))  # in half the time
             return value.index_select(1, index.to(value.device))
 
-        return self._map_all(select)
+        states = {name: select(value) for name, value in self.states.items()}
+        return replace(self.map(select), states=states)
 
     def sequences(self) -> "Trajectory":
         """A rollout cut at its stored states, each piece a column that starts from its own.
@@ -85,30 +92,7 @@ class Trajectory:
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator["Trajectory"]:
         """Each epoch, all columns once, in `count` random groups; fewer if columns are fewer."""
-        columns, sources = self.first.shape[1], self._map_all(_fastest_to_index)
+        columns = self.first.shape[1]
         for _ in range(epochs):
             for group in np.array_split(rng.permutation(columns), min(count, columns)):
-                yield sources._map_all(functools.partial(_take_columns, group))
-
-    def _map_all(self, function: Callable[[Any], Any]) -> "Trajectory":
-        return self._rebuilt(function, {name: function(x) for name, x in self.states.items()})
-
-    def _rebuilt(self, function: Callable[[Any], Any], states: State) -> "Trajectory":
-        """`replace`, without its search through the fields for every minibatch."""
-        fields: dict[str, Any] = {name: function(getattr(self, name)) for name in _COLUMNS}
-        fields["inputs"] = {name: function(value) for name, value in self.inputs.items()}
-        fields["extras"] = {name: function(value) for name, value in self.extras.items()}
-        fields["states"] = states
-        return type(self)(**vars(self) | fields)
-
-
-def _fastest_to_index(value: Tensor) -> Tensor | ndarray:
-    """NumPy picks columns three times as fast, where it can hold the values."""
-    is_plain = value.is_cpu and not value.requires_grad and value.dtype is not torch.bfloat16
-    return np.ascontiguousarray(value.numpy()) if is_plain else value
-
-
-def _take_columns(index: ndarray, value: Tensor | ndarray) -> Tensor:
-    if isinstance(value, ndarray):
-        return torch.from_numpy(value.take(index, 1))
-    return value.index_select(1, torch.from_numpy(index).to(value.device))
+                yield self.columns(torch.from_numpy(group))

@@ -8,6 +8,7 @@ trust what they are given.
 import contextvars
 import functools
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,9 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from recurl.kernels import categorical, dense, matmul, optim, rowwise  # noqa: F401
+
+PROCESS = os.getpid()
+"""The process that imported this; a child forked from it has lost the OpenMP threads."""
 
 own_threads: contextvars.ContextVar[int] = contextvars.ContextVar("own_threads", default=0)
 """How many threads the kernels use, where that differs from PyTorch's number; else 0."""

@@ -9,14 +9,14 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from recurl.kernels.jit import kernel
+from recurl.kernels.jit import MATRIX, kernel
 from recurl.kernels.simd import LANES, exp, load, store, zero_unless_above
 
 _CHOICES = "Array(i8, 2, 'A', True), i8[::1]"
 _STEPS = "Array(f4, 1, 'A', True)"
 
 
-@kernel(f"Tuple((f4[::1], f4[::1], f4[:, :, ::1]))(Array(f4, 2, 'A', True), {_CHOICES})")
+@kernel(f"Tuple((f4[::1], f4[::1], f4[:, :, ::1]))({MATRIX}, {_CHOICES})")
 def forward(logits: ndarray, action: ndarray, counts: ndarray) -> tuple[ndarray, ndarray, ndarray]:
     """The log-probability [N], the entropy [N], and a tape [2, N, size] of log p and p."""
     N, size = logits.shape
@@ -31,7 +31,8 @@ def forward(logits: ndarray, action: ndarray, counts: ndarray) -> tuple[ndarray,
             for j in range(begin, end):
                 peak = max(peak, logits[n, j])
             for j in range(begin, end):
-                log_p[n, j] = logits[n, j] - peak
+                gap = logits[n, j] - peak
+                log_p[n, j] = -1e30 if gap < -1e30 else gap  # finite, so that 0 log 0 is 0
 
     flat = tape.reshape(2, N * size)
     for i in range(0, N * size, LANES):

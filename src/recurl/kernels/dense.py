@@ -3,13 +3,13 @@
 import numpy as np
 from numpy import ndarray
 
-from recurl.kernels.jit import inline, kernel
-from recurl.kernels.matmul import DEPTH_BLOCK, MATRIX, Packed, aligned, empty, multiply, pack
+from recurl.kernels.jit import MATRIX, inline, kernel
+from recurl.kernels.matmul import DEPTH_BLOCK, Packed, aligned, empty, multiply, pack
 from recurl.kernels.simd import LANES, fma, load, store, total, zero_unless_above, zeros
 from recurl.kernels.threads import run_rows
 
 _FEW_OUTPUTS = LANES // 16  # as a head has; a panel for so few would be mostly padding
-_ROWS = "Array(f4, 2, 'C', True)"
+_CONTIGUOUS = "Array(f4, 2, 'C', True)"
 
 
 def forward(x: ndarray, weight: ndarray, bias: ndarray, relu: bool) -> ndarray:
@@ -42,7 +42,7 @@ def weight_gradients(d_y: ndarray, x: ndarray) -> tuple[ndarray, ndarray]:
     return product.T.copy() if swap else product, sums
 
 
-@kernel(f"f4[:, ::1]({_ROWS}, {_ROWS}, Array(f4, 1, 'C', True))")
+@kernel(f"f4[:, ::1]({_CONTIGUOUS}, {_CONTIGUOUS}, Array(f4, 1, 'C', True))")
 def _dot_products(x: ndarray, weight: ndarray, bias: ndarray) -> ndarray:
     N, K = weight.shape
     if x.shape[1] != K or len(bias) != N:

@@ -7,8 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.core.sigutils import normalize_signature
 
 logger = logging.getLogger("recurl")
+
+MATRIX = "Array(f4, 2, 'A', True)"
+"""The type of a matrix that is only read, whatever its strides."""
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
@@ -41,6 +45,8 @@ def _cached(function: Callable[..., Any], signature: Any, emptied: bool) -> Call
     if emptied:
         compiled.recompile()
     compiled.compile(signature)
+    if compiled.signatures != [normalize_signature(signature)[0]]:
+        raise LookupError("Two processes wrote the cache at once, and crossed its entries.")
     compiled.disable_compile()
     return compiled
 

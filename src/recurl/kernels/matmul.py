@@ -9,15 +9,13 @@ import math
 import numpy as np
 from numpy import inf, ndarray
 
-from recurl.kernels.jit import inline, kernel
+from recurl.kernels.jit import MATRIX, inline, kernel
 from recurl.kernels.simd import LANES, Vector, clip, fma, load, store, transpose_block
 from recurl.kernels.threads import run_rows
 
 DEPTH_BLOCK = 128  # rows of a panel that stay in the first-level cache
 ROW_BLOCK = 64
 
-MATRIX = "Array(f4, 2, 'A', True)"
-"""The type of a matrix that is only read, whatever its strides."""
 PACKED = "f4[:, :, ::1], f4[::1]"
 """The types of a `Packed`'s panels and bias."""
 
@@ -33,13 +31,13 @@ class Packed:
         self.panels, self.relu = empty(-(-self.width // LANES), self.depth, LANES), relu
         pack(matrix, self.panels)
 
-    def __call__(self, x: ndarray, onto: ndarray | None = None) -> ndarray:
-        """[M, K] -> [M, N], which is added `onto` that array if one is given."""
+    def __call__(self, x: ndarray) -> ndarray:
+        """[M, K] -> [M, N]."""
         rows, depth = x.shape
         if depth != self.depth:
             raise ValueError(f"Rows of {depth} numbers do not fit a matrix of {self.depth} rows.")
-        out = empty(rows, self.width) if onto is None else onto
-        args = x, self.panels, self.bias, out, onto is not None, self.relu
+        out = empty(rows, self.width)
+        args = x, self.panels, self.bias, out, self.relu
         run_rows(_apply, rows, rows * self.panels.size, args)
         return out
 
@@ -180,13 +178,12 @@ def multiply(
     multiply_rows(x[x_row:], panels, bias, out[out_row:], indices, add)
 
 
-@kernel(f"void({MATRIX}, {PACKED}, f4[:, ::1], b1, b1, intp, intp)")
+@kernel(f"void({MATRIX}, {PACKED}, f4[:, ::1], b1, intp, intp)")
 def _apply(
     x: ndarray,
     panels: ndarray,
     bias: ndarray,
     out: ndarray,
-    add: bool,
     relu: bool,
     start: int,
     stop: int,
@@ -194,7 +191,7 @@ def _apply(
     N = len(bias)
     for first in range(start, stop, ROW_BLOCK):
         last = min(first + ROW_BLOCK, stop)
-        multiply(x, first, panels, bias, out, first, last - first, add)
+        multiply(x, first, panels, bias, out, first, last - first, False)
         for row in range(first, last if relu else first):
             for j in range(0, N, LANES):
                 store(out, (row, j), N - j, clip(load(out, (row, j), N - j), 0.0, inf))

@@ -14,8 +14,8 @@ from numpy import ndarray
 from recurl.kernels import cells
 from recurl.kernels.cells import GRU, LSTM, RNN_RELU, RNN_TANH
 from recurl.kernels.dense import weight_gradients
-from recurl.kernels.jit import inline, kernel
-from recurl.kernels.matmul import MATRIX, PACKED, Packed, empty, multiply_rows
+from recurl.kernels.jit import MATRIX, inline, kernel
+from recurl.kernels.matmul import PACKED, Packed, empty, multiply_rows
 from recurl.kernels.simd import LANES, load, store, zeros
 from recurl.kernels.threads import run_rows
 

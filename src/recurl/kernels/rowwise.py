@@ -6,13 +6,13 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.kernels import simd
-from recurl.kernels.jit import kernel
+from recurl.kernels.jit import MATRIX, kernel
 from recurl.kernels.simd import LANES, clip, fma, load, store, total, zero_unless_above, zeros
 
-_ROWS, _ROW = "Array(f4, 2, 'A', True)", "Array(f4, 1, 'C', True)"
+_ROW = "Array(f4, 1, 'C', True)"
 
 
-@kernel(f"f4[:, ::1]({_ROWS})")
+@kernel(f"f4[:, ::1]({MATRIX})")
 def sigmoid(x: ndarray) -> ndarray:
     """1 / (1 + exp(-x)) of x [B, H]."""
     out, H = x.copy(), x.shape[1]
@@ -22,7 +22,7 @@ def sigmoid(x: ndarray) -> ndarray:
     return out
 
 
-@kernel(f"f4[:, ::1]({_ROWS}, {_ROW}, {_ROW}, f8)")
+@kernel(f"f4[:, ::1]({MATRIX}, {_ROW}, {_ROW}, f8)")
 def layer_norm(x: ndarray, weight: ndarray, bias: ndarray, eps: float) -> ndarray:
     """`torch.nn.LayerNorm` over the rows of x [B, H]."""
     out, H = x.copy(), x.shape[1]
@@ -43,7 +43,7 @@ def layer_norm(x: ndarray, weight: ndarray, bias: ndarray, eps: float) -> ndarra
     return out
 
 
-@kernel(f"f4[:, ::1]({_ROWS}, {_ROW}, {_ROW}, f4, f4, f4)")
+@kernel(f"f4[:, ::1]({MATRIX}, {_ROW}, {_ROW}, f4, f4, f4)")
 def standardize(
     x: ndarray, mean: ndarray, deviation: ndarray, knee: float, slope: float, limit: float
 ) -> ndarray:

@@ -19,7 +19,6 @@ from recurl import kernels
 from recurl.kernels import jit
 
 _WORK_PER_THREAD = 4_000_000  # multiply-adds; below this, a thread costs more than it saves
-_PROCESS = os.getpid()
 
 
 def run_rows(kernel: Any, rows: int, work: int, args: tuple[Any, ...] = ()) -> None:
@@ -35,13 +34,13 @@ def run_rows(kernel: Any, rows: int, work: int, args: tuple[Any, ...] = ()) -> N
     launch, entry = _launcher(kernel)
     # Always the whole team: OpenMP would stop the threads that a smaller one leaves out.
     if launch(fork, threads, entry, min(shares, threads), rows, args):
-        raise RuntimeError(f"{kernel.__name__} failed on a thread; one thread will say why.")
+        raise RuntimeError(f"{kernel.__name__} failed; with OMP_NUM_THREADS=1 it will say why.")
 
 
 @functools.cache
 def _openmp_fork() -> int | None:
     """`GOMP_parallel` as PyTorch links it; GNU's, LLVM's and Intel's runtimes all export it."""
-    if os.getpid() != _PROCESS:
+    if os.getpid() != kernels.PROCESS:
         return None  # a forked child would wait for ever for its parent's threads
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
-from recurl.layers import MLP, freeze, initialized
+from recurl.layers import MLP, apply, freeze, initialized
 from recurl.networks.preprocessing import Preprocessor, Tensors, channel_axis
 
 FrozenEncoder = Callable[[Arrays], ndarray]
@@ -36,7 +36,7 @@ class Encoder(nn.Module):
     def forward(self, features: Tensors) -> Tensor:
         parts = [cnn(features[name]) for name, cnn in zip(self.images, self.cnns, strict=True)]
         parts += [features[name].flatten(1) for name in self.vectors]
-        return self.mlp(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
+        return apply(self.mlp, torch.cat(parts, 1) if len(parts) > 1 else parts[0])
 
     def freeze(self, device: torch.device) -> FrozenEncoder:
         cnns = {name: freeze(cnn, device) for name, cnn in zip(self.images, self.cnns, strict=True)}
@@ -86,7 +86,7 @@ class UserEncoder(nn.Module):
         output = self.module(self.spaces.nest(leaves)).flatten(1)
         if "history" in features:
             output = torch.cat([output, features["history"]], 1)
-        return self.mlp(output)
+        return apply(self.mlp, output)
 
     def train(self, mode: bool = True) -> Self:
         """A part whose weights are all frozen keeps its batch statistics, and drops nothing."""

@@ -13,7 +13,7 @@ from recurl.cores.base import Core, State, checked_initial_state, shapes, to_dev
 from recurl.cores.build import input_size_of, make_core
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
-from recurl.layers import MLP, apply_each, freeze
+from recurl.layers import MLP, apply, freeze
 from recurl.networks.encoders import Encoder, UserEncoder
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.operators.categorical import FORBIDDEN
@@ -42,7 +42,7 @@ class Network(nn.Module):
 
     def read(self, memory: Tensor, features: Tensors) -> Tensors:
         """The core's output [T, B, H] -> each head's output [T, B, size]."""
-        outputs = dict(zip(self.heads, apply_each(list(self.heads.values()), memory), strict=True))
+        outputs = {name: apply(head, memory) for name, head in self.heads.items()}
         if "action" in outputs:
             outputs["action"] = forbid(outputs["action"], features)
         return outputs

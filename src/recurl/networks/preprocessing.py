@@ -18,7 +18,7 @@ from recurl import kernels
 from recurl.envs.spaces import Arrays, Leaf, Spaces, codes
 from recurl.layers import Frozen
 from recurl.networks.normalization import Moments
-from recurl.operators.fallback import can_compile
+from recurl.operators.fallback import can_use_kernel
 from recurl.settings import Settings
 
 Tensors = dict[str, Tensor]
@@ -139,7 +139,7 @@ class _Standardize(_Step):
         self._known: tuple[object, tuple[ndarray, ...]] = None, ()
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._has_kernel and not x.requires_grad and can_compile(x):
+        if self._has_kernel and not x.requires_grad and can_use_kernel(x):
             return torch.from_numpy(self._by_kernel(self._arrays(), x.numpy()))
         mean, deviation = self._constants()
         x = x.reshape(-1, *self.shape).to(self.dtype)

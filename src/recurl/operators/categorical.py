@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recurl import kernels
-from recurl.operators.fallback import can_compile, differentiable_gradients
+from recurl.operators.fallback import arrays_for_backward, can_use_kernel, plain_backward
 
 FORBIDDEN = -1e30
 """The head's output for an action that is masked. Finite, so that 0 * log 0 stays 0."""
@@ -17,8 +17,8 @@ FORBIDDEN = -1e30
 
 def score(counts: Sequence[int], action: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """action [T, B, K], logits [T, B, sum(counts)] -> log-probability and entropy, both [T, B]."""
-    fits = action.dtype is torch.int64 and action.shape[:-1] == logits.shape[:-1]
-    if fits and can_compile(logits):
+    is_usual = can_use_kernel(logits) and action.dtype is torch.int64
+    if is_usual and action.shape[:-1] == logits.shape[:-1]:
         return _Compiled.apply(counts, action, logits)
     return _plain(counts, action, logits)
 
@@ -47,7 +47,7 @@ class _Compiled(torch.autograd.Function):
         ctx.counts = counts
         ctx.choices = action.numpy().reshape(-1, len(counts)), np.array(counts, np.int64)
         *scores, ctx.tape = kernels.categorical.forward(
-            logits.numpy().reshape(-1, size), *ctx.choices
+            logits.numpy(force=True).reshape(-1, size), *ctx.choices
         )
         ctx.save_for_backward(action, logits)
         return tuple(torch.from_numpy(values.reshape(steps)) for values in scores)
@@ -55,10 +55,8 @@ class _Compiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_scores: Tensor) -> tuple[Tensor | None, ...]:
         action, logits = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if (arrays := arrays_for_backward(d_scores)) is None:
             plain = functools.partial(_plain, ctx.counts, action)
-            return None, None, *differentiable_gradients(plain, [logits], d_scores)
-        d_logits = kernels.categorical.backward(
-            ctx.tape, *ctx.choices, *(d.numpy().ravel() for d in d_scores)
-        )
+            return None, None, *plain_backward(plain, [logits], d_scores)
+        d_logits = kernels.categorical.backward(ctx.tape, *ctx.choices, *map(np.ravel, arrays))
         return None, None, torch.from_numpy(d_logits.reshape(logits.shape))

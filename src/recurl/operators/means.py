@@ -11,23 +11,25 @@ from torch import Tensor
 
 from recurl import kernels
 from recurl.losses import masked_mean
-from recurl.operators.fallback import can_compile
+from recurl.operators.fallback import can_use_kernel
 
 
 def masked_means(values: Sequence[Tensor], valid: Tensor) -> list[float]:
     """The mean of each of `values` [T, B] over the `valid` steps; 0 if there are none."""
-    if _are_steps(values, valid) and can_compile(*[x for x in values if x.dtype is not torch.bool]):
+    if _are_steps(values, valid) and can_use_kernel(
+        *[x for x in values if x.dtype is not torch.bool]
+    ):
         return _means(values, valid.numpy())
     with torch.no_grad():
         steps = torch.where(valid, torch.stack(list(values)), 0)
         return (steps.sum((1, 2)) / valid.sum().clamp(min=1)).tolist()
 
 
-def total_loss(terms: Sequence[Tensor], valid: Tensor) -> tuple[Tensor, list[float]]:
-    """The mean of the sum of `terms` [T, B] over the `valid` steps, and each term's mean."""
-    if _are_steps(terms, valid) and can_compile(*terms):
+def total_loss(terms: Sequence[Tensor], valid: Tensor) -> Tensor:
+    """The mean of the sum of `terms` [T, B] over the `valid` steps."""
+    if can_use_kernel(*terms) and _are_steps(terms, valid):
         return _Total.apply(valid.numpy(), *terms)
-    return masked_mean(functools.reduce(torch.add, terms), valid), masked_means(terms, valid)
+    return masked_mean(functools.reduce(torch.add, terms), valid)
 
 
 def _are_steps(values: Sequence[Tensor], valid: Tensor) -> bool:
@@ -43,12 +45,12 @@ def _means(values: Sequence[Tensor], mask: ndarray) -> list[float]:
 
 class _Total(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mask: ndarray, *terms: Tensor) -> tuple[Tensor, list[float]]:
+    def forward(ctx: Any, mask: ndarray, *terms: Tensor) -> Tensor:
         shares = mask.astype(np.float32)
         shares /= max(1, int(np.count_nonzero(mask)))
-        ctx.shares, means = torch.from_numpy(shares), _means(terms, mask)
-        return torch.from_numpy(np.array(sum(means), np.float32)), means
+        ctx.shares = torch.from_numpy(shares)
+        return torch.from_numpy(np.array(sum(_means(terms, mask)), np.float32))
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         return None, *[d_total * ctx.shares] * (len(ctx.needs_input_grad) - 1)

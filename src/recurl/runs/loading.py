@@ -6,7 +6,7 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -96,14 +96,15 @@ def _read_agent(path: Path, best: bool) -> dict[str, Any]:
 def _warn_of_another_agent(run: Path, saved: dict[str, Any], checkpoints: list[Path]) -> None:
     """An agent that was saved into a run's folder need not be that run's."""
 
-    def identity(agent: dict[str, Any]) -> object:
-        settings = {k: v for k, v in agent["settings"].items() if k not in _SETTLED_ON_LOADING}
+    def identity(agent: dict[str, Any], settings: Iterable[str]) -> object:
         name = agent["algorithm"].rpartition(":")[2]  # its module may be __main__ one time only
-        return name, settings, agent["spaces"]
+        fixed = [agent["settings"].get(key) for key in settings if key not in _SETTLED_ON_LOADING]
+        return name, fixed, agent["spaces"]
 
     for checkpoint in checkpoints:
         with contextlib.suppress(storage.DamagedFile):
-            if identity(storage.read(checkpoint / saving.AGENT_FILE)) != identity(saved):
+            own = storage.read(checkpoint / saving.AGENT_FILE)
+            if identity(own, own["settings"]) != identity(saved, own["settings"]):
                 message = "Opening the agent that was saved into %s. The run's own is in %s."
                 logger.warning(message, run, checkpoint)
 

@@ -21,6 +21,7 @@ class ActorCriticSettings(PolicyGradientSettings):
     shared_core: bool = setting(True, "the critic reads the actor's encoder and core")
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", least=0, most=1)
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
+    adam_epsilon: float = setting(1e-5, "Adam hardly follows gradients below this", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
