@@ -102,7 +102,7 @@ PLAN = [
     popgym("CountRecallEasy", 300_000, core="lru", rollout_length=52, entropy_coef=0.05),
     popgym(
         "PositionOnlyCartPoleHard",
-        250_000,
+        500_000,
         core="gru",
         hidden_size=32,
         head_sizes=(),
@@ -113,6 +113,7 @@ PLAN = [
         minibatches=4,
         gamma=0.99,
         gae_lambda=0.9,
+        normalize_advantages=False,
         entropy_coef=0.0,
         learning_rate=5e-3,
     ),
