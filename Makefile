@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format docs
+.PHONY: demo test test-oldest lint format docs
 
 demo: .venv/has-recurl
 	@mkdir -p runs; out=$$(mktemp -d runs/demo-XXXX); set -ex; \
@@ -12,6 +12,12 @@ demo: .venv/has-recurl
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+# The lower bounds of pyproject.toml, in an environment of their own.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -c constraints.txt -e '.[dev]' gymnasium==1.1.0 numba==0.61.0 'numpy==1.26.*'
+	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/kernels .venv-oldest/bin/pytest -q -n auto --maxprocesses 4
 
 lint: docs
 	$(BIN)/ruff check

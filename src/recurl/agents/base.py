@@ -50,7 +50,10 @@ class Agent(Player):
     def __init_subclass__(cls) -> None:
         cls.__signature__ = keywords(cls.settings_class)  # type: ignore[attr-defined]
 
-    def __init__(self, env: EnvLike | Spaces, **settings: Any) -> None:
+    def __init__(self, env: EnvLike | Spaces, *stray: object, **settings: Any) -> None:
+        if stray:  # as in Stable-Baselines3's PPO("MlpPolicy", env)
+            name = type(self).__name__
+            raise TypeError(f"{name} takes the env, and then keywords: {name}(env, core='lstm').")
         super().__init__()
         self.settings, self.spaces, self.source = configure(
             self.settings_class, family(type(self)), env, settings
