@@ -351,6 +351,23 @@ def test_bad_settings_name_the_cause(env, settings, complaint):
         recurl.PPO(env, **settings)
 
 
+def test_a_policy_string_before_the_env_names_the_fix():
+    with pytest.raises(TypeError, match=r"PPO\(env, core="):
+        recurl.PPO("MlpLstmPolicy", CueRecall())
+
+
+def test_adam_epsilon_bounds_the_step():
+    """Adam's first step is rate * g / (|g| + epsilon), and gradients are clipped to 0.5."""
+    moved = []
+    for epsilon in (1e-12, 500):
+        agent = recurl.A2C(CueRecall, learning_rate=0.1, adam_epsilon=epsilon, seed=0, **SMALL)
+        before = nn.utils.parameters_to_vector(agent.parameters())
+        after = nn.utils.parameters_to_vector(agent.learn(1).parameters())
+        moved.append((after - before).abs().max().item())
+    assert moved[0] == pytest.approx(0.1, rel=1e-3)
+    assert 0 < moved[1] <= 1e-4
+
+
 def test_an_evaluation_does_not_favour_short_episodes():
     env = vector(MODES[0], lambda: Scripted([0]), lambda: Scripted([0] * 9))
     assert sorted(recurl.evaluate(recurl.PPO(Scripted([0])), env, 4).returns) == [1, 1, 9, 9]
