@@ -53,10 +53,9 @@ def train(row, seed):
 
 def is_solved(agent):
     """Whether greedy play wins all of 16 episodes, then all of 64. These are not scored."""
-    return all(
-        recurl.evaluate(agent, episodes=episodes, seed=agent.steps + episodes).success_rate == 1
-        for episodes in (16, 64)
-    )
+    plays = (recurl.evaluate(agent, episodes=n, seed=agent.steps + n) for n in (16, 64))
+    # POPGym reports no success; its best return is 1.
+    return all(p.mean > 0.9999 if p.success_rate is None else p.success_rate == 1 for p in plays)
 
 
 def finished(row):

@@ -59,7 +59,7 @@ def t_maze(core, length):
     return Row(f"T-maze {length}", "recurl/TMaze-v0", steps, settings, 200, drawn=length == 250)
 
 
-def popgym(task, steps, **settings):
+def popgym(task, steps, stop_when_solved=False, **settings):
     """An action in the card games pays at once and changes nothing after it, hence gamma 0."""
     common = dict(
         num_envs=32,
@@ -71,7 +71,7 @@ def popgym(task, steps, **settings):
         learning_rate_schedule="linear",
     )
     env = f"popgym:popgym-{task}-v0"
-    return Row(task, env, steps, common | settings, 1000, stop_when_solved=False)
+    return Row(task, env, steps, common | settings, 1000, stop_when_solved)
 
 
 def defaults(task, core):
@@ -102,7 +102,8 @@ PLAN = [
     popgym("CountRecallEasy", 300_000, core="lru", rollout_length=52, entropy_coef=0.05),
     popgym(
         "PositionOnlyCartPoleHard",
-        500_000,
+        1_000_000,
+        stop_when_solved=True,  # once no pole falls, gradients are noise and the policy wanders
         core="gru",
         hidden_size=32,
         head_sizes=(),

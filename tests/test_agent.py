@@ -331,6 +331,8 @@ def test_settings_are_keywords_over_the_preset():
         (CueRecall, {"core": "lsmt"}, "Did you mean 'lstm'"),
         (CueRecall, {"hiden_size": 3}, "Did you mean 'hidden_size'"),
         (CueRecall, {"n_steps": 3}, "Did you mean 'rollout_length'"),
+        (CueRecall, {"clip_range_vf": 0.2}, "never clipped"),
+        ("tests.envs:CueRecall", {"env_kwargs": {"dleay": 3}}, "env_kwargs.*dleay"),
         (CueRecall, {"gamma": 1.5}, "gamma must be at most 1"),
         (CueRecall, {"gamma": float("nan")}, "gamma must be a finite number"),
         (CueRecall, {"epochs": 2.5}, "epochs must be a whole number"),
@@ -354,6 +356,70 @@ def test_bad_settings_name_the_cause(env, settings, complaint):
 def test_a_policy_string_before_the_env_names_the_fix():
     with pytest.raises(TypeError, match=r"PPO\(env, core="):
         recurl.PPO("MlpLstmPolicy", CueRecall())
+
+
+def test_a_near_name_is_suggested_before_a_synonym():
+    with pytest.raises(RecurlError, match=r"Did you mean 'n_step'\?"):
+        recurl.DRQN(CueRecall, n_steps=3)
+
+
+def test_a_mask_under_the_wrong_key_is_pointed_out():
+    class Plural(CueRecall):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"action_masks": [True, False, True]}
+
+    for env in (Plural, vector(MODES[0], Plural)):
+        with pytest.warns(UserWarning, match="name it 'action_mask'"):
+            recurl.PPO(env, rollout_length=2).learn(1)
+
+
+@pytest.mark.parametrize("spoil", [lambda d: d["value"], lambda d: {"value": d["value"].mean()}])
+def test_losses_of_the_wrong_form_name_the_right_one(spoil):
+    class Copy(recurl.PPO):
+        def losses(self, batch):
+            return spoil(super().losses(batch))
+
+    with pytest.raises(RecurlError, match="dict of unreduced tensors"):
+        Copy(CueRecall, **SMALL).learn(1)
+
+
+def test_settings_without_their_decorator_are_refused():
+    class Undecorated(recurl.settings.PPOSettings):
+        penalty: float = recurl.settings.setting(0.1, "a weight")
+
+    with pytest.raises(RecurlError, match=r"@dataclass.* above Undecorated"):
+        type("Copy", (recurl.PPO,), {"settings_class": Undecorated})(CueRecall)
+
+
+class WithOffset(recurl.PPO):
+    def build(self):
+        super().build()
+        self.offset = nn.Parameter(torch.zeros(()))
+
+    def losses(self, batch):
+        return super().losses(batch) | {"offset": self.offset.expand_as(batch.reward)}
+
+
+class WithTrainedOffset(WithOffset):
+    def build(self):
+        super().build()
+        self.optimizer.add_param_group({"params": self.offset, "lr": 0.5})
+
+
+def test_a_weight_that_no_optimiser_owns_is_pointed_out():
+    with pytest.warns(UserWarning, match="No optimiser owns offset"):
+        report = recurl.audit(WithOffset(CueRecall, **SMALL), updates=2, episodes=2)
+    assert [finding.code for finding in report.findings] == ["untrained-parameters"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_added_group_trains_at_its_rate_and_is_saved(tmp_path):
+    agent = WithTrainedOffset(CueRecall, epochs=1, minibatches=1, **SMALL).learn(1)
+    assert agent.offset.item() == pytest.approx(-0.5, rel=1e-3)  # Adam's first step is its rate
+    agent.save(tmp_path)
+    moments = [a.optimizer.state_dict()["moments"] for a in (agent, recurl.load(tmp_path))]
+    torch.testing.assert_close(*moments)
+    assert len(moments[0]) == len([*agent.parameters()])
 
 
 def test_adam_epsilon_bounds_the_step():

@@ -13,11 +13,16 @@ class RecurlError(ValueError):
 def unknown(
     kind: str, name: object, known: Iterable[str], synonyms: Mapping[str, str] | None = None
 ) -> RecurlError:
-    """The error for a `name` that is not among `known`, suggesting its synonym or the nearest."""
+    """The error for a `name` that is not among `known`, suggesting its synonym or the nearest.
+
+    A synonym may be a sentence instead, for a name that has no counterpart.
+    """
     names = {option.lower(): option for option in sorted(known)}
-    meant = (synonyms or {}).get(str(name), str(name))
-    nearest = difflib.get_close_matches(meant.lower(), names, n=1)
-    message = f"Unknown {kind} {name!r}."
+    message, synonym = f"Unknown {kind} {name!r}.", (synonyms or {}).get(str(name), "")
+    if synonym.endswith("."):
+        return RecurlError(f"{message} {synonym}")
+    exact = [word for word in (str(name).removesuffix("s"), synonym) if word in names]
+    nearest = exact or difflib.get_close_matches(str(name).lower(), names, n=1)
     if nearest:
         message += f" Did you mean {names[nearest[0]]!r}?"
     if len(names) <= 12 or (not nearest and len(names) <= 60):

@@ -165,3 +165,17 @@ def test_an_audited_agent_trains_on_as_if_nothing_had_happened():
 def test_another_library_s_model_is_pointed_to_the_context_manager():
     with pytest.raises(recurl.RecurlError, match="audit_training"):
         recurl.audit(nn.GRU(1, 1))
+
+
+def test_a_blank_image_is_no_fault():
+    def make():
+        env = gym.make("CartPole-v1", max_episode_steps=9)
+        parts = {"pole": env.observation_space, "cam": gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)}
+        dark = np.zeros((8, 8, 3), np.uint8)
+        return gym.wrappers.TransformObservation(
+            env, lambda pole: {"pole": pole, "cam": dark}, gym.spaces.Dict(parts)
+        )
+
+    report = audit(recurl.PPO(make, **PPO | {"env_kwargs": {}}))
+    assert report.verdict == "clean", str(report)
+    assert "nothing but zeros" in report.findings[0].message

@@ -75,7 +75,8 @@ def assert_same_actions(agent, path, batch):
         }
         theirs, flat = session.run(None, feed | optional | {"state": flat, "episode_start": start})
         ours, state = agent.predict(observation, state, start, deterministic=True, **optional)
-        np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=0, strict=True)
+        assert (theirs.shape, theirs.dtype) == (ours.shape, ours.dtype)
+        np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=0)
         seen.add(str(ours))
     assert batch == 1 or len(seen) > 1
 

@@ -292,3 +292,24 @@ def test_resuming_on_an_env_from_python_keeps_the_runs_id(tmp_path, is_made):
     assert recurl.evaluate(recurl.load(tmp_path), episodes=2).lengths == [4, 4]
     assert read_config(tmp_path / "config.json")["env"] == CARTPOLE
     assert recurl.resume(tmp_path, steps=100).steps >= 100
+
+
+class Counting(recurl.A2C):
+    def build(self):
+        super().build()
+        self.count = 0
+
+    def update(self, rollout):
+        self.count += 1
+        super().update(rollout)
+
+
+def test_a_finished_run_gives_back_its_agents_numbers(tmp_path):
+    agent = Counting(CARTPOLE, num_envs=2, rollout_length=8)
+    recurl.train(agent, tmp_path, 50)
+    assert recurl.resume(tmp_path).count == agent.count > 0
+
+
+def test_a_setting_cannot_change_on_resuming(tmp_path, capsys):
+    assert run("resume", tmp_path, "--learning-rate", "1") == 2
+    assert "fixed when it starts" in capsys.readouterr().err

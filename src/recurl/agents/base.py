@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,7 +15,7 @@ from torch import Tensor
 from recurl.agents import cpu, saving
 from recurl.agents.configure import configure
 from recurl.agents.metrics import Metrics, Tracker
-from recurl.agents.optim import Adam, descend
+from recurl.agents.optim import Adam, descend, untrained
 from recurl.agents.player import Player
 from recurl.agents.ranks import Ranks
 from recurl.agents.schedules import scheduled
@@ -71,6 +72,7 @@ class Agent(Player):
         self._has_played = False  # outside training, since the last update
         self._env_as_left: object = None
         self._thread_choice = cpu.Threads()
+        self._optimizers_seen: set[int] = set()
         cpu.keep_freed_memory()
         with self._seeded():
             self.build()
@@ -203,6 +205,12 @@ class Agent(Player):
         return Collector(envs, self.spaces, settings, rng)
 
     def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor) -> Tensor:
+        terms = losses.values() if isinstance(losses, Mapping) else [None]
+        if not all(isinstance(term, Tensor) and term.shape == valid.shape for term in terms):
+            raise RecurlError(
+                f"losses must return a dict of unreduced tensors, each [T, B] = {list(valid.shape)}"
+                "; optimize takes their mean. Spread a single number with .expand_as(batch.valid)."
+            )
         self.tracker.add(valid, **{f"{name}_loss": term for name, term in losses.items()})
         return total_loss(list(losses.values()), valid)
 
@@ -213,6 +221,10 @@ class Agent(Player):
         average = self.ranks.averager(valid)
         norm = descend(optimizer, losses, fraction, self.settings.max_grad_norm, average)
         self.tracker.add(gradient_norm=norm)
+        if id(optimizer) not in self._optimizers_seen:
+            self._optimizers_seen.add(id(optimizer))
+            if message := untrained(self, optimizer):
+                warnings.warn(message, stacklevel=3)
 
     def _update_once(self, collector: Collector, target: float | None) -> Metrics:
         self._restart_if_env_was_borrowed(collector)

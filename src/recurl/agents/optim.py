@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from recurl import kernels
@@ -25,20 +25,32 @@ class Adam:
     """
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float = 1e-5) -> None:
-        owned = list(parameters)  # frozen ones too, which may be thawed later
-        self.param_groups: list[dict[str, Any]] = [{"params": owned, "lr": lr, "eps": eps}]
-        self._state = [
+        self.defaults = {"lr": lr, "eps": eps}
+        self.param_groups: list[dict[str, Any]] = []
+        self._state: list[tuple[Tensor, Tensor, Tensor]] = []  # in the order of the groups
+        self.add_param_group({"params": parameters})
+
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        """Also trains `group["params"]`, at `group["lr"]` if that is given."""
+        given = group["params"]
+        owned = [given] if isinstance(given, Tensor) else list(given)  # frozen ones too
+        self.param_groups.append(self.defaults | group | {"params": owned})
+        self._state += [
             (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
             for p in owned
         ]
 
     def zero_grad(self) -> None:
-        for parameter in self.param_groups[0]["params"]:
-            parameter.grad = None
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def step(self) -> None:
-        (group,) = self.param_groups
-        pairs = zip(group["params"], self._state, strict=True)
+        states = iter(self._state)
+        for group in self.param_groups:
+            self._step(group, [(parameter, next(states)) for parameter in group["params"]])
+
+    def _step(self, group: dict[str, Any], pairs: list[tuple[Tensor, tuple[Tensor, ...]]]) -> None:
         active = [(p, gradient, *state) for p, state in pairs if (gradient := p.grad) is not None]
         if not active:
             return
@@ -97,6 +109,24 @@ def descend(
         group["lr"] = group.setdefault("initial_lr", group["lr"]) * fraction
     optimizer.step()
     return norm
+
+
+def untrained(agent: nn.Module, *optimizers: object) -> str | None:
+    """A warning, if some of the agent's weights have a gradient that no optimiser will use."""
+    attributes = [*vars(agent).values(), *optimizers]
+    for value in list(attributes):
+        if isinstance(value, list | tuple | dict):
+            attributes += value.values() if isinstance(value, dict) else value
+    groups = [group for value in attributes for group in getattr(value, "param_groups", ())]
+    owned = {id(parameter) for group in groups for parameter in group["params"]}
+    names = [n for n, p in agent.named_parameters() if p.grad is not None and id(p) not in owned]
+    if not names:
+        return None
+    return (
+        f"No optimiser owns {', '.join(names[:4])}{' and more' if names[4:] else ''}, so their "
+        "gradient is never used. In build, add them: "
+        "self.optimizer.add_param_group({'params': module.parameters()})."
+    )
 
 
 def _clip(gradients: list[Tensor], max_norm: float) -> float:

@@ -61,10 +61,10 @@ class Player(nn.Module):
         """Which path this agent's learning and acting take, in words."""
         core = self.policy_network.core
         compiled = self.device.type == "cpu" and kernels.available()
-        return (
-            f"{type(core).__name__} core on {self.device}: {core.backend}; "
-            f"acting: {'compiled' if compiled else 'PyTorch operators'}"
-        )
+        acting = "compiled" if compiled else "PyTorch operators"
+        if compiled and (self.settings.encoder is not None or callable(self.settings.core)):
+            acting += ", apart from your own modules"
+        return f"{type(core).__name__} core on {self.device}: {core.backend}; acting: {acting}"
 
     def explore(self, outputs: Arrays) -> ndarray:
         """The heads' outputs -> the actions [B, K] taken in training."""

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 from unittest import mock
@@ -15,9 +15,10 @@ from torch import nn
 
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
-from recurl.auditing.report import Report, fault
+from recurl.agents.optim import untrained
+from recurl.auditing.report import Report, fault, note
 from recurl.auditing.session import Limits, Session
-from recurl.auditing.sites import Site
+from recurl.auditing.sites import NOWHERE, Site
 from recurl.envs.source import EnvLike, saved_id
 from recurl.errors import RecurlError
 
@@ -61,6 +62,8 @@ def audit(
             fix = "Average the loss over `batch.valid` alone, as `Agent.optimize` does."
             site = Site(found.file, found.line)
             report.findings[i] = fault("padding-in-loss", site, found.message, fix)
+    if message := untrained(twin):
+        report.findings.append(note("untrained-parameters", NOWHERE, message))
     return report
 
 
@@ -108,7 +111,8 @@ def _own_env(agent: Agent, cleanup: contextlib.ExitStack) -> EnvLike:
 
 def _copy_of(env: Any, cleanup: contextlib.ExitStack) -> EnvLike:
     """Workers are started anew. A pipe is never copied: its copy would close the original."""
-    base, made = env.unwrapped, {}
+    base = env.unwrapped
+    made: dict[int, Any] = {}
     if isinstance(base, AsyncVectorEnv):
         workers = AsyncVectorEnv(
             base.env_fns,
@@ -118,6 +122,8 @@ def _copy_of(env: Any, cleanup: contextlib.ExitStack) -> EnvLike:
         )
         cleanup.callback(workers.close, terminate=True)
         made[id(base)] = workers
+    if isinstance(makers := getattr(base, "env_fns", None), Generator):
+        made[id(makers)] = makers  # spent, and not copyable; `make_vec` leaves it in Gymnasium 1.1
     with mock.patch.object(Connection, "__deepcopy__", _refuse_to_copy, create=True):
         return copy.deepcopy(env, made)
 

@@ -29,10 +29,7 @@ class Parser(argparse.ArgumentParser):
         for word in words:
             flag = word.partition("=")[0]
             if flag.startswith("--") and flag != "--" and flag not in self._option_string_actions:
-                flags = [name for name in self._option_string_actions if name[:5] != "--no-"]
-                if any(flag[2:].replace("-", "_") in describe(s) for s in BY_ALGORITHM.values()):
-                    self.error(f"{flag} is a setting that this command or algorithm does not have")
-                raise unknown("flag", flag, flags, _FLAG_SYNONYMS)
+                self._refuse(flag)
         return self.parse_args(self._with_operands_apart(words))
 
     def parse_known(self, argv: Sequence[str]) -> argparse.Namespace:
@@ -83,6 +80,17 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--allow-import", action="extend", nargs="+", default=[], metavar="MODULE", help=help
         )
+
+    def _refuse(self, flag: str) -> NoReturn:
+        is_setting = any(flag[2:].replace("-", "_") in describe(s) for s in BY_ALGORITHM.values())
+        if flag == "--encoder":
+            self.error("An encoder is a module, and is passed from Python")
+        if is_setting and self.prog != "recurl train":
+            self.error(f"A run's settings are fixed when it starts, {flag} among them")
+        if is_setting and flag not in _FLAG_SYNONYMS:
+            self.error(f"{flag} is not a setting of this algorithm")
+        flags = [name for name in self._option_string_actions if name[:5] != "--no-"]
+        raise unknown("flag", flag, flags, _FLAG_SYNONYMS)
 
     def _with_operands_apart(self, words: list[str]) -> list[str]:
         """Moves behind `--` an ENV or RUN that argparse would give to the flag before it."""
@@ -137,7 +145,7 @@ _LOOKS_LIKE: dict[Any, Callable[[str], object]] = {  # by a flag's metavar
     "MODULE": _is_module,
 }
 _FLAG_SYNONYMS = {
-    f"--{theirs}".replace("_", "-"): f"--{ours}".replace("_", "-")
+    f"--{theirs}".replace("_", "-"): ours if " " in ours else f"--{ours}".replace("_", "-")
     for theirs, ours in SYNONYMS.items()
 }
 

@@ -1,6 +1,7 @@
 """Several envs behind one `step`: our own lean loop, or any Gymnasium vector env."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -68,6 +69,8 @@ class SerialEnvs:
         self._mask_in_info = self._use_masks and "action_mask" in infos[0]
         if self._use_masks and self.envs[0].has_wrapper_attr("action_masks"):
             self._mask_methods = [functools.partial(_own_mask, env) for env in self.envs]
+        elif self._use_masks:
+            _warn_of_plural(infos[0])
         return arrays | self._signals(infos)
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
@@ -156,6 +159,8 @@ class VectorEnvs:
         elif self._use_masks and hasattr(self.env.unwrapped, "call"):
             has_method = self.env.unwrapped.call("has_wrapper_attr", "action_masks")
             self._mask_source = "method" if all(has_method) else None
+        if self._use_masks and not self._mask_source:
+            _warn_of_plural(info)
         return self._gather(observations, info)
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
@@ -220,6 +225,11 @@ class VectorEnvs:
             masks = _by_env(info.get("final_info", {}), "action_mask", self.size)
             final["action_mask"] = _masks(masks, self._spaces)
         return final
+
+
+def _warn_of_plural(info: dict[str, Any]) -> None:
+    if "action_masks" in info and "action_mask" not in info:
+        warnings.warn("info['action_masks'] is not obeyed: name it 'action_mask'.", stacklevel=1)
 
 
 def _own_mask(env: Env) -> Any:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import shlex
 import sys
@@ -80,6 +81,7 @@ def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
     module_name, _, name = env_id.rpartition(":")
     module = import_module(module_name) if module_name else None
     if name not in gym.registry and callable(factory := getattr(module, name, None)):
+        _check_keywords(name, factory, kwargs)
         return _checked(factory(**kwargs))  # type: ignore[return-value]
     if not _is_registered(name):
         _import_suites(name)
@@ -91,7 +93,8 @@ def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
         if _is_registered(name):
             raise RecurlError(f"Cannot make {name}: {error}") from error
         own = [key for key, value in vars(module).items() if callable(value)] if module else []
-        raise unknown("env", name, [*gym.registry, *own]) from error
+        hint = "" if module else " If a module of yours registers it, import that (--allow-import)."
+        raise RecurlError(f"{unknown('env', name, [*gym.registry, *own])}{hint}") from error
     except TypeError as error:
         if not kwargs:
             raise
@@ -133,6 +136,16 @@ def import_module(name: str) -> Any:
     return module
 
 
+def _check_keywords(name: str, factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(factory).bind(**kwargs)
+    except TypeError as error:
+        message = f"{name} cannot be made with the env_kwargs {dict(kwargs)}: {error}."
+        raise RecurlError(message) from None
+    except ValueError:  # it has no signature to read
+        pass
+
+
 def _names_an_env(env_id: str) -> bool:
     """Whether `module:Name` is an id, an env class, or from a module that the user named."""
     module, _, name = env_id.rpartition(":")
@@ -157,6 +170,6 @@ def _checked(env: object) -> gym.Env | VectorEnv:
     if isinstance(env, gym.Env | VectorEnv):
         return env
     raise RecurlError(
-        "env must be a Gymnasium id, env, vector env, or a function that returns one; "
+        "env must be a Gymnasium id, a gymnasium.Env or VectorEnv, or a function that returns one; "
         f"got {type(env).__module__}.{type(env).__name__}."
     )

@@ -49,10 +49,7 @@ def restore(agent: Agent, by_rank: list[dict[str, Any]]) -> None:
     attributes = vars(agent)
     for name, part in saving.parts(agent, True).items():
         part.load_state_dict(saved["parts"][name])
-    for name, value in saved["values"].items():
-        old = getattr(agent, name, None)
-        if old is None or (name in attributes and _is_plain(old)):
-            _assign(attributes, name, value)
+    restore_values(agent, saved)
     for name, state in saved["generators"].items():
         if isinstance(attributes.get(name), np.random.Generator):
             attributes[name].bit_generator.state = state
@@ -65,6 +62,14 @@ def restore(agent: Agent, by_rank: list[dict[str, Any]]) -> None:
             "The envs cannot be brought back to where they stood, so new episodes start. "
             "All else is restored, but the run will differ from one that never stopped."
         )
+
+
+def restore_values(agent: Agent, saved: dict[str, Any]) -> None:
+    """Only the attributes that are numbers, arrays or tensors, from one rank's `capture`."""
+    for name, value in saved["values"].items():
+        old = getattr(agent, name, None)
+        if old is None or (name in vars(agent) and _is_plain(old)):
+            _assign(vars(agent), name, value)
 
 
 def _is_plain(value: object) -> bool:

@@ -57,6 +57,8 @@ def require_run(path: Path) -> None:
 def missing(path: Path, what: str) -> RecurlError:
     if runs := seeds(path):
         return RecurlError(f"{path} holds a run for each seed. Name one, such as {runs[0]}.")
+    if path.is_file():
+        return RecurlError(f"{path} is a file. Name the folder of a {what} that recurl wrote.")
     if not path.is_dir():
         return RecurlError(f"There is no folder {path}. Name the folder of a {what}.")
     return RecurlError(f"{path} holds no {what}. `recurl train ENV --out RUN` makes one.")

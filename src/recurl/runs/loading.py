@@ -5,6 +5,7 @@ import logging
 import math
 import operator
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
@@ -189,10 +190,15 @@ def find_class(label: str) -> type[Agent]:
     ]
     if not namesakes and module in sys.modules and module != "__main__":
         raise RecurlError(f"The module {module!r} defines no subclass of recurl.Agent {name!r}.")
+    if not namesakes and module == "__main__":
+        raise RecurlError(
+            f"The algorithm {name!r} was defined in the training script. Move it into a module, "
+            "and import that first; on the command line, pass --allow-import MODULE."
+        )
     if not namesakes:
         raise RecurlError(
             f"The algorithm is {name!r} from the module {module!r}. Import that first; "
-            "on the command line, pass --allow-import MODULE."
+            f"on the command line, pass --allow-import {shlex.quote(module)}."
         )
     return ([cls for cls in namesakes if cls.__module__ == module] or namesakes)[-1]
 

@@ -91,7 +91,9 @@ class Run:
                 run.seconds, run.reached = float(training["seconds"]), bool(training["reached"])
                 plan = run.plan
                 run._change_plan(changes)
-                if not run.is_finished:
+                if run.is_finished:
+                    checkpoints.restore_values(agent, training["ranks"][0])
+                else:
                     records.compare_versions(training["versions"], agent)
                     checkpoints.restore(agent, training["ranks"])
             if run.is_writer:

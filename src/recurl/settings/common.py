@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from recurl.errors import unknown
+from recurl.errors import RecurlError, unknown
 from recurl.settings.fields import convert_fields, setting
 
 CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "none")
@@ -55,6 +55,8 @@ class Settings:
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
+        if any(isinstance(value, dataclasses.Field) for value in vars(cls).values()):
+            raise RecurlError(f"Put @dataclass(frozen=True, kw_only=True) above {cls.__name__}.")
         for name in values:
             if name not in names:
                 raise unknown("setting", name, names, SYNONYMS)
@@ -63,13 +65,26 @@ class Settings:
 
 # Stable-Baselines3's names, only to suggest ours.
 SYNONYMS = {
-    "batch_size": "minibatches",
+    "batch_size": "PPO takes the number of groups instead, as minibatches.",
+    "clip_range_vf": "The value loss is never clipped.",
     "ent_coef": "entropy_coef",
+    "exploration_final_eps": "epsilon_end",
+    "exploration_fraction": "epsilon_fraction",
+    "exploration_initial_eps": "epsilon_start",
+    "gradient_steps": "Set train_every, the env steps for each gradient step.",
     "lr": "learning_rate",
     "lstm_hidden_size": "hidden_size",
     "n_envs": "num_envs",
     "n_epochs": "epochs",
     "n_lstm_layers": "num_layers",
     "n_steps": "rollout_length",
+    "net_arch": "head_sizes",
+    "policy_kwargs": "Give hidden_size, head_sizes and encoder_sizes as settings of their own.",
+    "target_update_interval": "target_interval",
+    "tau": "target_rate",
+    "tensorboard_log": "A run writes TensorBoard's events: recurl train --tensorboard.",
+    "total_timesteps": "steps",
+    "train_freq": "train_every",
+    "verbose": "recurl train prints its progress; in Python, loop over agent.updates(steps).",
     "vf_coef": "value_coef",
 }

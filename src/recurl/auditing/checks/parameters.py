@@ -28,6 +28,8 @@ def check_parameters(
     unused = [e for e in idle if not e.linked and id(e.parameter) not in used_at]
     dead = _without_copies([entry for entry in idle if entry not in unused], owned)
     dead = [entry for entry in dead if not _is_a_consequence(entry, weights)]
+    blank = [e for e in dead if e.linked and weights.usage.was_fed.get(id(e.parameter)) is False]
+    dead = [entry for entry in dead if entry not in blank]
 
     unchecked = []
     zeros = [entry for entry in dead if entry.linked]
@@ -47,6 +49,9 @@ def check_parameters(
         )
         message += f", though used at {used}." if used else "."
         findings.append(fault("no-gradient", dead[0].site, message, _FIX))
+    if blank:
+        message = f"{_listed(blank, names)} read nothing but zeros, and so learned nothing."
+        findings.append(note("unused-parameters", blank[0].site, message))
     if unused:
         message = f"The optimiser owns {_listed(unused, names)}, which the script never uses."
         findings.append(note("unused-parameters", unused[0].site, message))

@@ -10,6 +10,7 @@ from recurl.auditing.sites import Site
 
 _COPIES = {"clone", "contiguous", "data", "detach", "to", "type_as"}
 _COPIES |= {"expand", "expand_as", "repeat", "reshape", "tile", "unsqueeze", "view", "view_as"}
+_LAYERS = {"linear", "conv1d", "conv2d", "conv3d"}
 _BOOKKEEPING = {"lerp", "grad", "__setitem__"}
 
 
@@ -23,6 +24,8 @@ class Usage:
     def __init__(self) -> None:
         self.sites: dict[int, Site] = {}
         """By a parameter's id, where it was first used."""
+        self.was_fed: dict[int, bool] = {}
+        """By the id of a layer's parameter, whether that layer ever read anything but zeros."""
         self._copies: Labels[int] = Labels()
 
     def observe(self, name: str, args: tuple[Any, ...], inputs: list[Tensor], out: Tensor) -> None:
@@ -31,6 +34,9 @@ class Usage:
             if owners and owners[0] is not None:
                 self._copies[out] = owners[0]
             return
+        waiting = [owner for owner in owners if owner and not self.was_fed.get(owner)]
+        if waiting and name in _LAYERS and owners[0] is None:
+            self.was_fed |= dict.fromkeys(waiting, bool(inputs[0].any()))
         unused = [owner for owner in owners if owner is not None and owner not in self.sites]
         writes = name.endswith("_") and not name.endswith("__")
         if unused and not writes and name not in _BOOKKEEPING:
