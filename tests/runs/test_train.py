@@ -159,6 +159,17 @@ def test_a_run_from_python_with_own_modules_resumes_after_ctrl_c(tmp_path, monke
     torch.testing.assert_close(resumed.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
+def test_a_background_job_does_not_take_an_interrupted_run_for_finished(tmp_path, monkeypatch):
+    interrupt = lambda: signal.raise_signal(signal.SIGINT)  # noqa: E731
+    at_call(recurl.Agent, "_update_once", 3, interrupt, monkeypatch.setattr)
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a shell script's `&` leaves it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            recurl.train(recurl.PPO(CueRecall, **small()), tmp_path, 150)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def test_help_needs_no_torch_and_training_nothing_optional(tmp_path):
     script = f"""
 import contextlib, sys

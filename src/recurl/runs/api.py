@@ -48,5 +48,7 @@ def _finish(run: Run) -> None:
     with run:
         for _ in run.updates():
             pass
+    if run.stopped_by == signal.SIGINT and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        raise KeyboardInterrupt  # or a background job would take the agent for fully trained
     if run.stopped_by:
         signal.raise_signal(run.stopped_by)  # now for the handler that the program had
