@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import recurl
 from recurl.kernels import dense, scan
-from recurl.kernels.matmul import Packed, multiply
+from recurl.kernels.matmul import DEPTH_BLOCK, Packed, multiply
 from recurl.kernels.recurrent import Layer
+from recurl.kernels.simd import LANES
 
 sizes = st.sampled_from([1, 2, 3, 7, 16, 63, 64, 65, 129, 300])
 
@@ -35,6 +36,15 @@ def python(code, cwd=None, **environment):
 def test_products_equal_float64(M, K, N, x_order, matrix_order):
     x, matrix, bias = floats(M, K).copy(x_order), floats(K, N).copy(matrix_order), floats(N)
     np.testing.assert_allclose(Packed(matrix, bias)(x), x.astype(float) @ matrix + bias, atol=3e-4)
+
+
+@pytest.mark.parametrize("panels", [1, 2, 3, 4])
+def test_a_row_of_a_product_is_the_same_in_every_tile(panels):
+    K, N = DEPTH_BLOCK + 5, panels * LANES - 3
+    x, packed = floats(7, K), Packed(floats(K, N), floats(N))
+    alone = np.concatenate([packed(row[None]) for row in x])
+    for rows in range(2, 8):
+        np.testing.assert_array_equal(packed(x[:rows]), alone[:rows])
 
 
 @given(sizes, sizes, sizes)

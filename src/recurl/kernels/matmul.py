@@ -96,6 +96,19 @@ def _two_rows(
 
 
 @inline
+def _two_rows_of_two_panels(
+    x: ndarray, i: tuple[int, ...], panels: ndarray, panel: int, ks: range, c0: Vector, d0: Vector
+) -> tuple[Vector, Vector, Vector, Vector]:
+    """Four sums at once, as in `_four_rows`: with fewer, each FMA waits for the one before."""
+    c1, d1 = c0, d0
+    for k in ks:
+        left, right = load(panels, (panel - 1, k, 0), LANES), load(panels, (panel, k, 0), LANES)
+        c0, d0 = fma(x[i[0], k], left, c0), fma(x[i[0], k], right, d0)
+        c1, d1 = fma(x[i[1], k], left, c1), fma(x[i[1], k], right, d1)
+    return c0, c1, d0, d1
+
+
+@inline
 def _four_rows(
     x: ndarray, i: tuple[int, ...], panels: ndarray, panel: int, ks: range, start: Vector
 ) -> tuple[Vector, Vector, Vector, Vector]:
@@ -151,9 +164,20 @@ def multiply_rows(
                     _write(out, four[3], column, count, c3, adding)
                     i += 4
                 if i + 2 <= last_row:
-                    c0, c1 = _two_rows(x, (rows[i], rows[i + 1]), panels, panel, ks, start)
-                    _write(out, rows[i], column, count, c0, adding)
-                    _write(out, rows[i + 1], column, count, c1, adding)
+                    two = rows[i], rows[i + 1]
+                    if panel % 2:  # together with the panel before, which waited for this one
+                        before = load(bias, (column - LANES,), LANES if first_k == 0 else 0)
+                        c0, c1, c2, c3 = _two_rows_of_two_panels(
+                            x, two, panels, panel, ks, before, start
+                        )
+                        _write(out, two[0], column - LANES, LANES, c0, adding)
+                        _write(out, two[1], column - LANES, LANES, c1, adding)
+                        _write(out, two[0], column, count, c2, adding)
+                        _write(out, two[1], column, count, c3, adding)
+                    elif panel == len(panels) - 1:
+                        c0, c1 = _two_rows(x, two, panels, panel, ks, start)
+                        _write(out, two[0], column, count, c0, adding)
+                        _write(out, two[1], column, count, c1, adding)
                     i += 2
                 if i < last_row:
                     c0 = _one_row(x, rows[i], panels, panel, ks, start)

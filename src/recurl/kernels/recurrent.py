@@ -85,13 +85,14 @@ class Layer:
         B, initial = len(initial), initial.copy()
         _expect((B, self.state_size), initial)
         shapes = (B, self.w_ih.shape[1]), (B,), initial.shape
+        from_x = empty(B, len(self.w_hh))  # the tape, which nothing reads: every step reuses it
+        from_h = empty(*from_x.shape) if self.cell == GRU else from_x
+        before = np.empty_like(initial)
 
         def step(x: ndarray, first: ndarray, state: ndarray) -> ndarray:
             if (x.shape, first.shape, state.shape) != shapes or state.strides[1] != 4:
                 raise ValueError(f"A step takes arrays of shapes {shapes}.")
-            from_x = empty(B, len(self.w_hh))
-            from_h = empty(*from_x.shape) if self.cell == GRU else from_x
-            before, output = np.empty_like(initial), np.empty((1, B, self.units), np.float32)
+            output = np.empty((1, B, self.units), np.float32)
             args = *self._packed, x, first[None], from_x, from_h, before, state, initial, output
             run_rows(_forward, B, B * self._work, args)
             return output[0]
