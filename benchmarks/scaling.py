@@ -1,11 +1,13 @@
 """Time and memory at some size, and at ten times the sequence length, the envs or the replay.
 
-python benchmarks/scaling.py [WORD ...]     only the rows with every WORD; needs Linux
+python benchmarks/scaling.py [WORD ...]     only the rows with every WORD; needs Linux with glibc
 
 Each size has a process of its own, on one thread. Memory is its peak, less what it held after the
 same work at a tiny size: so the libraries, which do not grow, do not flatter the ratio.
 """
 
+import ctypes
+import gc
 import itertools
 import multiprocessing
 import statistics
@@ -55,6 +57,8 @@ def serve(row, size, pipe):
     torch.set_num_threads(1)
     usual, make = ROWS[row]
     make(usual // 16)()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse freed memory, and not count it
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before, work = mebibytes("VmRSS"), make(size)
     while pipe.recv():
