@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import recurl
 from recurl.kernels import dense, scan
+from recurl.kernels.jit import kernel
 from recurl.kernels.matmul import DEPTH_BLOCK, Packed, multiply
 from recurl.kernels.recurrent import Layer
 from recurl.kernels.simd import LANES
@@ -170,6 +172,17 @@ def test_the_cache_is_used_and_mends_itself(tmp_path):
         file.write_bytes(b"cut short")
     outputs += [python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert outputs == ["2.0 0\n", "2.0 1\n"] * 2
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was(was_enabled):
+    gc.enable() if was_enabled else gc.disable()
+    try:
+        with pytest.raises(Exception, match="nopython"):
+            kernel("void()")(lambda: object())
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
 
 
 def test_training_without_numba():

@@ -2,24 +2,26 @@
 
 import contextlib
 import functools
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
 from numba.core.sigutils import normalize_signature
+from numba.extending import register_jitable
 
 logger = logging.getLogger("recurl")
 
 MATRIX = "Array(f4, 2, 'A', True)"
 """The type of a matrix that is only read, whatever its strides."""
 
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles a helper into the kernels that call it."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    """Compiles a helper into the kernels that call it; `njit` would, anew for each constant."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def kernel(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -30,7 +32,7 @@ def kernel(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     """
 
     def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
-        with numba.core.event.install_listener("numba:compile", _Announcer()):
+        with numba.core.event.install_listener("numba:compile", _Announcer()), _no_collections():
             for emptied in (False, True):  # a damaged cache is emptied, and filled again
                 with contextlib.suppress(Exception):
                     return _cached(function, signature, emptied)
@@ -49,6 +51,18 @@ def _cached(function: Callable[..., Any], signature: Any, emptied: bool) -> Call
         raise LookupError("Two processes wrote the cache at once, and crossed its entries.")
     compiled.disable_compile()
     return compiled
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Numba makes so many objects that Python would search all of PyTorch's again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Announcer(numba.core.event.Listener):

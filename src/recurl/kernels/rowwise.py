@@ -66,15 +66,19 @@ def standardize(
 @kernel("f8[::1](f4[:, :, ::1], Array(b1, 2, 'A', True))")
 def masked_means(values: ndarray, mask: ndarray) -> ndarray:
     """The mean of each of `values` [K, T, B] where `mask` [T, B] is set, or 0; no NaN leaks in."""
-    if values.shape[1:] != mask.shape:
+    K, T, B = values.shape
+    if mask.shape[0] != T or mask.shape[1] != B:
         raise ValueError("A mask does not fit its values.")
-    flags = mask.ravel().astype(np.float32)
-    flat, means = values.reshape(len(values), len(flags)), np.empty(len(values))
-    count = max(np.count_nonzero(mask), 1)
-    for k in range(len(values)):
+    flags, count = np.empty(T * B, np.float32), 0
+    for t in range(T):  # by hand, as NumPy's functions for this take seconds to compile
+        for b in range(B):
+            flags[t * B + b] = mask[t, b]
+            count += mask[t, b]
+    flat, means = values.reshape(K, T * B), np.empty(K)
+    for k in range(K):
         sums = zeros()
         for i in range(0, len(flags), LANES):
             left = len(flags) - i
             sums = sums + zero_unless_above(load(flat, (k, i), left), load(flags, (i,), left), 0)
-        means[k] = total(sums) / count
+        means[k] = total(sums) / max(count, 1)
     return means
