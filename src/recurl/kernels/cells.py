@@ -2,11 +2,12 @@
 
 Every function works on units `j : j + LANES` of a layer of `H`, in row `row` = t * B + b:
 
-    from_x, from_h  [T * B, gates * H]  the input's and the state's products, in PyTorch's gate
-                                        order. Only the GRU keeps them apart; for the others they
-                                        are one array. Forward leaves the activations in `from_x`.
-    before          [T * B, parts * H]  the state that the step read: h, then the LSTM's c
-    state           [B, parts * H]      the running state; backward, its gradient
+    gates    [T * B, blocks * H]  the sum of the input's and the state's products, in PyTorch's
+                                  gate order. Forward leaves the activations there.
+    from_h   [B, 3 H]             the GRU keeps the state's product apart, for one step. A fourth
+                                  block of its `gates` holds the part that is needed later, h_n.
+    before   [T * B, parts * H]   the state that the step read: h, then the LSTM's c
+    state    [B, parts * H]       the running state; backward, its gradient
 """
 
 from numpy import inf, ndarray
@@ -81,24 +82,25 @@ def lstm_backward(
 
 @inline
 def gru_forward(
-    from_x: ndarray, from_h: ndarray, state: ndarray, row: int, b: int, j: int, H: int
+    gates: ndarray, from_h: ndarray, state: ndarray, row: int, b: int, j: int, H: int
 ) -> Vector:
     """n = tanh(x_n + r h_n);  h' = (1 - z) n + z h."""
-    r = sigmoid(_get(from_x, row, 0, j, H) + _get(from_h, row, 0, j, H))
-    _put(from_x, row, 0, j, H, r)
-    n = tanh(fma(r, _get(from_h, row, 2, j, H), _get(from_x, row, 2, j, H)))
-    _put(from_x, row, 2, j, H, n)
-    z = sigmoid(_get(from_x, row, 1, j, H) + _get(from_h, row, 1, j, H))
-    _put(from_x, row, 1, j, H, z)
+    r = sigmoid(_get(gates, row, 0, j, H) + _get(from_h, b, 0, j, H))
+    _put(gates, row, 0, j, H, r)
+    h_n = _get(from_h, b, 2, j, H)
+    _put(gates, row, 3, j, H, h_n)
+    n = tanh(fma(r, h_n, _get(gates, row, 2, j, H)))
+    _put(gates, row, 2, j, H, n)
+    z = sigmoid(_get(gates, row, 1, j, H) + _get(from_h, b, 1, j, H))
+    _put(gates, row, 1, j, H, z)
     return fma(z, _get(state, b, 0, j, H) - n, n)
 
 
 @inline
 def gru_backward(
-    from_x: ndarray,
-    from_h: ndarray,
+    gates: ndarray,
     before: ndarray,
-    d_from_x: ndarray,
+    d_gates: ndarray,
     d_from_h: ndarray,
     d_state: ndarray,
     d_h: Vector,
@@ -107,16 +109,18 @@ def gru_backward(
     j: int,
     H: int,
 ) -> None:
-    r, z, n = _get(from_x, row, 0, j, H), _get(from_x, row, 1, j, H), _get(from_x, row, 2, j, H)
+    r, z, n = _get(gates, row, 0, j, H), _get(gates, row, 1, j, H), _get(gates, row, 2, j, H)
     d_n = flush(d_h * (1.0 - z) * (1.0 - n * n))
-    _put(d_from_x, row, 2, j, H, d_n)
-    _put(d_from_h, row, 2, j, H, flush(d_n * r))
-    d_r = flush(d_n * _get(from_h, row, 2, j, H) * r * (1.0 - r))
-    _put(d_from_x, row, 0, j, H, d_r)
-    _put(d_from_h, row, 0, j, H, d_r)
+    _put(d_gates, row, 2, j, H, d_n)
+    d_h_n = flush(d_n * r)
+    _put(d_gates, row, 3, j, H, d_h_n)
+    _put(d_from_h, b, 2, j, H, d_h_n)
+    d_r = flush(d_n * _get(gates, row, 3, j, H) * r * (1.0 - r))
+    _put(d_gates, row, 0, j, H, d_r)
+    _put(d_from_h, b, 0, j, H, d_r)
     d_z = flush(d_h * (_get(before, row, 0, j, H) - n) * z * (1.0 - z))
-    _put(d_from_x, row, 1, j, H, d_z)
-    _put(d_from_h, row, 1, j, H, d_z)
+    _put(d_gates, row, 1, j, H, d_z)
+    _put(d_from_h, b, 1, j, H, d_z)
     _put(d_state, b, 0, j, H, flush(d_h * z))
 
 

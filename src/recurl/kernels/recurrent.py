@@ -5,7 +5,7 @@ backward ends with one product for each weight. Threads take columns of the batc
 one core's cache. A state is [B, parts * H]: h, then the LSTM's c.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +34,7 @@ class Tape(NamedTuple):
     """What backward needs from forward; `cells` describes the arrays."""
 
     first: ndarray
-    from_x: ndarray
-    from_h: ndarray
+    gates: ndarray
     before: ndarray
 
 
@@ -59,6 +58,7 @@ class Layer:
         self.from_x = from_x = Packed(w_ih.T, b_ih)
         self.from_h = from_h = Packed(w_hh.T, b_hh)
         self._packed = self.cell, from_x.panels, from_x.bias, from_h.panels, from_h.bias
+        self._tape_width = (gates + (self.cell == GRU)) * self.units
         self._work = w_ih.size + w_hh.size  # for each row
 
     def forward(
@@ -72,11 +72,9 @@ class Layer:
         _expect((T, B), first)
         _expect((len(self.w_ih), D), self.w_ih)
         _expect((B, self.state_size), state, initial)
-        from_x = empty(T * B, len(self.w_hh))
-        from_h = empty(*from_x.shape) if self.cell == GRU else from_x
-        tape = Tape(first.copy(), from_x, from_h, empty(T * B, self.state_size))
-        outputs, state = empty(T, B, self.units), state.copy()
-        args = *self._packed, x.reshape(T * B, D), *tape, state, initial.copy(), outputs
+        tape = Tape(first.copy(), empty(T * B, self._tape_width), empty(T * B, self.state_size))
+        outputs, state, from_h = empty(T, B, self.units), state.copy(), self._apart(B)
+        args = *self._packed, x.reshape(T * B, D), *tape, from_h, state, initial.copy(), outputs
         run_rows(_forward, B, T * B * self._work, args)
         return outputs, state, tape
 
@@ -85,15 +83,13 @@ class Layer:
         B, initial = len(initial), initial.copy()
         _expect((B, self.state_size), initial)
         shapes = (B, self.w_ih.shape[1]), (B,), initial.shape
-        from_x = empty(B, len(self.w_hh))  # the tape, which nothing reads: every step reuses it
-        from_h = empty(*from_x.shape) if self.cell == GRU else from_x
-        before = np.empty_like(initial)
+        scratch = empty(B, self._tape_width), np.empty_like(initial), self._apart(B)
 
         def step(x: ndarray, first: ndarray, state: ndarray) -> ndarray:
             if (x.shape, first.shape, state.shape) != shapes or state.strides[1] != 4:
                 raise ValueError(f"A step takes arrays of shapes {shapes}.")
             output = np.empty((1, B, self.units), np.float32)
-            args = *self._packed, x, first[None], from_x, from_h, before, state, initial, output
+            args = *self._packed, x, first[None], *scratch, state, initial, output
             run_rows(_forward, B, B * self._work, args)
             return output[0]
 
@@ -105,28 +101,38 @@ class Layer:
         """The gradients of x, state, initial, w_ih, w_hh, b_ih and b_hh, each if `needed`."""
         T, B, D = x.shape
         _expect((T, B), tape.first)
-        _expect((T * B, len(self.w_hh)), tape.from_x, tape.from_h)
+        _expect((T * B, self._tape_width), tape.gates)
         _expect((T * B, self.state_size), tape.before)
         _expect((T, B, self.units), d_outputs)
         _expect((B, self.state_size), d_state)
         d_outputs = np.ascontiguousarray(d_outputs)
         d_state, d_initial = d_state.copy(), np.zeros(d_state.shape, np.float32)
         # Rows a cache line longer than a power of two: their columns are read too.
-        gates = len(self.w_hh)
-        d_from_x = empty(T * B, gates + 16)
-        d_from_h = empty(T * B, gates + 16) if self.cell == GRU else d_from_x
+        d_gates = empty(T * B, self._tape_width + 16)
         to_x, to_h = Packed(self.w_ih[:, : D * needed[0]]), Packed(self.w_hh)
         d_x = empty(T * B, to_x.width)
         packed = self.cell, to_x.panels, to_x.bias, to_h.panels, to_h.bias
-        args = *packed, *tape, d_outputs, d_from_x, d_from_h, d_state, d_initial, d_x
+        args = *packed, *tape, d_outputs, d_gates, self._apart(B), d_state, d_initial, d_x
         run_rows(_backward, B, T * B * self._work, args)
         d_w_ih = d_w_hh = d_b_ih = d_b_hh = None
         if any(needed[3:]):
-            d_w_ih, d_b_ih = weight_gradients(d_from_x[:, :gates], x.reshape(T * B, D))
-            d_w_hh, d_b_hh = weight_gradients(d_from_h[:, :gates], tape.before[:, : self.units])
+            d_w_ih, d_b_ih = weight_gradients(d_gates[:, : len(self.w_ih)], x.reshape(T * B, D))
+            d_w_hh, d_b_hh = self._recurrent_gradients(d_gates, tape.before[:, : self.units])
         d_x = d_x.reshape(T, B, to_x.width)
         gradients = d_x, d_state, d_initial, d_w_ih, d_w_hh, d_b_ih, d_b_hh
         return tuple(d if need else None for d, need in zip(gradients, needed, strict=False))
+
+    def _apart(self, B: int) -> ndarray:
+        """Room for one step's product of the state, if the cell keeps that apart."""
+        return empty(B if self.cell == GRU else 0, len(self.w_hh))
+
+    def _recurrent_gradients(self, d_gates: ndarray, h: ndarray) -> Iterable[ndarray]:
+        """Those of w_hh and b_hh."""
+        if self.cell != GRU:
+            return weight_gradients(d_gates[:, : len(self.w_hh)], h)
+        H = self.units
+        blocks = d_gates[:, : 2 * H], d_gates[:, 3 * H : 4 * H]
+        return map(np.concatenate, zip(*(weight_gradients(d, h) for d in blocks), strict=True))
 
 
 def _expect(shape: tuple[int, ...], *arrays: ndarray) -> None:
@@ -153,10 +159,12 @@ def _rows_of(T: int, B: int, start: int, stop: int) -> ndarray:
 
 
 _CELL = f"intp, {PACKED}, {PACKED}"
-_TAPE = "Array(b1, 2, 'A', True), f4[:, ::1], f4[:, ::1], f4[:, ::1]"
+_TAPE = "Array(b1, 2, 'A', True), f4[:, ::1], f4[:, ::1]"
 
 
-@kernel(f"void({_CELL}, {MATRIX}, {_TAPE}, f4[:, :], f4[:, ::1], f4[:, :, ::1], intp, intp)")
+@kernel(
+    f"void({_CELL}, {MATRIX}, {_TAPE}, f4[:, ::1], f4[:, :], f4[:, ::1], f4[:, :, ::1], intp, intp)"
+)
 def _forward(
     cell: int,
     x_panels: ndarray,
@@ -165,9 +173,9 @@ def _forward(
     h_bias: ndarray,
     x: ndarray,
     first: ndarray,
-    from_x: ndarray,
-    from_h: ndarray,
+    gates: ndarray,
     before: ndarray,
+    from_h: ndarray,
     state: ndarray,
     initial: ndarray,
     outputs: ndarray,
@@ -179,21 +187,22 @@ def _forward(
     ahead = max(1, _INPUT_BLOCK // max(n, 1))
     for t in range(T):
         if t % ahead == 0:
-            multiply_rows(x, x_panels, x_bias, from_x, rows[t * n : (t + ahead) * n], False)
+            multiply_rows(x, x_panels, x_bias, gates, rows[t * n : (t + ahead) * n], False)
         for b in range(start, stop):
             if first[t, b]:
                 _copy_row(initial, b, state, b)
             _copy_row(state, b, before, t * B + b)
-        multiply_rows(before, h_panels, h_bias, from_h, rows[t * n : (t + 1) * n], cell != GRU)
+        product = from_h if cell == GRU else gates[t * B :]
+        multiply_rows(before[t * B :], h_panels, h_bias, product, rows[:n], cell != GRU)
         for b in range(start, stop):
             row = t * B + b
             for j in range(0, H, LANES):
                 if cell == LSTM:
-                    h = cells.lstm_forward(from_x, state, row, b, j, H)
+                    h = cells.lstm_forward(gates, state, row, b, j, H)
                 elif cell == GRU:
-                    h = cells.gru_forward(from_x, from_h, state, row, b, j, H)
+                    h = cells.gru_forward(gates, from_h, state, row, b, j, H)
                 else:
-                    h = cells.rnn_forward(cell, from_x, row, j, H)
+                    h = cells.rnn_forward(cell, gates, row, j, H)
                 store(state, (b, j), H - j, h)
                 store(outputs, (t, b, j), H - j, h)
 
@@ -206,11 +215,10 @@ def _backward(
     h_panels: ndarray,
     no_h_bias: ndarray,
     first: ndarray,
-    from_x: ndarray,
-    from_h: ndarray,
+    gates: ndarray,
     before: ndarray,
     d_outputs: ndarray,
-    d_from_x: ndarray,
+    d_gates: ndarray,
     d_from_h: ndarray,
     d_state: ndarray,
     d_initial: ndarray,
@@ -227,16 +235,15 @@ def _backward(
             for j in range(0, H, LANES):
                 d_h = load(d_outputs, (t, b, j), H - j) + load(d_state, (b, j), H - j)
                 if cell == LSTM:
-                    cells.lstm_backward(from_x, before, d_from_x, d_state, d_h, row, b, j, H)
+                    cells.lstm_backward(gates, before, d_gates, d_state, d_h, row, b, j, H)
                 elif cell == GRU:
-                    cells.gru_backward(
-                        from_x, from_h, before, d_from_x, d_from_h, d_state, d_h, row, b, j, H
-                    )
+                    cells.gru_backward(gates, before, d_gates, d_from_h, d_state, d_h, row, b, j, H)
                 else:
-                    cells.rnn_backward(cell, from_x, d_from_x, d_state, d_h, row, b, j, H)
-        multiply_rows(d_from_h[t * B :], h_panels, no_h_bias, d_state, rows[:n], True)
+                    cells.rnn_backward(cell, gates, d_gates, d_state, d_h, row, b, j, H)
+        d_product = d_from_h if cell == GRU else d_gates[t * B :]
+        multiply_rows(d_product, h_panels, no_h_bias, d_state, rows[:n], True)
         if t % ahead == 0:
-            multiply_rows(d_from_x, x_panels, no_x_bias, d_x, rows[t * n : (t + ahead) * n], False)
+            multiply_rows(d_gates, x_panels, no_x_bias, d_x, rows[t * n : (t + ahead) * n], False)
         for b in range(start, stop):
             if first[t, b]:  # this step read the initial state, so the gradient goes there
                 for j in range(0, width, LANES):
