@@ -119,7 +119,18 @@ _PRESETS: dict[tuple[str, str], Preset] = {
         ),
     ),
     ("recurl/CartPoleNoVel-v0", "drqn"): Preset(100_000, dict(_CARTPOLE_REPLAY, burn_in=8)),
-    ("recurl/CartPoleNoVel-v0", "r2d2"): Preset(80_000, _CARTPOLE_REPLAY),
+    ("recurl/CartPoleNoVel-v0", "r2d2"): Preset(
+        80_000,
+        dict(
+            _CARTPOLE_REPLAY,
+            batch_size=24,
+            bptt_length=24,
+            n_step=8,
+            gamma=0.99,
+            epsilon_base=0.6,
+            epsilon_spread=1.5,
+        ),
+    ),
     ("recurl/CartPoleNoVel-v0", "hybriddqn"): Preset(
         100_000, dict(_CARTPOLE_REPLAY, learning_rate=1e-2)
     ),
