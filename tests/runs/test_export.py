@@ -119,7 +119,7 @@ class Counting(recurl.cores.Core):
         total, count = state["sum"] + self.mix(x), state["count"] + 1
         if self.fault == "branches" and total.sum() > 0:
             total = total / 2
-        if self.fault == "differs" and torch.compiler.is_exporting():
+        if self.fault == "differs" and torch.compiler.is_compiling():
             total = -total
         return (total / count[:, None]).sin(), {"sum": total, "count": count}
 

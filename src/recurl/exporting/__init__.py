@@ -50,7 +50,7 @@ def export(
 
 
 def _convert(graph: Graph, agent: Agent) -> bytes:
-    example, batch = graph.example(2), torch.export.Dim("batch")
+    example, batch = graph.example(2), torch.export.Dim("batch", max=2**31 - 1)
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(

@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
+from gymnasium.wrappers import TimeLimit
 from torch import nn
 from worlds import cartpole
 
-envs = [cartpole() for _ in range(3)]
+envs = [TimeLimit(cartpole(), limit) for limit in (14, 12, 11)]  # so that they end apart
 model = nn.ModuleDict({"low": nn.GRUCell(2, 6), "high": nn.GRUCell(6, 5), "out": nn.Linear(5, 3)})
 optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 observations = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]

@@ -103,7 +103,7 @@ class CoreProbe:
                 layout, output, end = layouts.of_cell(x), tensors(result)[0], result
             else:
                 layout, (output, end) = layouts.of_sequence_module(module, x), result
-            y = tensors(output)[0]
+            y = output.data if packed else output
             call = self._record(module, layout, data, tensors(state), y, tensors(end))
             if isinstance(output, PackedSequence):
                 self.on_packed(call, output)
