@@ -50,7 +50,8 @@ def export(
 
 
 def _convert(graph: Graph, agent: Agent) -> bytes:
-    example, batch = graph.example(2), torch.export.Dim("batch", max=2**31 - 1)
+    example = graph.example(2)
+    batch = torch.export.Dim("batch", max=2**31 - 1)  # PyTorch 2.6 fails without a bound
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(

@@ -20,7 +20,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles a helper into the kernels that call it; `njit` would, anew for each constant."""
+    """Compiles a helper into the kernels that call it."""
+    # Not `njit`, which compiles the helper again for each constant that it is given.
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
