@@ -4,7 +4,9 @@
 """
 
 from recurl.auditing.agent import audit
-from recurl.auditing.report import Finding, GradientMap, Report
+from recurl.auditing.findings import Finding
+from recurl.auditing.maps import GradientMap
+from recurl.auditing.report import Report
 from recurl.auditing.session import audit_training
 
 __all__ = ["Finding", "GradientMap", "Report", "audit", "audit_training"]

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from recurl.auditing.report import USEFUL, Finding, GradientMap, Report
+from recurl.auditing.findings import Finding
+from recurl.auditing.maps import USEFUL, GradientMap
+from recurl.auditing.results import Results
 from recurl.auditing.summary import LEGEND, figures, shade
 
 BLUE, RED, AMBER, GREEN = "#2f6fde", "#d93a3a", "#c77d00", "#1f8a4c"
@@ -23,7 +25,7 @@ th {{ text-align: left; padding-right: 1.5rem; font-weight: 500; white-space: no
 """
 
 
-def page(report: Report) -> str:
+def page(report: Results) -> str:
     rows = "".join(f"<tr><th>{name}<td>{escape(value)}" for name, value in figures(report))
     body = [
         f'<h1><span class="{report.verdict}">{report.verdict.capitalize()}</span> '

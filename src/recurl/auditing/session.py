@@ -13,6 +13,7 @@ import torch
 from recurl.auditing.checks.actors import episodes_acted
 from recurl.auditing.checks.parameters import check_parameters
 from recurl.auditing.checks.verdict import check_memory
+from recurl.auditing.findings import Finding
 from recurl.auditing.probes import agents, children
 from recurl.auditing.probes.backward import BackwardProbe
 from recurl.auditing.probes.cores import CoreProbe
@@ -26,7 +27,7 @@ from recurl.auditing.probes.packing import Packing
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.probes.unknown_memory import UnknownMemory
 from recurl.auditing.probes.weights import Weights
-from recurl.auditing.report import Finding, Report
+from recurl.auditing.report import Report
 from recurl.auditing.trace import Trace
 from recurl.errors import RecurlError
 

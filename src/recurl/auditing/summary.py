@@ -2,13 +2,14 @@
 
 import math
 
-from recurl.auditing.report import USEFUL, Report
+from recurl.auditing.maps import USEFUL
+from recurl.auditing.results import Results
 from recurl.wording import counted
 
 LEGEND = "Gradient from the loss at each step (down) to the input at each step (across)."
 
 
-def figures(report: Report) -> list[tuple[str, str]]:
+def figures(report: Results) -> list[tuple[str, str]]:
     seen = f"{counted(report.env_steps, 'env step')}, {counted(report.episodes, 'episode end')}"
     rows = [("Seen", f"{seen}, {counted(report.updates, 'update')}")]
     if report.gradient_reach:

@@ -7,7 +7,9 @@ from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from recurl.auditing.report import Finding, GradientMap, Report
+from recurl.auditing.findings import Finding
+from recurl.auditing.maps import GradientMap
+from recurl.auditing.results import Results
 from recurl.auditing.summary import LEGEND, figures, shade
 
 _COLOURS = {
@@ -22,7 +24,7 @@ _BARS = " ▁▂▃▄▅▆▇█"
 ROWS, COLUMNS = 16, 64
 
 
-def render(report: Report) -> RenderableType:
+def render(report: Results) -> RenderableType:
     """Everything is a `Text`, so brackets in a user's words are never read as markup."""
     title = Text.assemble(
         (report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"), f"  {report.target}"
@@ -38,7 +40,7 @@ def render(report: Report) -> RenderableType:
     return Group(*parts)
 
 
-def plain(report: Report) -> str:
+def plain(report: Results) -> str:
     console = Console(
         file=(text := io.StringIO()), width=100, color_system=None, force_jupyter=False
     )

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.report import Finding
+from recurl.auditing.findings import Finding
 from recurl.auditing.sites import Site
 
 

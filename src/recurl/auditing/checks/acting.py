@@ -9,7 +9,7 @@ from numpy import ndarray
 from recurl.auditing.checks.matching import Producers
 from recurl.auditing.checks.timeline import Step, Timeline
 from recurl.auditing.checks.wording import called_from, times
-from recurl.auditing.report import Finding, fault, note
+from recurl.auditing.findings import Finding, fault, note
 from recurl.auditing.trace import Call, Network, Row, close
 from recurl.wording import counted
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from recurl.auditing.checks.sequences import Flaw, Kind, Tally
 from recurl.auditing.checks.wording import called_from
-from recurl.auditing.report import Finding, fault, note
+from recurl.auditing.findings import Finding, fault, note
 from recurl.auditing.trace import close
 
 _RESET = (

@@ -15,7 +15,7 @@ from recurl.auditing.checks.rescaling import Rescaling
 from recurl.auditing.checks.sequences import Flaw, Sequences, Tally
 from recurl.auditing.checks.states import States
 from recurl.auditing.checks.timeline import Timeline
-from recurl.auditing.report import Finding
+from recurl.auditing.findings import Finding
 from recurl.auditing.trace import Backward, Network
 from recurl.wording import counted
 

@@ -10,7 +10,7 @@ from numpy import ndarray
 from recurl.auditing.checks.matching import earliest
 from recurl.auditing.checks.order import Order
 from recurl.auditing.checks.timeline import Timeline
-from recurl.auditing.report import Finding, fault
+from recurl.auditing.findings import Finding, fault
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Meeting, Network
 

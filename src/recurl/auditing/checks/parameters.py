@@ -5,8 +5,8 @@ from collections import Counter
 
 from torch import Tensor, nn
 
+from recurl.auditing.findings import Finding, fault, note
 from recurl.auditing.probes.weights import Owned, Weights
-from recurl.auditing.report import Finding, fault, note
 
 ENOUGH_UPDATES = 3
 _FIX = (

@@ -4,7 +4,7 @@ import numpy as np
 
 from recurl.auditing.checks.actors import Actors
 from recurl.auditing.checks.order import Order
-from recurl.auditing.report import GradientMap
+from recurl.auditing.maps import GradientMap
 from recurl.auditing.trace import Network, Sample
 
 WIDEST_DIAGONAL = 32

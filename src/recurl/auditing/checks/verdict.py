@@ -14,7 +14,8 @@ from recurl.auditing.checks.states import States
 from recurl.auditing.checks.timeline import Timeline
 from recurl.auditing.checks.windows import Style, check_windows, style_of
 from recurl.auditing.checks.wording import called_from
-from recurl.auditing.report import Finding, Report, fault, note
+from recurl.auditing.findings import Finding, fault, note
+from recurl.auditing.report import Report
 from recurl.auditing.sites import NOWHERE, Site
 from recurl.auditing.trace import Backward, Call, Network, Row, Trace
 

@@ -13,7 +13,7 @@ from recurl.auditing.checks.order import Order
 from recurl.auditing.checks.sequences import Sequences
 from recurl.auditing.checks.states import States
 from recurl.auditing.checks.timeline import Step, Timeline
-from recurl.auditing.report import Finding
+from recurl.auditing.findings import Finding
 from recurl.auditing.trace import Network, close
 
 Style = Literal["stateful", "window", "other"]

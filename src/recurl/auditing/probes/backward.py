@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from recurl.auditing import sites
+from recurl.auditing.findings import Finding, fault, note
 from recurl.auditing.probes import encoders, finiteness, masks, stale
 from recurl.auditing.probes.finiteness import Finiteness, is_finite
 from recurl.auditing.probes.gradients import Passes, differentiate
 from recurl.auditing.probes.graph import Gates, Graph, origin
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.probes.weights import Weights
-from recurl.auditing.report import Finding, fault, note
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Backward, Call, Trace
 

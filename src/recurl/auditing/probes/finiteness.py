@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from recurl.auditing import sites
+from recurl.auditing.findings import Finding, fault
 from recurl.auditing.probes.graph import Graph, Node, origin
 from recurl.auditing.probes.operations import Labels
-from recurl.auditing.report import Finding, fault
 from recurl.auditing.sites import Site
 
 _FIX = (

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from recurl.auditing.findings import Finding, fault
 from recurl.auditing.probes.graph import Graph, Node, origin
-from recurl.auditing.report import Finding, fault
 from recurl.auditing.sites import Site
 
 _FIX = (
