@@ -1,0 +1,32 @@
+"""Advantage actor-critic (Mnih et al. 2016), synchronous, with memory."""
+
+from torch import Tensor
+
+from recurl.agents.actor_critic import ActorCritic
+from recurl.experience.trajectory import Trajectory
+from recurl.settings import A2CSettings
+
+
+class A2C(ActorCritic):
+    """One gradient step on each rollout.
+
+    With advantage A, a step's loss is
+
+        -A log pi(a | history) + value_coef (V - target)^2 - entropy_coef H(pi)
+    """
+
+    settings_class = A2CSettings
+    settings: A2CSettings
+
+    def update(self, rollout: Trajectory) -> None:
+        batch = self.ranks.share(self.sequences_with_targets(rollout))
+        self.optimize(self.losses(batch), batch.valid)
+
+    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
+        log_prob, entropy, value = self.evaluate_actions(batch)
+        self.tracker.add(batch.valid, entropy=entropy)
+        return {
+            "policy": -batch.extras["advantage"] * log_prob,
+            "value": self.settings.value_coef * (value - batch.extras["target"]).square(),
+            "entropy": -self.settings.entropy_coef * entropy,
+        }

@@ -1,0 +1,71 @@
+"""Recurrent replay distributed DQN (Kapturowski et al. 2019), in one process."""
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from recurl.agents.off_policy import Target
+from recurl.agents.optim import Adam
+from recurl.agents.q_learning import QLearning
+from recurl.experience.replay import PrioritizedReplay
+from recurl.experience.trajectory import Trajectory
+from recurl.layers import Dueling
+from recurl.returns import rescale, unrescale
+from recurl.settings import R2D2Settings
+
+
+class R2D2(QLearning):
+    """Prioritised windows that start from the actor's stored state and burn in.
+
+    With f the value rescaling and a* = argmax Q(h[t + n], .), a step's error is
+
+        d = f(r[t] + ... + gamma^(n - 1) r[t + n - 1] + gamma^n f^-1(Q'(h'[t + n], a*))) - Q
+
+    its loss w d^2 / 2 for importance weight w, and a window's priority a mix of max and mean |d|.
+    """
+
+    settings_class = R2D2Settings
+    settings: R2D2Settings
+    replay: PrioritizedReplay
+
+    def build(self) -> None:
+        super().build()
+        settings, network = self.settings, self.network
+        if settings.dueling:
+            head = Dueling(network.heads["action"], network.memory_size, settings.head_sizes)
+            network.heads["action"] = head.to(self.device)
+        self.target = Target(network)
+        self.optimizer = Adam(network.parameters(), settings.learning_rate)
+
+    def make_replay(self) -> PrioritizedReplay:
+        layout = self.window_layout(overlap_by_half=True)
+        return PrioritizedReplay(**layout, exponent=self.settings.priority_exponent)
+
+    @property
+    def epsilon(self) -> ndarray:
+        settings = self.settings
+        rank = np.linspace(0, 1, settings.num_envs) if settings.num_envs > 1 else np.array([0.5])
+        return settings.epsilon_base ** (1 + settings.epsilon_spread * rank)
+
+    def learn_from(self, batch: Trajectory) -> None:
+        losses = self.losses(batch)
+        self.optimize(losses, batch.valid)
+
+        error = (2 * losses["q"].detach() / self._weight(batch)).sqrt()  # |d|; 0 if not valid
+        mean, mix = error.sum(0) / batch.valid.sum(0).clamp(min=1), self.settings.priority_mix
+        self.replay.prioritize(batch, mix * error.amax(0) + (1 - mix) * mean)
+
+    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
+        features = self.features(batch)
+        q = self.action_values(self.network, batch, features)
+        with torch.no_grad():
+            value = self.best(q, self.action_values(self.target.module, batch, features))
+            if self.settings.value_rescaling:
+                target = rescale(self.returns(batch, unrescale(value)))
+            else:
+                target = self.returns(batch, value)
+        return {"q": self._weight(batch) * (target - self.taken(q, batch)).square() / 2}
+
+    def _weight(self, batch: Trajectory) -> Tensor:
+        return batch.extras["rarity"] ** self.settings.importance_exponent
