@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import time
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -222,6 +223,39 @@ def test_two_processes_cannot_write_one_run(tmp_path, capfd):
         assert finished(fork(run, "resume", tmp_path, "--steps", 1000)) == 2
     assert "Another process is training" in capfd.readouterr().err
     assert finished(fork(run, "resume", tmp_path, "--steps", 300)) == 0
+
+
+def test_the_lock_dies_with_its_process_though_a_forked_worker_lives(tmp_path):
+    (started, starting), (released, releasing) = os.pipe(), os.pipe()
+
+    def be_killed():
+        with folder.locked(tmp_path):
+            if os.fork() == 0:
+                os.close(releasing)
+                os.write(starting, b".")
+                os.read(released, 1)
+                os._exit(0)
+            os.read(started, 1)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        holder = fork(be_killed)
+        holder.join()  # with a timeout, it would wait for the worker too
+        assert holder.exitcode == -signal.SIGKILL
+        assert finished(fork(train, tmp_path, steps=1)) == 0
+    finally:
+        for descriptor in started, starting, released, releasing:
+            os.close(descriptor)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_trained_on(tmp_path, monkeypatch, code):
+    lockf = mock.Mock(side_effect=OSError(code, os.strerror(code)))
+    monkeypatch.setattr("fcntl.lockf", lockf)
+    assert train(tmp_path, steps=1) == 0
+    assert run("resume", tmp_path, "--steps", 50) == 0
+    assert lockf.called
+    assert steps_saved(tmp_path) >= 50
 
 
 class Fragile(CueRecall):

@@ -1,15 +1,16 @@
 """Where things are in a run's folder, and who may write there. No torch is imported."""
 
 import contextlib
-import errno
 import os
 import re
 import secrets
 import shutil
-import sys
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
+from threading import ThreadError
+
+import fasteners
 
 from recurl.errors import RecurlError
 from recurl.files import rename, writing
@@ -153,32 +154,16 @@ def discard_if_untrained(path: Path, *, keep_folder: bool) -> None:
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
     """Makes this process the run's only writer. The system lifts the lock if it is killed."""
-    with writing(run):
-        descriptor = os.open(run / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        try:
-            _lock(descriptor)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
+    # This is lockf. Forked env workers would inherit a flock, and keep it when we are killed.
+    lock = fasteners.InterProcessLock(run / LOCK)
+    with contextlib.ExitStack() as held:
+        with writing(run), contextlib.suppress(ThreadError):  # a file system that has no locks
+            if not lock.acquire(blocking=False):
                 raise RecurlError(
                     f"Another process is training in {run}. Wait for it to end, or stop it."
-                ) from None
-            # Otherwise this file system has no locks, which is no reason not to train.
+                )
+            held.callback(lock.release)
         yield
-    finally:
-        os.close(descriptor)
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        # Not flock: forked env workers would inherit that, and keep it when we are killed.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @contextlib.contextmanager
