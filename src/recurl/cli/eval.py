@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from recurl.cli.flags import Parser
+from recurl.cli.flags import Parser, is_pair
 from recurl.cli.terminal import open_agent
 from recurl.settings.fields import Rule, convert
 
@@ -18,8 +18,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_number("--seed", int, "of the episodes [0]", 0, least=0)
     parser.add_argument("--stochastic", action="store_true", help="sample actions")
     parser.add_run_flags(best=True)
-    parser.add_argument(
-        "--env-kwargs", nargs="+", metavar="KEY=VALUE", help="in place of the saved arguments"
+    parser.add_list(
+        "--env-kwargs", is_pair, metavar="KEY=VALUE", help="in place of the saved arguments"
     )
     args = parser.parse(argv)
     kwargs = args.env_kwargs and convert("--env-kwargs", args.env_kwargs, dict, Rule())

@@ -3,8 +3,8 @@
 import argparse
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, **options: Any) -> None:
         prog = f"recurl {command}"
         super().__init__(prog, description=description, allow_abbrev=False, **options)
+        self._takes: dict[str, Callable[[str], bool]] = {}  # of flags whose values are not counted
 
     def error(self, message: str) -> NoReturn:
         raise RecurlError(f"{message}. See `{self.prog} --help`.")
@@ -50,6 +51,11 @@ class Parser(argparse.ArgumentParser):
 
         self.add_argument(flag, type=read, default=default, metavar="N", help=help)
 
+    def add_list(self, flag: str, takes: Callable[[str], bool], **options: Any) -> None:
+        """A flag with one value or more. A later word that it does not take is an ENV or RUN."""
+        self.add_argument(flag, nargs="+", **options)
+        self._takes[flag] = takes
+
     def add_settings(self, settings_class: type[Any], title: str) -> list[str]:
         """A flag for each setting, absent from the result unless given; returns their names."""
         group = self.add_argument_group(title, argument_default=argparse.SUPPRESS)
@@ -61,6 +67,8 @@ class Parser(argparse.ArgumentParser):
             choices = f": {', '.join(rule.choices)}" if rule.choices else ""
             help = f"{rule.help}{choices} [{_shown(defaults[name])}]".replace("%", "%%")
             group.add_argument(f"--{flag}", help=help, **_SHAPES.get(kind, {"metavar": "V"}))
+            if kind in _TAKES:
+                self._takes[f"--{flag}"] = _TAKES[kind]
             if kind is bool:
                 hidden = argparse.SUPPRESS
                 group.add_argument(f"--no-{flag}", dest=name, action="store_false", help=hidden)
@@ -77,8 +85,8 @@ class Parser(argparse.ArgumentParser):
         self.add_allow_import("import this module, which defines the run's env or algorithm")
 
     def add_allow_import(self, help: str) -> None:
-        self.add_argument(
-            "--allow-import", action="extend", nargs="+", default=[], metavar="MODULE", help=help
+        self.add_list(
+            "--allow-import", _is_module, action="extend", default=[], metavar="MODULE", help=help
         )
 
     def _refuse(self, flag: str) -> NoReturn:
@@ -96,23 +104,24 @@ class Parser(argparse.ArgumentParser):
         """Moves behind `--` an ENV or RUN that argparse would give to the flag before it."""
         if "--" in words or not (words and words[0].startswith("-")):
             return words
-        kept: list[str] = []
-        operands: list[str] = []
-        for word in words:
+        kept, operands = [], []
+        for before, word in pairwise(["", *words]):
+            is_required = getattr(self._option_string_actions.get(before), "nargs", None) == "+"
             if word.startswith("-"):
-                action, position = self._option_string_actions.get(word), 0
-                kept.append(word)
-            else:
-                position += 1
-                (operands if action and _is_operand(word, position, action) else kept).append(word)
+                takes = self._takes.get(word)
+            elif takes and not is_required and not takes(word):
+                operands.append(word)
+                continue
+            kept.append(word)
         return [*kept, "--", *operands] if operands else words
 
 
-def _is_operand(word: str, position: int, after: argparse.Action) -> bool:
-    """Whether a word, at `position` after a flag whose values are not counted, is none of them."""
-    if after.nargs not in ("?", "*", "+") or (after.nargs, position) == ("+", 1):
-        return False
-    return not _LOOKS_LIKE.get(after.metavar, bool)(word)
+def is_pair(word: str) -> bool:
+    return "=" in word
+
+
+def is_numbers(word: str) -> bool:
+    return word.lower() == "none" or not word.strip("0123456789eE+-._,()[] ")
 
 
 def _is_truth(word: str) -> bool:
@@ -138,12 +147,7 @@ _SHAPES: dict[Any, dict[str, Any]] = {
     tuple: {"nargs": "*", "action": _Sizes, "metavar": "N"},
     dict: {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"},
 }
-_LOOKS_LIKE: dict[Any, Callable[[str], object]] = {  # by a flag's metavar
-    "true|false": _is_truth,
-    "N": re.compile(r"none|[-+\d\s.,_e()\[\]]*", re.IGNORECASE).fullmatch,
-    "KEY=VALUE": lambda word: "=" in word,
-    "MODULE": _is_module,
-}
+_TAKES: dict[Any, Callable[[str], bool]] = {bool: _is_truth, tuple: is_numbers, dict: is_pair}
 _FLAG_SYNONYMS = {
     f"--{theirs}".replace("_", "-"): ours if " " in ours else f"--{ours}".replace("_", "-")
     for theirs, ours in SYNONYMS.items()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recurl import algorithms
-from recurl.cli.flags import Parser
+from recurl.cli.flags import Parser, is_numbers
 from recurl.cli.terminal import follow, show_notices
 from recurl.envs.source import import_module, trusted
 from recurl.errors import RecurlError, unknown
@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id or module:Class"
     )
-    parser.add_argument("--seeds", nargs="+", metavar="N", help="train RUN/seed-N side by side")
+    parser.add_list("--seeds", is_numbers, metavar="N", help="train RUN/seed-N side by side")
     parser.add_settings(Plan, "the run [default]")
     parser.add_settings(settings_class, f"settings of {algorithm.lower()} [default]")
     args = parser.parse(argv)
