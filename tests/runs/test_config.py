@@ -50,6 +50,25 @@ def test_numbers_and_text_for_the_env_keep_their_meaning(tmp_path):
     assert read_config(written(tmp_path, "json", text)) == json.loads(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('{"a": [1, // one\n], // "b": 2,\n}', {"a": [1]}),
+        ('{"a": 1, // }\n"b": 2}', {"a": 1, "b": 2}),
+        ('{"a": 1, // ends in a lone CR\r"b": 2}', {"a": 1, "b": 2}),
+        (json.dumps({"a": '\N{ROCKET} \\" // 1_0,}'}), {"a": '\N{ROCKET} \\" // 1_0,}'}),
+    ],
+)
+def test_comments_in_json_leave_the_rest_alone(tmp_path, text, expected):
+    assert read_config(written(tmp_path, "json", text)) == expected
+
+
+@pytest.mark.parametrize("kind", TYPED)
+def test_a_legacy_encoding_is_refused_not_guessed(tmp_path, kind):
+    with pytest.raises(RecurlError, match="Save it as UTF-8"):
+        read_config(written(tmp_path, kind, TYPED[kind].replace("LSTM", "café"), "cp1252"))
+
+
 def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
     tuned = preset(CARTPOLE, "ppo").settings
     text = f"env: {CARTPOLE}\nsteps: 1\nnum_envs: 2\nhidden_size: 5\nenv_kwargs: render_mode=None"
@@ -76,6 +95,7 @@ def test_a_runs_own_config_repeats_it(tmp_path, algorithm):
         ("yaml", "hiden_size: 3", "'hiden_size'. Did you mean 'hidden_size'"),
         ("yaml", "gamma: 1\ngamma: 0", "'gamma' is given twice"),
         ("json", '{"gamma": 1, "gamma": 0}', "'gamma' is given twice"),
+        ("json", r'{"out": "C:\data"}', "Invalid \\escape: line 1"),
         ("toml", "gamma = 1\ngamma = 0", "given twice (at end of document): 'gamma = 0'"),
         ("toml", "num_envs = 1\nnum-envs = 2", "'num_envs' is given twice"),
         ("toml", "core = lstm\n", "line 1"),

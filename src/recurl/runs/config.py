@@ -1,6 +1,6 @@
 """Reads a config file, as people type one, into a flat dict. Values are converted elsewhere."""
 
-import codecs
+import io
 import json
 import re
 import tomllib
@@ -16,7 +16,8 @@ MAX_VALUES = 100_000  # after YAML's aliases are expanded
 
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH}"
 # A string, which stays; or a comment, a trailing comma or a digit separator, which JSON lacks.
-_LOOSE_JSON = re.compile(r'("(?:\\.|[^"\\])*+"?)|//.*|,(?=\s*+[}\]])|(?<=\d)_(?=\d)')
+# JSON5 has no digit separators, and silently drops the backslashes of "C:\data".
+_LOOSE_JSON = re.compile(r'("(?:\\.|[^"\\])*+"?)|//.*|,(?=(?:\s|//.*+)*+[}\]])|(?<=\d)_(?=\d)')
 _DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\])*+"|'[^']*+')[ \t]*+){100}""")
 
 
@@ -35,6 +36,8 @@ def read_config(path: Path) -> dict[str, Any]:
             config["env_kwargs"] = _unique((_spelling(k), value) for k, value in kwargs.items())
     except RecursionError:
         raise RecurlError(f"Cannot read the config {path}: {_TOO_DEEP}.") from None
+    except UnicodeError as error:
+        raise RecurlError(f"Cannot read the config {path}: {error}. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise RecurlError(f"Cannot read the config {path}: {cause}.") from error
@@ -59,13 +62,8 @@ def _read_text(path: Path) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8; save the file as that") from None
-    return re.sub("\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _check_limits(content: Any) -> None:
