@@ -11,18 +11,18 @@ import torch
 from workloads import WORKLOADS, recurl_agent
 
 import recurl
-from recurl.agents import base
+from recurl.agents import learner
 from recurl.envs.batches import SerialEnvs
-from recurl.kernels.recurrent import Layer
+from recurl.ops.cpu import network
 
 UPDATES = 40
 PARTS = {
     "envs": [(SerialEnvs, "step")],
     "acting and recording": [(recurl.PPO, "collect")],
-    "the LSTM's kernels": [(Layer, "forward"), (Layer, "backward")],
+    "the network's kernels": [(network, "forward"), (network, "backward")],
     "the rest of forward": [(recurl.PPO, "losses"), (recurl.PPO, "_reduce")],
     "the rest of backward": [(torch.Tensor, "backward")],
-    "clipping and Adam": [(base, "descend")],
+    "clipping and Adam": [(learner, "descend")],
     "targets, minibatches, statistics": [(recurl.PPO, "learn")],
 }
 

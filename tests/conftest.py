@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from recurl import kernels
+from recurl.ops import backend as ops_backend
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -20,7 +20,7 @@ def _seeded_on_one_thread():
 def backend(request, monkeypatch):
     """Runs a test on the kernels, and again as on a machine without Numba."""
     if request.param == "torch":
-        monkeypatch.setattr(kernels, "available", lambda: False)
+        monkeypatch.setattr(ops_backend, "available", lambda: False)
     return request.param
 
 

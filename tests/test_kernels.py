@@ -5,24 +5,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import recurl
-from recurl.kernels import dense, scan
-from recurl.kernels.jit import kernel
-from recurl.kernels.matmul import DEPTH_BLOCK, Packed, multiply
-from recurl.kernels.recurrent import Layer
-from recurl.kernels.simd import LANES
+from recurl import RecurlError
+from recurl.networks.layers import MLP
+from recurl.ops import network
+from recurl.ops.cpu import matmul, rowwise
+from recurl.ops.cpu.jit import Kernel
+from recurl.ops.cpu.simd import LANES
 
 sizes = st.sampled_from([1, 2, 3, 7, 16, 63, 64, 65, 129, 300])
-
-
-def floats(*shape):
-    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
 
 
 def python(code, cwd=None, **environment):
@@ -34,72 +31,78 @@ def python(code, cwd=None, **environment):
     return done.stdout
 
 
-@given(sizes, sizes, sizes, st.sampled_from("CF"), st.sampled_from("CF"))
-def test_products_equal_float64(M, K, N, x_order, matrix_order):
-    x, matrix, bias = floats(M, K).copy(x_order), floats(K, N).copy(matrix_order), floats(N)
-    np.testing.assert_allclose(Packed(matrix, bias)(x), x.astype(float) @ matrix + bias, atol=3e-4)
+@torch.no_grad()
+def by_kernel(layer, x, is_packed=True):
+    compiled = network.compile(lambda p, at: p.output("y", p.module(layer, at)), x)
+    if is_packed:
+        compiled.packed()
+    return compiled(x[None], {}, {}, None)[0]["y"][0]
 
 
-@pytest.mark.parametrize("panels", [1, 2, 3, 4])
-def test_a_row_of_a_product_is_the_same_in_every_tile(panels):
-    K, N = DEPTH_BLOCK + 5, panels * LANES - 3
-    x, packed = floats(7, K), Packed(floats(K, N), floats(N))
-    alone = np.concatenate([packed(row[None]) for row in x])
-    for rows in range(2, 8):
-        np.testing.assert_array_equal(packed(x[:rows]), alone[:rows])
+@given(sizes, sizes, sizes, st.booleans())
+def test_products_equal_float64(M, K, N, is_packed):
+    layer, x = nn.Linear(K, N), torch.randn(M, K)
+    found = by_kernel(layer, x, is_packed)
+    torch.testing.assert_close(found, layer.double()(x.double()).float(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("vectors", [1, 2, 3, 4, 7])
+def test_a_row_of_a_product_is_the_same_in_every_tile(vectors):
+    layer = nn.Linear(matmul.DEPTH_BLOCK + 5, vectors * LANES - 3)
+    x = torch.randn(15, layer.in_features)
+    alone = torch.cat([by_kernel(layer, row[None]) for row in x])
+    for rows in range(2, 16):
+        assert torch.equal(by_kernel(layer, x[:rows]), alone[:rows])
 
 
 @given(sizes, sizes, sizes)
-def test_a_product_touches_nothing_around_its_arrays(M, K, N):
-    matrix, out = (
-        np.full((K + 2, N + 2), np.nan, np.float32),
-        np.full((M + 2, N + 2), 7, np.float32),
-    )
-    matrix[1:-1, 1:-1] = 1
-    packed = Packed(matrix[1:-1, 1:-1])
-    multiply(np.ones((M, K), np.float32), 0, packed.panels, packed.bias, out, 1, M, False)
-    assert np.isfinite(packed.panels).all()
-    assert (out[1:-1, :N] == K).all()
-    out[1:-1, :N] = 7
-    assert (out == 7).all()
-
-
-def gru():
-    return Layer("GRU", floats(12, 3), floats(12, 4))
-
-
-def tape():
-    return gru().forward(floats(5, 2, 3), np.zeros((5, 2), bool), floats(2, 4), floats(2, 4))[2]
+def test_a_product_writes_only_its_own_vectors(M, K, N):
+    width = -(-N // LANES) * LANES
+    a, b, c = torch.ones(M, K), torch.ones(K, width), torch.full((M + 2, width + 2), 7.0)
+    product = matmul.Product(a.data_ptr(), K, 1, b.data_ptr(), width, LANES, c[1, 1:].data_ptr())
+    product.c_row = width + 2
+    matmul.multiply(product, M, K, N)
+    assert (c[1:-1, 1:-1] == K).all()
+    c[1:-1, 1:-1] = 7
+    assert (c == 7).all()
 
 
 @pytest.mark.parametrize(
-    "call",
+    "change",
     [
-        lambda: Packed(floats(3, 4))(floats(2, 5)),
-        lambda: Packed(floats(3, 4), floats(3)),
-        lambda: Packed(np.zeros((3, 4))),
-        lambda: multiply(
-            floats(2, 3), 1, Packed(floats(3, 4)).panels, floats(4), floats(2, 4), 0, 2, False
-        ),
-        lambda: Layer("LSTM", floats(12, 3), floats(12, 4)),
-        lambda: gru().forward(floats(5, 2, 3), np.zeros((4, 2), bool), floats(2, 4), floats(2, 4)),
-        lambda: gru().forward(floats(5, 2, 3), np.zeros((5, 2), bool), floats(1, 4), floats(2, 4)),
-        lambda: gru().backward(floats(5, 2, 3), tape(), floats(5, 2, 3), floats(2, 4), (True,) * 7),
-        lambda: gru().backward(floats(6, 2, 3), tape(), floats(6, 2, 4), floats(2, 4), (True,) * 7),
-        lambda: gru().forward(floats(5, 2, 4), np.zeros((5, 2), bool), floats(2, 4), floats(2, 4)),
-        lambda: gru().stepper(floats(2, 4))(floats(3, 3), np.zeros(3, bool), floats(3, 4)),
-        lambda: dense.forward(floats(5, 3), floats(1, 4), floats(1), False),
-        lambda: dense.through_relu(floats(5, 3), floats(4, 3)),
-        lambda: dense.weight_gradients(floats(5, 3), floats(4, 3)),
-        lambda: scan.discounted_sum(floats(3, 2), floats(2, 2)),
+        {"x": torch.zeros(5, 2, 4)},
+        {"x": torch.zeros(5, 2, 3).double()},
+        {"state": {"h": torch.zeros(1, 1, 4)}},
+        {"initial": {"h": torch.zeros(2, 1, 5)}},
+        {"first": torch.zeros(4, 2, dtype=torch.bool)},
+        {"first": torch.zeros(5, 2)},
+        {"first": None},
     ],
 )
-def test_arrays_that_do_not_fit_are_refused(call):
-    with pytest.raises((ValueError, TypeError)):
-        call()
+def test_tensors_that_do_not_fit_are_refused(change):
+    core, x = recurl.cores.GRU(3, 4), torch.zeros(5, 2, 3)
+    compiled = network.compile(lambda p, at: p.output("y", p.module(core, at)), x)
+    state = core.initial_state(2)
+    given = {"x": x, "state": state, "initial": state, "first": x[..., 0].bool()}
+    assert compiled(**given)[0]["y"].shape == (5, 2, 4)
+    with pytest.raises(RecurlError, match="do not fit"):
+        compiled(**given | change)
 
 
-@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_weights_that_do_not_fit_are_left_to_pytorch():
+    mlp = MLP(3, [4], 2)
+    mlp[2] = nn.Linear(5, 2)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        mlp(torch.zeros(40, 3))
+
+
+@pytest.mark.parametrize("sums", [torch.zeros(2, 3).T, torch.zeros(3, 2).double()])
+def test_a_kernel_refuses_another_layout_or_dtype(sums):
+    with pytest.raises(TypeError, match="contiguous float32"):
+        rowwise.discounted_sum(sums, torch.zeros(3, 2), 3, 2)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "LRU", "Transformer"])
 def test_the_result_does_not_depend_on_the_thread_count(name):
     core, x = getattr(recurl.cores, name)(64, 128), torch.randn(140, 7, 64, requires_grad=True)
     first, results = torch.rand(140, 7) < 0.1, []
@@ -110,26 +113,18 @@ def test_the_result_does_not_depend_on_the_thread_count(name):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_an_error_on_another_thread_reaches_the_caller():
-    torch.set_num_threads(2)
-    packed = Packed(floats(300, 300))
-    packed.bias = floats(400)
-    with pytest.raises(RuntimeError, match="_apply failed"):
-        packed(floats(200, 300))
-
-
-def test_a_forked_child_does_not_wait_for_its_parents_threads():
+def test_a_child_forked_before_recurl_was_imported_does_not_wait_for_its_parents_threads():
     code = """
-import os, signal, numpy as np, torch
-from recurl import kernels
+import os, signal, torch
 torch.set_num_threads(2)
-ones = np.ones((300, 300), np.float32)
 torch.ones(1000, 1000).sum()
 if child := os.fork():
     print(os.waitpid(child, 0)[1])
 else:
-    signal.alarm(20)
-    os._exit(int(kernels.matmul.Packed(ones)(ones).min() != 300))
+    signal.alarm(100)
+    import recurl
+    recurl.PPO("CartPole-v1", hidden_size=256, num_envs=32, epochs=1).learn(1)
+    os._exit(0)
 """
     assert python(code) == "0\n"
 
@@ -145,41 +140,54 @@ def test_faded_gradients_become_zero_not_denormal():
     assert size[size > 0].min() > torch.finfo().tiny
 
 
-def test_a_narrower_cpu_with_nowhere_to_cache(tmp_path):
+@pytest.fixture
+def package(tmp_path):
+    """A copy of recurl with no compiled kernels."""
+    source, ignored = Path(recurl.__file__).parent, shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(source, tmp_path / "recurl", ignore=ignored)
+
+
+def test_a_narrower_cpu_with_nowhere_to_cache(package):
     """Files stand where the cache folders would go, which stops root too."""
-    package = tmp_path / "recurl"
-    shutil.copytree(
-        Path(recurl.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
-    )
-    blocker = package / "kernels" / "__pycache__"
+    blocker = package / "ops" / "cpu" / "__pycache__"
     blocker.touch()
     code = (
-        "import recurl; from recurl.kernels.simd import LANES; core = recurl.cores.LSTM(5, 37, 2);"
-        "recurl.check_core(core); print(LANES, core.backend, recurl.__file__)"
+        "import recurl; from recurl.ops.cpu.matmul import AREA; core = recurl.cores.LSTM(5, 37, 2);"
+        "recurl.check_core(core); print(AREA, core.backend, recurl.__file__)"
     )
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocker / "x"))
-    output = python(code, tmp_path, NUMBA_CPU_NAME="generic", **homes)
-    assert output.startswith(f"16 compiled kernels {package}")
+    output = python(code, package.parent, NUMBA_CPU_NAME="generic", **homes)
+    assert output.startswith(f"6 compiled kernels {package}")
 
 
-def test_the_cache_is_used_and_mends_itself(tmp_path):
+def test_the_cache_is_used_mends_itself_and_follows_any_change_of_the_source(package):
     code = (
-        "from recurl.kernels import scan; import numpy as np; ones = np.ones((2, 1), np.float32);"
-        "print(scan.discounted_sum(ones, ones)[0, 0], len(scan._accumulate.stats.cache_hits))"
+        "import torch; from recurl.ops.cpu.rowwise import standardize as kernel;"
+        "x, z = torch.full((1,), 7.0), torch.empty(1); kernel(x, 1, 1, x * 0, x / 7, z);"
+        "print(round(z.item(), 3), kernel.compiled.cache_hits)"
     )
-    outputs = [python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
-    for file in tmp_path.rglob("*.nb?"):
+
+    def run():
+        return python(code, package.parent, NUMBA_CACHE_DIR=str(package / "cache")).split()
+
+    assert run() == ["5.2", "0"]
+    for file in package.rglob("*.nb?"):
         file.write_bytes(b"cut short")
-    outputs += [python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
-    assert outputs == ["2.0 0\n", "2.0 1\n"] * 2
+    assert [run(), run()] == [["5.2", "0"], ["5.2", "1"]]
+    helpers = package / "ops" / "cpu" / "simd.py"
+    helpers.write_text(helpers.read_text().replace('"fmuladd", a, b, c', '"fmuladd", b, b, c'))
+    assert run() == ["9.0", "0"]
 
 
 @pytest.mark.parametrize("was_enabled", [True, False])
 def test_compiling_leaves_the_garbage_collector_as_it_was(was_enabled):
+    def faulty() -> None:
+        object()
+
     gc.enable() if was_enabled else gc.disable()
     try:
         with pytest.raises(Exception, match="nopython"):
-            kernel("void()")(lambda: object())
+            Kernel(faulty)
         assert gc.isenabled() == was_enabled
     finally:
         gc.enable()

@@ -1,7 +1,6 @@
 """The compiled operators, against autograd on torch's own modules in float64."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -11,16 +10,19 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from recurl.agents.optim import Adam, descend
-from recurl.layers import MLP, apply
-from recurl.operators.categorical import FORBIDDEN, score
-from recurl.operators.means import masked_means, total_loss
+from recurl.networks.layers import MLP, Dueling
+from recurl.ops import network
+from recurl.ops.categorical import FORBIDDEN, score
+from recurl.ops.means import masked_means, total_loss
 
 widths = st.sampled_from([1, 2, 4, 5, 9, 64, 70, 130])
 flags = st.booleans()
 
 
 def is_compiled(output):
-    return output.grad_fn.name() in ("_CompiledBackward", "_TotalBackward")
+    node = output.grad_fn
+    node = node.next_functions[0][0] if node.name() == "ViewBackward0" else node
+    return node.name() in ("_CompiledBackward", "_TotalBackward", "_WithGradientBackward")
 
 
 def in_float64(mlp):
@@ -44,7 +46,7 @@ def test_a_stack_equals_linear_layers(width, hidden, size, steps, is_transposed,
         nn.init.normal_(parameter, std=0.3)
     x = torch.randn(width, 4, steps).permute(2, 1, 0)
     x = (x if is_transposed else x.contiguous()).requires_grad_()
-    output, plain = apply(mlp, x), in_float64(mlp)
+    output, plain = mlp(x), in_float64(mlp)
     assert is_compiled(output)
     expected = [plain(x.double())]
     assert_same_with_gradients([output], [x, *mlp.parameters()], expected, [x, *plain.parameters()])
@@ -55,14 +57,28 @@ def test_a_layers_gradients_do_not_depend_on_the_thread_count(width):
     mlp, x, results = MLP(width, [300], 3), torch.randn(9000, width), []
     for count in (1, 3):
         torch.set_num_threads(count)
-        results.append(torch.autograd.grad(apply(mlp, x), [*mlp.parameters()], x[:, :3]))
+        results.append(torch.autograd.grad(mlp(x), [*mlp.parameters()], x[:, :3]))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@given(widths, widths)
+def test_a_dueling_head_equals_its_equation(width, size):
+    head, x = Dueling(MLP(width, [7], size), width, [5]), torch.randn(9, 5, width).requires_grad_()
+    output, plain = (
+        network.feed_forward(lambda p, at: p.output("q", p.module(head, at)), x)["q"],
+        copy.deepcopy(head).double(),
+    )
+    assert is_compiled(output)
+    expected = [plain(x.double())]
+    assert_same_with_gradients(
+        [output], [x, *head.parameters()], expected, [x, *plain.parameters()]
+    )
 
 
 def test_a_frozen_layer_gets_no_gradient_and_keeps_no_input():
     mlp, x = MLP(3, [4], 3), torch.randn(40, 3, requires_grad=True) + 1
     mlp[0].requires_grad_(False)
-    x += apply(mlp, x)
+    x += mlp(x)
     x.sum().backward()
     assert [p.grad is None for p in mlp.parameters()] == [True, True, False, False]
 
@@ -72,18 +88,18 @@ def test_hooks_and_added_layers_still_run():
     everywhere = nn.modules.module.register_module_forward_hook
     for register in (mlp[1].register_forward_hook, mlp.register_forward_hook, everywhere):
         with register(lambda module, *_: seen.append(type(module))):
-            apply(mlp, x)
+            mlp(x)
     assert seen == [nn.ReLU, MLP, nn.Linear, nn.ReLU, nn.Linear, MLP]
-    before = apply(mlp, x)
-    torch.testing.assert_close(apply(mlp.append(nn.Tanh()), x), before.tanh())
+    before = mlp(x)
+    torch.testing.assert_close(mlp.append(nn.Tanh())(x), before.tanh())
     replaced = MLP(3, [4], 2)
     replaced.forward = torch.neg
-    assert apply(replaced, x).equal(-x)
+    assert replaced(x).equal(-x)
 
 
 def test_tools_of_pytorch_see_through_a_layer():
     mlp, x = MLP(3, [], 2), torch.randn(40, 3)
-    run, weight = functools.partial(apply, mlp), mlp[0].weight
+    run, weight = mlp, mlp[0].weight
     slopes = torch.func.grad(lambda x: run(x).sum())(x)
     torch.testing.assert_close(slopes, weight.sum(0).expand(40, 3))
     jacobian = torch.autograd.functional.jacobian(lambda x: run(x)[0], x, vectorize=True)
@@ -100,7 +116,7 @@ def test_second_derivatives_through_all_operators():
     action, valid = torch.randint(4, (20, 2, 1)), torch.rand(20, 2) < 0.7
 
     def curvature(module, x):
-        loss = total_loss(score([4], action, apply(module, x)), valid)
+        loss = total_loss(score([4], action, module(x)), valid)
         slopes = torch.autograd.grad(loss, [*module.parameters()], create_graph=True)
         return torch.autograd.grad(sum(s.square().sum() for s in slopes), [*module.parameters()])
 

@@ -3,8 +3,7 @@
 import torch
 
 import recurl
-from recurl import kernels
-from recurl.agents.cpu import Threads
+from recurl.ops.cpu.tuning import Threads, thread_count
 
 
 def share_of_updates_on_threads(threads, shared_seconds, updates=200):
@@ -28,14 +27,23 @@ def test_a_small_network_shares_only_its_kernels_and_learns_the_same():
 
     class Watched(recurl.PPO):
         def update(self, rollout):
-            seen.append((torch.get_num_threads(), kernels.thread_count()))
+            seen.append((torch.get_num_threads(), thread_count()))
             super().update(rollout)
 
     agents = [Watched("CartPole-v1", core="lstm", hidden_size=128, seed=0) for _ in range(2)]
     for count, agent in enumerate(agents, 1):
         torch.set_num_threads(count)
         agent.learn(1)
-        assert torch.get_num_threads() == kernels.thread_count() == count
+        assert torch.get_num_threads() == thread_count() == count
         weights.append(agent.state_dict())
     assert seen == [(1, 1), (1, 2)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_tuning_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("RECURL_CPU_TUNING", "0")
+    torch.set_num_threads(2)
+    agent, seen = recurl.A2C("CartPole-v1", num_envs=2, rollout_length=2), set()
+    agent.update = lambda rollout: seen.add((torch.get_num_threads(), thread_count()))
+    agent.learn(100)
+    assert seen == {(2, 2)}

@@ -6,8 +6,10 @@ Importing recurl registers its tasks with Gymnasium; torch is imported on first 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from recurl import _moved as _moved
 from recurl import tasks as tasks
 from recurl.errors import RecurlError as RecurlError
+from recurl.settings import ALGORITHMS
 from recurl.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -41,13 +43,7 @@ _HOMES = {
     "ActorCritic": "agents.actor_critic",
     "OffPolicy": "agents.off_policy",
     "QLearning": "agents.q_learning",
-    "A2C": "algorithms.a2c",
-    "PPO": "algorithms.ppo",
-    "REINFORCE": "algorithms.reinforce",
-    "DRQN": "algorithms.drqn",
-    "R2D2": "algorithms.r2d2",
-    "HybridDQN": "algorithms.hybrid_dqn",
-    "SAC": "algorithms.sac",
+    **{name: f"algorithms.{module}" for module, name, _ in ALGORITHMS.values()},
     "audit": "auditing",
     "audit_training": "auditing",
     "check_core": "cores",

@@ -18,15 +18,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recurl import storage
 from recurl.agents import saving
 from recurl.agents.actor_critic import ActorCritic
 from recurl.agents.base import Agent
 from recurl.agents.metrics import Metrics, Tracker
 from recurl.agents.ranks import Ranks
 from recurl.errors import RecurlError
-from recurl.experience.collector import Collector, Episode
+from recurl.experience.collector import Collector
+from recurl.experience.source import Episode, Source
 from recurl.experience.trajectory import Trajectory
+from recurl.policy.policy import Policy
+from recurl.storage import trees
 
 __all__ = ["join"]
 
@@ -56,13 +58,13 @@ class _Group(Ranks):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def attach(self, agent: Agent) -> None:
-        source, envs = agent.source, agent.settings.num_envs
+        maker, envs = agent.env_maker, agent.settings.num_envs
         if not isinstance(agent, ActorCritic):
             raise RecurlError(
                 f"Only PPO and A2C train on several ranks, not {type(agent).__name__}. "
                 "Start one process; --seeds trains several seeds side by side."
             )
-        if source is None or source.size is not None:
+        if maker is None or maker.size is not None:
             raise RecurlError(
                 "Ranks divide the envs: pass an id, or a function that makes one env."
             )
@@ -74,31 +76,11 @@ class _Group(Ranks):
             if name not in ("seed", "device") and own["settings"].get(name) != value:
                 raise RecurlError(f"Rank {self.rank} and rank 0 differ in the setting {name}.")
         agent.close()
-        agent.collector = agent.make_collector(source, agent.rng, len(self._columns(envs)))
+        own_envs = self._columns(envs)
+        collector = agent.make_collector(maker, agent.rng, len(own_envs))
+        agent.collector = _AllRanks(self, collector, int(own_envs[0]))
         agent.ranks, agent.tracker, agent.reward_scale.returns = self, _Tracker(self), None
         saving.restore(agent, first)
-
-    def collect(self, agent: Agent, collector: Collector) -> tuple[Trajectory, list[Episode]]:
-        if self.size > 1 and (buffers := dict(agent.network.named_buffers())):
-            for name, value in self.gather(buffers)[0].items():  # batch norm's would drift apart
-                buffers[name].copy_(value)
-        # The shared generator must stay in step, so each rank acts and resets from one of its own.
-        shared = agent.rng
-        agent.rng = collector.rng = np.random.default_rng([int(shared.integers(2**62)), self.rank])
-        try:
-            rollout, episodes = super().collect(agent, collector)
-        finally:
-            agent.rng = shared
-        offset = int(self._columns(agent.settings.num_envs)[0])
-        parts = self.gather([vars(rollout), [[offset + env, *rest] for env, *rest in episodes]])
-        whole = Trajectory(**_side_by_side([fields for fields, _ in parts]))
-        ended = [Episode(*fields) for _, episodes in parts for fields in episodes]
-        # In the order of time, as one process has them: the newest decide when to stop.
-        order = (whole.terminated | whole.truncated).nonzero()[:, 1].tolist()
-        by_env = defaultdict(list)
-        for episode in reversed(ended):
-            by_env[episode.env].append(episode)
-        return whole, [by_env[env].pop() for env in order]
 
     def share(self, batch: Trajectory) -> Trajectory:
         columns = self._columns(batch.valid.shape[1])
@@ -106,6 +88,13 @@ class _Group(Ranks):
             return batch.columns(columns)
         spare = batch.columns(torch.tensor([0]))  # more ranks than columns: one that counts nothing
         return dataclasses.replace(spare, valid=torch.zeros_like(spare.valid))
+
+    def mean(self, values: Tensor, valid: Tensor) -> float:
+        steps = int(valid.sum())
+        sums = self.sum(
+            torch.tensor([super().mean(values, valid) * steps, steps], dtype=torch.float64)
+        )
+        return float(sums[0] / sums[1].clamp(min=1))
 
     def averager(self, valid: Tensor) -> Callable[[list[Tensor]], None]:
         def average(parameters: list[Tensor]) -> None:
@@ -121,7 +110,7 @@ class _Group(Ranks):
         return average
 
     def gather(self, tree: Any) -> list[Any]:
-        data = torch.frombuffer(bytearray(storage.pack(tree)), dtype=torch.uint8)
+        data = torch.frombuffer(bytearray(trees.pack(tree)), dtype=torch.uint8)
         sizes = torch.zeros(self.size, dtype=torch.int64)
         sizes[self.rank] = len(data)
         longest = int(self.sum(sizes).max())
@@ -129,7 +118,7 @@ class _Group(Ranks):
         with _connected():
             dist.all_gather(rows, torch.nn.functional.pad(data, (0, longest - len(data))))
         return [
-            tree if rank == self.rank else storage.unpack(row[: sizes[rank]].numpy().tobytes())
+            tree if rank == self.rank else trees.unpack(row[: sizes[rank]].numpy().tobytes())
             for rank, row in enumerate(rows)
         ]
 
@@ -147,6 +136,66 @@ class _Group(Ranks):
 
     def _columns(self, count: int) -> Tensor:
         return torch.arange(count).tensor_split(self.size)[self.rank]
+
+
+class _AllRanks(Source):
+    """Each rank steps the envs from `offset` on, and gets the rollout of all."""
+
+    def __init__(self, group: _Group, own: Collector, offset: int) -> None:
+        self._group, self._own, self._offset = group, own, offset
+        self._episodes: list[Episode] = []
+
+    def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
+        return self._joined(policy, lambda: self._own.collect(policy, length, stride))
+
+    def collect_episodes(
+        self, policy: Policy, at_least: int, at_most: int, stride: int | None = None
+    ) -> Trajectory:
+        return self._joined(
+            policy, lambda: self._own.collect_episodes(policy, at_least, at_most, stride)
+        )
+
+    def take_episodes(self) -> list[Episode]:
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def restart(self) -> None:
+        self._own.restart()
+
+    def expect_checkpoints(self) -> None:
+        self._own.expect_checkpoints()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return self._own.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any] | None, policy: Policy) -> bool:
+        return self._own.load_state_dict(saved, policy)
+
+    def close(self) -> None:
+        self._own.close()
+
+    def _joined(self, policy: Policy, collect: Callable[[], Trajectory]) -> Trajectory:
+        group, shared = self._group, self._own.rng.bit_generator
+        if group.size > 1 and (buffers := dict(policy.network.named_buffers())):
+            for name, value in group.gather(buffers)[0].items():  # batch norm's would drift apart
+                buffers[name].copy_(value)
+        # The agent's generator must stay in step, so each rank acts from a stream of its own.
+        stream = np.random.default_rng([int(self._own.rng.integers(2**62)), group.rank])
+        in_step, shared.state = shared.state, stream.bit_generator.state
+        try:
+            rollout = collect()
+        finally:
+            shared.state = in_step
+        episodes = [[self._offset + env, *rest] for env, *rest in self._own.take_episodes()]
+        parts = group.gather([vars(rollout), episodes])
+        whole = Trajectory(**_side_by_side([fields for fields, _ in parts]))
+        # In the order of time, as one process has them: the newest decide when to stop.
+        by_env = defaultdict(list)
+        for fields in reversed([fields for _, ended in parts for fields in ended]):
+            by_env[fields[0]].append(Episode(*fields))
+        order = (whole.terminated | whole.truncated).nonzero()[:, 1].tolist()
+        self._episodes += [by_env[env].pop() for env in order]
+        return whole
 
 
 class _Tracker(Tracker):

@@ -7,23 +7,15 @@ Row t holds the reward for step t's action, and whether that action ended the ep
 import torch
 from torch import Tensor
 
-from recurl import kernels
 from recurl.errors import RecurlError
+from recurl.ops import discount
 
 
 @torch.no_grad()
 def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
     """y[t] = terms[t] + discounts[t] * y[t + 1], with y[T] = 0."""
     _check_shapes(terms=terms, discounts=discounts)
-    if kernels.accepts(terms, discounts):
-        from recurl.kernels import scan
-
-        arrays = terms.numpy(force=True), discounts.numpy(force=True)
-        return torch.from_numpy(scan.discounted_sum(*arrays))
-    sums = terms.to(torch.result_type(terms, discounts), copy=True)
-    for t in reversed(range(len(sums) - 1)):
-        sums[t] += torch.where(discounts[t] == 0, 0, discounts[t] * sums[t + 1])
-    return sums
+    return discount.discounted_sum(terms, discounts)
 
 
 @torch.no_grad()

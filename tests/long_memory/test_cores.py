@@ -8,9 +8,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import recurl
-from recurl import cores, kernels
+from recurl import cores
 from recurl.cores import Core, check_core
 from recurl.errors import RecurlError
+from recurl.ops import backend as ops_backend
 
 SHORT_WINDOW = functools.partial(cores.Transformer, window=6)
 modern = pytest.mark.parametrize(
@@ -26,7 +27,7 @@ def seeded():
 @pytest.fixture(params=["kernels", "pytorch"])
 def backend(request, monkeypatch):
     if request.param == "pytorch":
-        monkeypatch.setattr(kernels, "available", lambda: False)
+        monkeypatch.setattr(ops_backend, "available", lambda: False)
 
 
 def shaken(core):

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import recurl
-from recurl import RecurlError, storage
+from recurl import RecurlError
 from recurl.cores import Core
+from recurl.storage import trees
 from tests.envs import CueRecall
 from tests.forms import FORMS
 from tests.off_policy.helpers import QUICK, cue_task, off_policy, sample, scripted, summing
@@ -170,9 +171,9 @@ def test_training_goes_on_exactly_from_a_saved_replay(algorithm, buffer_size, tm
         return algorithm(cue_task(algorithm), **options).learn(100)
 
     alone, restored = trained(), trained()
-    storage.write(tmp_path / "replay.json", restored.replay.state_dict())
+    trees.write(tmp_path / "replay.json", restored.replay.state_dict())
     restored.replay = restored.make_replay()
-    restored.replay.load_state_dict(storage.read(tmp_path / "replay.json"))
+    restored.replay.load_state_dict(trees.read(tmp_path / "replay.json"))
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 20_000  # the filled part
     assert same(weights(alone.learn(60)), weights(restored.learn(60)))
 

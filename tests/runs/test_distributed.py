@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import nn
 
 import recurl
-from recurl import algorithms, storage
+from recurl import algorithms
 from recurl.agents import saving
 from recurl.distributed import join
-from recurl.experience.collector import Episode
+from recurl.experience.source import Episode, Source
 from recurl.experience.trajectory import Trajectory
 from recurl.runs import folder
 from recurl.runs.logs import read_metrics
+from recurl.storage import trees
 from tests.envs import CueRecall
 from tests.runs.helpers import (
     CARTPOLE,
@@ -66,27 +67,33 @@ def test_updates_equal_one_process_on_the_same_data(tmp_path, on_ranks, algorith
 
     def work(rank):
         agent, data = join(make(seed=rank)), []
-        collect = agent.ranks.collect
-        agent.ranks.collect = lambda *args: data.append(collect(*args)) or data[-1]
+        collect, take = agent.collector.collect, agent.collector.take_episodes
+        agent.collector.collect = lambda *args: data.append(collect(*args)) or data[-1]
+        agent.collector.take_episodes = lambda: data.append(take()) or data[-1]
         metrics = list(agent.updates(120))
-        rollouts = [(vars(rollout), list(map(list, episodes))) for rollout, episodes in data]
+        pairs = zip(data[::2], data[1::2], strict=True)
+        rollouts = [(vars(rollout), list(map(list, episodes))) for rollout, episodes in pairs]
         record = {"agent": saving.snapshot(agent), "metrics": metrics, "rollouts": rollouts}
-        storage.write(tmp_path / f"{rank}.json", record)
+        trees.write(tmp_path / f"{rank}.json", record)
 
     assert on_ranks(work) == [0, 0]
-    first, second = (storage.read(tmp_path / f"{rank}.json") for rank in range(2))
+    first, second = (trees.read(tmp_path / f"{rank}.json") for rank in range(2))
     torch.testing.assert_close(
         first["agent"]["weights"], second["agent"]["weights"], rtol=0, atol=0
     )
 
     alone, rollouts = make(seed=0), iter(first["rollouts"])
 
-    def replayed(agent, collector):
-        agent.rng.integers(2**62)  # the draw that seeds the ranks' own generators
-        fields, episodes = next(rollouts)
-        return Trajectory(**fields), [Episode(*episode) for episode in episodes]
+    class Replayed(Source):
+        def collect(self, policy, length, stride=None):
+            alone.rng.integers(2**62)  # the draw that seeds the ranks' own generators
+            fields, self.episodes = next(rollouts)
+            return Trajectory(**fields)
 
-    alone.ranks.collect = replayed
+        def take_episodes(self):
+            return [Episode(*episode) for episode in self.episodes]
+
+    alone.collector = Replayed()
     for ours, theirs in zip(alone.updates(120), first["metrics"], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     torch.testing.assert_close(dict(alone.state_dict()), first["agent"]["weights"])
@@ -101,11 +108,11 @@ def test_batch_norm_does_not_drift_apart(tmp_path, on_ranks):
     def work(rank):
         agent = join(recurl.PPO(CueRecall, **small(encoder=nn.BatchNorm1d(6))))
         agent.learn(50)
-        agent.ranks.collect(agent, agent.collector)
-        storage.write(tmp_path / f"{rank}.json", dict(agent.state_dict()))
+        agent.collect(agent.collector)
+        trees.write(tmp_path / f"{rank}.json", dict(agent.state_dict()))
 
     assert on_ranks(work) == [0, 0]
-    first, second = (storage.read(tmp_path / f"{rank}.json") for rank in range(2))
+    first, second = (trees.read(tmp_path / f"{rank}.json") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 

@@ -14,10 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import recurl
-from recurl import RecurlError, storage
+from recurl import RecurlError
 from recurl.agents import saving
 from recurl.runs import folder
 from recurl.runs.run import Run
+from recurl.storage import trees
 from tests.runs.helpers import CARTPOLE, files, finished, fork, run, small, train
 
 ODD_VALUES = [None, True, -1, 0, 30_000, 10**30, 0.5, math.nan, "", "os:system", [], [[1]], {}]
@@ -64,12 +65,12 @@ def test_cut_or_flipped_bytes_are_noticed(original, tmp_path_factory, data):
 @given(st.sampled_from(["agent.json", "training.json"]), st.randoms(use_true_random=False))
 def test_nonsense_with_right_checksums_opens_or_is_refused(original, tmp_path_factory, name, rng):
     checkpoint = copied(original, tmp_path_factory)
-    tree = storage.read(checkpoint / name)
+    tree = trees.read(checkpoint / name)
     container, key = rng.choice(list(places(tree)))
     container[key] = rng.choice([*ODD_VALUES, torch.zeros(3)])
     if key == "num_envs" or rng.random() < 0.1:  # 30,000 envs would be valid, and slow
         del container[key]
-    storage.write(checkpoint / name, tree)
+    trees.write(checkpoint / name, tree)
     try:
         recurl.load(checkpoint).predict(np.zeros(2))
         with Run.resume(checkpoint.parents[1], {"steps": 100}) as resumed:
@@ -79,13 +80,13 @@ def test_nonsense_with_right_checksums_opens_or_is_refused(original, tmp_path_fa
 
 
 def test_a_tree_comes_back_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_LARGE", 64)  # the path that replay takes
+    monkeypatch.setattr(trees, "_LARGE", 64)  # the path that replay takes
     shared = torch.arange(100.0)
     plain = {"$tensor": (1, [2**100]), 3: None, "text": "é\n", "edge": [math.inf, -math.inf]}
     tensors = {"whole": shared, "again": shared, "view": shared[::7], "none": torch.zeros(0, 2)}
-    storage.write(tmp_path / "t.json", {"plain": plain, "tensors": tensors, "array": np.eye(2)})
+    trees.write(tmp_path / "t.json", {"plain": plain, "tensors": tensors, "array": np.eye(2)})
     json.loads((tmp_path / "t.json").read_text(), parse_constant=pytest.fail)
-    back = storage.read(tmp_path / "t.json")
+    back = trees.read(tmp_path / "t.json")
     assert back["plain"] == plain
     torch.testing.assert_close(back["tensors"], tensors)
     np.testing.assert_array_equal(back["array"], np.eye(2), strict=True)
@@ -96,7 +97,7 @@ def test_a_tree_comes_back_as_it_was(tmp_path, monkeypatch):
     [
         ('{"format_version": 2}', "newer than this recurl"),
         ("[" * 100_000, "nested deeper"),
-        (" " * (storage.MAX_JSON_BYTES + 1), "larger than the limit"),
+        (" " * (trees.MAX_JSON_BYTES + 1), "larger than the limit"),
     ],
     ids=["newer", "deep", "large"],
 )
@@ -131,7 +132,7 @@ def test_a_pipe_in_place_of_a_file_is_refused(tmp_path):
 def test_sizes_beyond_the_saved_weights_are_refused_before_building(original, tmp_path, change):
     saved = saving.snapshot(recurl.load(original))
     change(saved)
-    storage.write(tmp_path / "agent.json", saved)
+    trees.write(tmp_path / "agent.json", saved)
     with pytest.raises(RecurlError, match="more weights than it holds"):
         recurl.load(tmp_path)
 
@@ -233,5 +234,5 @@ def test_a_device_that_cannot_train_is_refused_but_loading_falls_back(original, 
         recurl.PPO(CARTPOLE, device=device)
     saved = saving.snapshot(recurl.load(original))
     saved["settings"]["device"] = device
-    storage.write(tmp_path / "agent.json", saved)
+    trees.write(tmp_path / "agent.json", saved)
     assert recurl.load(tmp_path).device.type == "cpu"

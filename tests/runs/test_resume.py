@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import recurl
-from recurl.runs import folder, journal
+from recurl.envs import journal
+from recurl.runs import folder
 from recurl.runs.config import read_config
 from recurl.runs.logs import read_metrics
 from recurl.runs.run import Run
@@ -208,7 +209,7 @@ def test_a_full_disk_loses_nothing(tmp_path, write, monkeypatch, capsys):
 
     train(tmp_path / "alone", checkpoint_every=50)
     with monkeypatch.context() as patch:
-        patch.setattr("recurl.files.rename", lambda old, new: old.replace(new))
+        patch.setattr("recurl.storage.files.rename", lambda old, new: old.replace(new))
         at_call(os, "fsync", write, full, patch.setattr)
         assert train(tmp_path / "full", checkpoint_every=50) == 2
     assert "No space left" in capsys.readouterr().err
@@ -344,6 +345,7 @@ def test_a_finished_run_gives_back_its_agents_numbers(tmp_path):
     assert recurl.resume(tmp_path).count == agent.count > 0
 
 
-def test_a_setting_cannot_change_on_resuming(tmp_path, capsys):
-    assert run("resume", tmp_path, "--learning-rate", "1") == 2
-    assert "fixed when it starts" in capsys.readouterr().err
+def test_the_weights_shapes_cannot_change_on_resuming(tmp_path, capsys):
+    train(tmp_path, steps=1)
+    assert run("resume", tmp_path, "--hidden-size", "1") == 2
+    assert "hidden_size cannot change" in capsys.readouterr().err

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import recurl
-from recurl import storage
 from recurl.runs import folder
 from recurl.runs.logs import MetricsLog, read_metrics
 from recurl.runs.plan import Plan
 from recurl.runs.run import Run
+from recurl.storage import trees
 from tests.envs import CueRecall
 from tests.runs.helpers import (
     CARTPOLE,
@@ -82,7 +82,7 @@ def test_evaluation_keeps_the_best_agent_and_disturbs_nothing(tmp_path):
 def test_a_better_agent_from_before_a_kill_is_not_replaced(tmp_path):
     train(tmp_path, eval_every=100, eval_episodes=1)
     best = tmp_path / "best" / "agent.json"
-    storage.write(best, storage.read(best) | {"evaluation": {"return": 500, "episodes": 1}})
+    trees.write(best, trees.read(best) | {"evaluation": {"return": 500, "episodes": 1}})
     before = files(best.parent)
     run("resume", tmp_path, "--steps", 300)
     assert files(best.parent) == before

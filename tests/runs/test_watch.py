@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import recurl
-from recurl import watching
+from recurl.reporting import watching
 from recurl.settings.common import CORES
 from tests.envs import CueRecall
 from tests.runs.helpers import ALGORITHMS, register, run, small, train

@@ -1,5 +1,8 @@
 """The networks and targets that on-policy actor-critics share."""
 
+from collections.abc import Iterator, Mapping
+
+import torch
 from torch import Tensor
 
 from recurl.agents.base import Agent
@@ -42,7 +45,7 @@ class ActorCritic(Agent):
         return log_prob, entropy, outputs["value"].squeeze(-1)
 
     def sequences_with_targets(self, rollout: Trajectory) -> Trajectory:
-        """The rollout's sequences, with the extras "log_prob", "advantage" and "target"."""
+        """The rollout's sequences, with the further extras "log_prob", "advantage", "target"."""
         settings, valid = self.settings, rollout.valid
         value = rollout.extras["value"].squeeze(-1)
         advantage = gae(
@@ -60,7 +63,22 @@ class ActorCritic(Agent):
         if settings.normalize_advantages and valid.sum() > 1:
             advantage = masked_normalize(advantage, valid)
         log_prob, _ = self.distribution.score(rollout.extras["action"], rollout.action)
-        rollout = rollout.with_extras(
-            log_prob=log_prob.detach(), advantage=advantage, target=target
+        targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
+        return rollout.with_extras(**rollout.extras | targets).sequences()
+
+    def minibatches_of(
+        self, sequences: Trajectory, count: int, epochs: int
+    ) -> Iterator[Trajectory]:
+        """Each epoch, all sequences once, in `count` random groups: this rank's part of each."""
+        batches = (
+            [sequences] if count == epochs == 1 else sequences.minibatches(count, epochs, self.rng)
         )
-        return rollout.sequences()
+        return map(self.ranks.share, batches)
+
+    def mean_kl(self, batch: Trajectory, losses: Mapping[str, Tensor]) -> float:
+        """The policy's KL from the one that acted: the extra "kl" of `losses`, or computed anew."""
+        if (kl := getattr(losses, "extras", {}).get("kl")) is None:
+            with torch.no_grad():
+                log_ratio = self.evaluate_actions(batch)[0] - batch.extras["log_prob"]
+            kl = log_ratio.expm1() - log_ratio
+        return self.ranks.mean(kl, batch.valid)

@@ -1,151 +1,95 @@
-"""What every algorithm shares: collecting, optimising and saving."""
+"""The agent: a learner, a source of rollouts and a policy, behind the calls that users make."""
 
 import contextlib
 import logging
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy import ndarray
 
-from recurl.agents import cpu, saving
-from recurl.agents.configure import configure
-from recurl.agents.metrics import Metrics, Tracker
-from recurl.agents.optim import Adam, descend, untrained
-from recurl.agents.player import Player
-from recurl.agents.ranks import Ranks
-from recurl.agents.schedules import scheduled
+from recurl.agents import changes, saving
+from recurl.agents.borrowing import Borrowing, holds_a_pipe
+from recurl.agents.configure import configure, runs_users_code
+from recurl.agents.learner import Learner
+from recurl.agents.metrics import Metrics
 from recurl.agents.seeding import seeded
-from recurl.envs.source import EnvLike, EnvSource
-from recurl.envs.spaces import Spaces
+from recurl.cores.base import State
+from recurl.envs.maker import EnvLike, EnvMaker
+from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
+from recurl.experience.source import Source
 from recurl.experience.trajectory import Trajectory
-from recurl.networks.network import Network, SideBySide, make_network
-from recurl.networks.normalization import RewardScale
-from recurl.networks.preprocessing import Preprocessor, Tensors
-from recurl.operators.means import total_loss
-from recurl.settings import Settings
+from recurl.networks.network import Network, SideBySide
+from recurl.ops import backend, noise
+from recurl.ops.cpu import tuning
+from recurl.ops.program import is_stock
+from recurl.policy.acting import Actor, predict
+from recurl.policy.policy import Choose, History, Policy, Sampler, sent_by_value
 from recurl.settings.fields import Rule, convert, keywords
 from recurl.settings.presets import family
 
 logger = logging.getLogger("recurl")
 
 
-class Agent(Player):
+class Agent(Learner):
     """The base of all algorithms. A subclass writes `build`, `losses` and `update`.
 
     `env` is a Gymnasium id, an env, a function that returns one, or a vector env. The keywords
     are the fields of the class's `settings_class`.
     """
 
-    settings_class: ClassVar[type[Settings]] = Settings
-
-    settings: Any  # a subclass narrows this to its settings_class
-    optimizer: Adam | torch.optim.Optimizer
-
     def __init_subclass__(cls) -> None:
         cls.__signature__ = keywords(cls.settings_class)  # type: ignore[attr-defined]
+        sent_by_value(cls)
 
     def __init__(self, env: EnvLike | Spaces, *stray: object, **settings: Any) -> None:
         if stray:  # as in Stable-Baselines3's PPO("MlpPolicy", env)
             name = type(self).__name__
             raise TypeError(f"{name} takes the env, and then keywords: {name}(env, core='lstm').")
-        super().__init__()
-        self.settings, self.spaces, self.source = configure(
-            self.settings_class, family(type(self)), env, settings
+        settled, spaces, maker = configure(self.settings_class, family(type(self)), env, settings)
+        rng, predict_rng = np.random.default_rng(settled.seed).spawn(2)
+        with torch.inference_mode(False):
+            super().__init__(spaces, settled, rng)
+        self.env_maker, self.env_id = maker, env if isinstance(env, str) else None
+        self._predict_rng, self._borrowing, self._threads = (
+            predict_rng,
+            Borrowing(),
+            tuning.Threads(),
         )
-        self.env_id = env if isinstance(env, str) else None
-        self.device = torch.device(self.settings.device)
-        self.rng, self._predict_rng = np.random.default_rng(self.settings.seed).spawn(2)
-        self.steps = 0  # real transitions so far
-        self.progress = 0.0  # of the schedules, from 0 to 1
-        self.tracker = Tracker()
-        self.ranks = Ranks()  # this process alone, until `distributed.join`
-        self.preprocessor = Preprocessor(self.spaces, self.settings)
-        self.reward_scale = RewardScale(self.settings.gamma)
-        self._networks_made = 0
-        self._has_played = False  # outside training, since the last update
-        self._env_as_left: object = None
-        self._thread_choice = cpu.Threads()
-        self._optimizers_seen: set[int] = set()
-        cpu.keep_freed_memory()
-        with self._seeded():
+        tuning.keep_freed_memory()
+        with self._seeded() as seed, tuning.one_thread(), noise.Initializing(seed):
             self.build()
         self.eval()
-        self.collector = self.make_collector(self.source, self.rng) if self.source else None
+        self.collector: Source | None = self.make_collector(maker, self.rng) if maker else None
 
-    # What an algorithm writes.
+    # What an algorithm may change.
 
-    def build(self) -> None:
-        """Sets `network`, `distribution` and `optimizer`."""
-        raise NotImplementedError
-
-    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
-        """The weighted terms of the loss, each [T, B] and unreduced, recomputed from `batch`."""
-        raise NotImplementedError
-
-    def update(self, rollout: Trajectory) -> None:
-        """Learns from a fresh rollout, through `losses` and `optimize`."""
-        raise NotImplementedError
-
-    # What it may change.
-
-    @property
-    def stride(self) -> int | None:
-        """How many rows apart a rollout stores the actor's state; None: only at its start."""
-        return None
-
-    @property
-    def batch_rows(self) -> int:
-        """About how many steps one pass learns from, which decides whether threads pay."""
-        return self.settings.num_envs * self.settings.rollout_length
-
-    def collect(self, collector: Collector) -> Trajectory:
+    def collect(self, collector: Source) -> Trajectory:
         """One rollout from the envs, with the weights as they are now."""
         return collector.collect(self.policy(), self.settings.rollout_length, self.stride)
 
-    def pass_over(self, rollout: Trajectory) -> None:
-        """Called in place of `update` on the rollout that reaches `stop_at_return`."""
+    def explore(self, outputs: Arrays) -> ndarray:
+        """The heads' outputs -> the actions [B, K] taken in training."""
+        return self._sampler()(outputs)
 
-    # What it builds on.
+    def policy(self, network: Network | SideBySide | None = None, choose: Any = None) -> Policy:
+        """How to act; by default, as in training."""
+        explore = self._sampler() if is_stock(self, "explore") else self.explore
+        return self._policy(self.network if network is None else network, choose or explore)
 
-    def make_network(self, **heads: int) -> Network:
-        """encoder -> core -> a head of each given size. Each network has weights of its own."""
-        duplicate = self._networks_made > 0
-        self._networks_made += 1
-        return make_network(self.spaces, self.preprocessor, self.settings, heads, duplicate)
-
-    def features(self, batch: Trajectory) -> Tensors:
-        """The batch's inputs as a network reads them, [T * B, ...]."""
-        inputs = {name: value.flatten(0, 1) for name, value in batch.inputs.items()}
-        features = self.preprocessor(inputs, batch.first.flatten().cpu())
-        return {name: value.to(self.device) for name, value in features.items()}
-
-    def unroll(self, network: Network | SideBySide, batch: Trajectory) -> Tensors:
-        """Each head's output [T, B, size] over the batch, from its stored state."""
-        return network(self.features(batch), batch.state, batch.first)[0]
-
-    def optimize(
-        self,
-        losses: Mapping[str, Tensor],
-        valid: Tensor,
-        optimizer: Adam | torch.optim.Optimizer | None = None,
-    ) -> None:
-        """One gradient step on the sum of `losses`, averaged over the `valid` steps."""
-        self._descend([self._reduce(losses, valid)], optimizer or self.optimizer, valid)
-
-    def optimize_in_parts(self, batch: Trajectory, rows: int) -> None:
-        """`optimize` on all of `batch`, with the graph of only about `rows` rows held at once."""
-        length, columns = batch.valid.shape
-        parts = map(batch.columns, torch.arange(columns).split(max(1, rows // length)))
-        total = batch.valid.sum()
-        losses = (self._reduce(self.losses(p), p.valid) * (p.valid.sum() / total) for p in parts)
-        self._descend(losses, self.optimizer, batch.valid)
+    def test_policy(self, deterministic: bool, rng: np.random.Generator) -> Policy:
+        """How to act outside training, which it leaves undisturbed."""
+        self._borrowing.note_play()
+        choose = None if deterministic else Sampler(self.distribution, rng)
+        if is_stock(self, "policy"):
+            return self._policy(self.policy_network, choose)
+        return self.policy(self.policy_network, self._policy(self.network, choose).choose)
 
     # What users call.
 
@@ -178,11 +122,43 @@ class Agent(Player):
             self.progress = min(
                 1.0, self.steps / span if span else (self.steps - start) / (end - start)
             )
-            with self._thread_choice.for_update(self.network, self.batch_rows):
+            with self._threads.for_update(self.network, self.batch_rows):
                 metrics = self._update_once(self.collector, target)
             yield metrics
             if self.tracker.has_reached(target):
                 return
+
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        *,
+        reward: Any = None,
+        action_mask: Any = None,
+    ) -> tuple[Any, State]:
+        """The action for a raw observation, or a batch of them, and the state to pass next time.
+
+        `state` is None at first; `episode_start` has one flag per env. `reward` is the previous
+        raw reward, required with `prev_reward`. Without an `action_mask`, all is allowed.
+        """
+        policy = self.test_policy(deterministic, self._predict_rng)
+        return predict(policy, observation, state, episode_start, reward, action_mask)
+
+    def actor(self, deterministic: bool = True) -> Actor:
+        """A `predict` that keeps the state for you. It follows changes of the weights."""
+        return Actor(self.test_policy(deterministic, self._predict_rng), self._borrowing.note_play)
+
+    @property
+    def backend(self) -> str:
+        """Which path this agent's learning and acting take, in words."""
+        core = self.policy_network.core
+        compiled = self.device.type == "cpu" and backend.available()
+        acting = "compiled" if compiled else "PyTorch operators"
+        if compiled and (self.settings.encoder is not None or callable(self.settings.core)):
+            acting += ", apart from your own modules"
+        return f"{type(core).__name__} core on {self.device}: {core.backend}; acting: {acting}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the agent into the folder `path`, atomically, for `recurl.load`."""
@@ -191,72 +167,71 @@ class Agent(Player):
     def close(self) -> None:
         """Closes the envs."""
         if self.collector:
-            self.collector.envs.close()
+            self.collector.close()
 
     # The rest of recurl.
 
-    def make_collector(
-        self, source: EnvSource, rng: np.random.Generator, size: int = 0
-    ) -> Collector:
+    @property
+    def policy_network(self) -> Network:
+        """The network with the "action" head, which is all that `predict` needs."""
+        networks = (module for module in self.network.modules() if isinstance(module, Network))
+        return next(network for network in networks if "action" in network.heads)
+
+    def make_collector(self, maker: EnvMaker, rng: np.random.Generator, size: int = 0) -> Collector:
         settings = self.settings
-        envs = source.open(
-            size or settings.num_envs, settings.trial_episodes, settings.action_masks
+        envs = maker.open(size or settings.num_envs, settings.trial_episodes, settings.action_masks)
+        return Collector(envs, self.spaces, rng)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = self.__dict__.get("settings")
+        if old is not None and name == "settings":
+            changes.check(old, value, changes.WHILE_LIVE, "on an agent that exists")
+            super().__setattr__(name, value)
+            changes.apply(self, changes.between(old, value))
+            return
+        is_new_setting = name in getattr(old, "__dataclass_fields__", ()) and not hasattr(
+            self, name
         )
-        return Collector(envs, self.spaces, settings, rng)
+        # An algorithm's own methods may name their attributes as they like.
+        if (is_new_setting or name == "device") and sys._getframe(1).f_locals.get(
+            "self"
+        ) is not self:
+            changes.refuse_attribute(self, name, value)
+        super().__setattr__(name, value)
 
-    def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor) -> Tensor:
-        terms = losses.values() if isinstance(losses, Mapping) else [None]
-        if not all(isinstance(term, Tensor) and term.shape == valid.shape for term in terms):
-            raise RecurlError(
-                f"losses must return a dict of unreduced tensors, each [T, B] = {list(valid.shape)}"
-                "; optimize takes their mean. Spread a single number with .expand_as(batch.valid)."
-            )
-        self.tracker.add(valid, **{f"{name}_loss": term for name, term in losses.items()})
-        return total_loss(list(losses.values()), valid)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves behind envs in other processes, which it would take from the original."""
+        state = super().__getstate__()
+        if self.env_maker and holds_a_pipe(self.env_maker, self.collector):
+            logger.warning("The envs run in other processes, so the agent's copy has none.")
+            state |= {"env_maker": None, "collector": None}
+        return state
 
-    def _descend(
-        self, losses: Iterable[Tensor], optimizer: Adam | torch.optim.Optimizer, valid: Tensor
-    ) -> None:
-        fraction = scheduled(1.0, self.settings.learning_rate_schedule, self.progress)
-        average = self.ranks.averager(valid)
-        norm = descend(optimizer, losses, fraction, self.settings.max_grad_norm, average)
-        self.tracker.add(gradient_norm=norm)
-        if id(optimizer) not in self._optimizers_seen:
-            self._optimizers_seen.add(id(optimizer))
-            if message := untrained(self, optimizer):
-                warnings.warn(message, stacklevel=3)
+    def _sampler(self) -> Sampler:
+        return Sampler(self.distribution, self.rng)
 
-    def _update_once(self, collector: Collector, target: float | None) -> Metrics:
-        self._restart_if_env_was_borrowed(collector)
-        with self._seeded():
-            rollout, episodes = self.ranks.collect(self, collector)
-            self._env_as_left = self.source and self.source.fingerprint()
-            self.tracker.add_episodes(episodes)
-            if self.settings.normalize_rewards:
-                self.reward_scale.update(rollout.reward, rollout.first, rollout.valid)
-            self.train()
-            try:
-                if self.tracker.has_reached(target):  # one more update might spoil these weights
-                    self.pass_over(rollout)
-                elif rollout.valid.any():
-                    self.update(rollout.to(self.device))
-            finally:
-                self.eval()
-        # Only now, so that the learner saw the observations exactly as the actor did.
-        self.preprocessor.update(rollout.inputs, rollout.valid)
-        self.steps += int(rollout.valid.sum())
-        return {"steps": self.steps, **self.tracker.report()}
+    def _policy(self, network: Network | SideBySide, choose: Choose | None) -> Policy:
+        history = History(*(getattr(self.settings, name) for name in History._fields))
+        return Policy(self.spaces, history, self.preprocessor, network, self.distribution, choose)
 
-    def _restart_if_env_was_borrowed(self, collector: Collector) -> None:
-        """Evaluating on the very env that is trained on leaves it out of step with the memory."""
-        may_be_moved = self._has_played and collector.position and self._env_as_left is not None
-        if may_be_moved and self.source and self._env_as_left != self.source.fingerprint():
+    def _update_once(self, collector: Source, target: float | None) -> Metrics:
+        if self._borrowing.has_moved(self.env_maker):
             logger.warning("The env was used outside training, so new episodes begin.")
-            collector.position = None
-        self._has_played = False
+            collector.restart()
+        with self._seeded():
+            rollout = self.collect(collector)
+            self._borrowing.note_training(self.env_maker)
+            self.tracker.add_episodes(collector.take_episodes())
+            # Once the target is reached, one more update might spoil these weights.
+            return self._learn(rollout, holds_weights=self.tracker.has_reached(target))
 
     @contextlib.contextmanager
-    def _seeded(self) -> Iterator[None]:
+    def _seeded(self) -> Iterator[int]:
         seed = int(self.rng.integers(2**62)) + self.ranks.rank
-        with seeded(seed, self.device), torch.enable_grad():
-            yield
+        with (
+            seeded(seed, self.device, runs_users_code(self)),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            backend.in_float32(),
+        ):
+            yield seed

@@ -10,37 +10,37 @@ from typing import Any, TypeVar
 import gymnasium as gym
 import torch
 
-from recurl.envs.source import EnvLike, EnvSource
+from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
-from recurl.memory import require_memory
 from recurl.settings import Settings
 from recurl.settings.presets import preset
+from recurl.settings.ram import require_memory
 
 S = TypeVar("S", bound=Settings)
 
 
 def configure(
     settings_class: type[S], algorithm: str, env: EnvLike | Spaces, given: Mapping[str, Any]
-) -> tuple[S, Spaces, EnvSource | None]:
-    """Complete settings, the env's spaces, and its source unless `env` is only the spaces."""
+) -> tuple[S, Spaces, EnvMaker | None]:
+    """Complete settings, the env's spaces, and its maker unless `env` is only the spaces."""
     settings = settings_class.from_mapping(preset(env, algorithm).settings | dict(given))
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
         _check_weights_fit(settings)
         return settings, env, None
-    source = EnvSource(env, settings.env_kwargs)
-    if source.size is not None:
+    maker = EnvMaker(env, settings.env_kwargs)
+    if maker.size is not None:
         if "num_envs" in given and settings.num_envs != 1 and isinstance(env, gym.Env):
             raise RecurlError(
                 f"num_envs is {settings.num_envs}, but one env was passed. "
                 "Pass its id, or a function that makes one."
             )
-        settings = dataclasses.replace(settings, num_envs=source.size)
+        settings = dataclasses.replace(settings, num_envs=maker.size)
     _check_weights_fit(settings)
-    _check_rollout_fits(settings, source.spaces)
-    return settings, source.spaces, source
+    _check_rollout_fits(settings, maker.spaces)
+    return settings, maker.spaces, maker
 
 
 def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> dict[str, Any]:
@@ -55,6 +55,14 @@ def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> di
     if is_made:
         del keywords["num_envs"]
     return keywords
+
+
+def runs_users_code(agent: Any) -> bool:
+    """Whether training runs more than recurl's code, and Gymnasium's own envs."""
+    spec = gym.registry.get(agent.env_id or "")
+    homes = [type(agent).__module__, str(spec and spec.entry_point)]
+    has_modules = agent.settings.encoder is not None or callable(agent.settings.core)
+    return has_modules or not all(home.startswith(("recurl.", "gymnasium.")) for home in homes)
 
 
 def usable_device(name: str) -> str:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from recurl.agents.base import Agent
+from recurl.agents.configure import runs_users_code
 from recurl.agents.seeding import seeded
-from recurl.envs.source import EnvLike, EnvSource, saved_id
+from recurl.envs.maker import EnvLike, EnvMaker, saved_id
 from recurl.errors import RecurlError
-from recurl.experience.collector import Episode
+from recurl.experience.source import Episode
 from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
 
@@ -56,17 +57,17 @@ def evaluate(
     """
     episodes = convert("episodes", episodes, int, Rule(least=1))
     seed = convert("seed", seed, int, Rule(least=0))
-    source = env_source(agent, env)
+    maker = maker_for(agent, env)
     rng = np.random.default_rng([seed, 1])  # not the stream that training with `seed` draws
-    collector = agent.make_collector(source, rng, min(episodes, _MOST_ENVS))
+    collector = agent.make_collector(maker, rng, min(episodes, _MOST_ENVS))
     policy = agent.test_policy(deterministic, rng)
     # A quota for each env: taking whichever end first would favour short episodes.
     quota = np.bincount(np.arange(episodes) % collector.envs.size, minlength=collector.envs.size)
     played: list[Episode] = []
     with contextlib.ExitStack() as stack:
-        if source.can_make:
-            stack.callback(collector.envs.close)
-        stack.enter_context(seeded(seed, agent.device))
+        if maker.can_make:
+            stack.callback(collector.close)
+        stack.enter_context(seeded(seed, agent.device, env is not None or runs_users_code(agent)))
         while quota.any():
             if collector.advance(policy).length.max() > max_length:
                 raise RecurlError(
@@ -85,17 +86,17 @@ def evaluate(
     )
 
 
-def env_source(agent: Agent, env: EnvLike | None) -> EnvSource:
+def maker_for(agent: Agent, env: EnvLike | None) -> EnvMaker:
     """Where envs to play on come from: `env`, or the agent's own. They must fit the agent."""
-    source = _source(agent, env)
-    agent.spaces.check_same(source.spaces)
-    return source
+    maker = _maker(agent, env)
+    agent.spaces.check_same(maker.spaces)
+    return maker
 
 
-def _source(agent: Agent, env: EnvLike | None) -> EnvSource:
+def _maker(agent: Agent, env: EnvLike | None) -> EnvMaker:
     if env is not None:
         is_own_id = isinstance(env, str) and env == agent.env_id
-        return EnvSource(env, agent.settings.env_kwargs if is_own_id else {})
-    if agent.source is not None:
-        return agent.source
-    return EnvSource(saved_id(agent.env_id), agent.settings.env_kwargs)
+        return EnvMaker(env, agent.settings.env_kwargs if is_own_id else {})
+    if agent.env_maker is not None:
+        return agent.env_maker
+    return EnvMaker(saved_id(agent.env_id), agent.settings.env_kwargs)

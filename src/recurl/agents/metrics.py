@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from recurl.experience.collector import Episode
-from recurl.operators.means import masked_means
+from recurl.experience.source import Episode
+from recurl.ops.means import masked_means
 
 Metrics = dict[str, float]
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from recurl.agents.base import Agent
 from recurl.cores.base import State
-from recurl.envs.source import EnvLike
+from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.experience.replay import EpisodeReplay, Replay, WindowReplay
-from recurl.experience.trajectory import Trajectory
-from recurl.memory import require_memory
+from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
 from recurl.returns import n_step_returns
 from recurl.settings import OffPolicySettings
+from recurl.settings.ram import require_memory
 
 
 class Target(nn.Module):
@@ -56,15 +56,16 @@ class OffPolicy(Agent):
 
     def __init__(self, env: EnvLike | Spaces, **settings: Any) -> None:
         super().__init__(env, **settings)
-        self.register_buffer("gradient_steps", torch.zeros((), dtype=torch.int64))
+        with torch.inference_mode(False):
+            self.register_buffer("gradient_steps", torch.zeros((), dtype=torch.int64))
         self.replay = self.make_replay()
-        if self.source is not None:
+        if self.env_maker is not None:
             self._check_replay_fits()
 
     def update(self, rollout: Trajectory) -> None:
         settings, replay = self.settings, self.replay
         before = replay.transitions // settings.train_every
-        replay.add(rollout)
+        replay.add(self._for_replay(rollout))
         if replay.transitions < settings.learning_starts:
             return
         for _ in range(before, replay.transitions // settings.train_every):
@@ -78,7 +79,7 @@ class OffPolicy(Agent):
             self.target.follow(settings.target_rate)
 
     def pass_over(self, rollout: Trajectory) -> None:
-        self.replay.add(rollout)  # or a later call would find a gap in the stream
+        self.replay.add(self._for_replay(rollout))  # or a later call would find a gap in the stream
 
     # What an algorithm may change.
 
@@ -148,6 +149,11 @@ class OffPolicy(Agent):
             self.settings.n_step,
             batch.valid,
         )
+
+    def _for_replay(self, rollout: Trajectory) -> Trajectory:
+        """The extras that an algorithm has added are kept. The heads' outputs soon go stale."""
+        stale = {ACTION_PARAMETERS, *self.policy_network.heads}
+        return rollout.with_extras(**{k: v for k, v in rollout.extras.items() if k not in stale})
 
     def _check_replay_fits(self) -> None:
         spaces, ring = self.spaces, self.replay.ring

@@ -8,12 +8,12 @@ from numpy import ndarray
 from torch import Tensor
 
 from recurl.agents.off_policy import OffPolicy
-from recurl.envs.spaces import Arrays
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import EpsilonGreedy
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
+from recurl.policy.policy import Sampler
 from recurl.settings import QLearningSettings
 
 
@@ -47,8 +47,8 @@ class QLearning(OffPolicy):
         """The chance of a random action in training: one number, or one for each env."""
         raise NotImplementedError
 
-    def explore(self, outputs: Arrays) -> ndarray:
-        return self.distribution.sample(outputs["action"], self.rng, self.epsilon)
+    def _sampler(self) -> Sampler:
+        return Sampler(self.distribution, self.rng, self.epsilon)
 
     def update(self, rollout: Trajectory) -> None:
         self.tracker.add(epsilon=float(np.mean(self.epsilon)))

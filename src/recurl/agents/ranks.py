@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from recurl.experience.collector import Collector, Episode
 from recurl.experience.trajectory import Trajectory
+from recurl.ops.means import masked_means
 
 
 class Ranks:
@@ -21,13 +21,13 @@ class Ranks:
     def attach(self, agent: Any) -> None:
         """Makes `agent` equal on all ranks, and leaves each its part of the envs."""
 
-    def collect(self, agent: Any, collector: Collector) -> tuple[Trajectory, list[Episode]]:
-        """A rollout of all ranks' envs, and the episodes that ended in it."""
-        return agent.collect(collector), collector.take_episodes()
-
     def share(self, batch: Trajectory) -> Trajectory:
         """The columns of `batch` whose loss this rank computes."""
         return batch
+
+    def mean(self, values: Tensor, valid: Tensor) -> float:
+        """Of `values` [T, B] over all ranks' `valid` steps."""
+        return masked_means([values], valid)[0]
 
     def averager(self, valid: Tensor) -> Callable[[list[Tensor]], None] | None:
         """What turns parameters' gradients over this rank's `valid` steps into those over all."""

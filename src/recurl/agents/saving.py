@@ -5,14 +5,15 @@ import operator
 from pathlib import Path
 from typing import Any
 
-from recurl import storage
+from recurl.agents.attributes import parts
+from recurl.storage import trees
 from recurl.version import __version__
 
 AGENT_FILE = "agent.json"
 
 
 def save(agent: Any, folder: Path) -> None:
-    storage.write(folder / AGENT_FILE, snapshot(agent))
+    trees.write(folder / AGENT_FILE, snapshot(agent))
 
 
 def snapshot(agent: Any) -> dict[str, Any]:
@@ -47,21 +48,11 @@ def restore(agent: Any, saved: dict[str, Any]) -> None:
     agent.load_state_dict(saved["weights"])
     for name, part in parts(agent).items():
         part.load_state_dict(saved["parts"][name])
+        for group in getattr(part, "param_groups", ()):
+            if "initial_lr" in group:  # format 1 may lack this, and the rate would look edited
+                group.setdefault("scheduled_lr", group["lr"])
     agent.steps = operator.index(saved["steps"])
     agent.rng.bit_generator.state = saved["rng"]
-
-
-def parts(agent: Any, checkpoint_only: bool = False) -> dict[str, Any]:
-    """The attributes that are not modules, yet have a `state_dict`: optimisers, for one.
-
-    Those that set `checkpoint_only`, such as replay, are left out of a saved agent.
-    """
-    return {
-        name: part
-        for name, part in vars(agent).items()
-        if hasattr(part, "load_state_dict")
-        and getattr(part, "checkpoint_only", False) == checkpoint_only
-    }
 
 
 def _label(module: object) -> str:

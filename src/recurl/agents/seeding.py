@@ -1,19 +1,34 @@
-"""Repeatable randomness for code that draws from the global generators."""
+"""Repeatable randomness. recurl draws from generators of its own; users' code may not."""
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
+from recurl.ops.noise import drawing_from
+
 
 @contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds torch's, NumPy's and Python's global generators, then puts them back as they were.
+def seeded(seed: int, device: torch.device, runs_users_code: bool) -> Iterator[None]:
+    """Seeds recurl's own draws, and the global generators too where that disturbs nobody.
 
-    Weight initialisation, dropout and many home-made envs draw from these.
+    Those are shared by all threads. So beside other threads, only the main one seeds them, and
+    only for the sake of users' code: dropout and many home-made envs draw from them.
     """
+    is_main = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(drawing_from(seed + 2**62, device))
+        if threading.active_count() == 1 or (is_main and runs_users_code):
+            stack.enter_context(_seeding_global_generators(seed, device))
+        yield
+
+
+@contextlib.contextmanager
+def _seeding_global_generators(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's, NumPy's and Python's, and then puts them back as they were."""
     gpus = [device] if device.type == "cuda" else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:

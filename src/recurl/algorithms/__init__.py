@@ -3,18 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from recurl.settings import ALGORITHMS
+
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
-NAMES = {
-    "ppo": "ppo:PPO",
-    "a2c": "a2c:A2C",
-    "reinforce": "reinforce:REINFORCE",
-    "drqn": "drqn:DRQN",
-    "r2d2": "r2d2:R2D2",
-    "hybriddqn": "hybrid_dqn:HybridDQN",
-    "sac": "sac:SAC",
-}
+NAMES = {key: f"{module}:{name}" for key, (module, name, _) in ALGORITHMS.items()}
 
 
 def by_name(name: str) -> "type[Agent]":

@@ -19,7 +19,7 @@ class A2C(ActorCritic):
     settings: A2CSettings
 
     def update(self, rollout: Trajectory) -> None:
-        batch = self.ranks.share(self.sequences_with_targets(rollout))
+        (batch,) = self.minibatches_of(self.sequences_with_targets(rollout), 1, 1)
         self.optimize(self.losses(batch), batch.valid)
 
     def losses(self, batch: Trajectory) -> dict[str, Tensor]:

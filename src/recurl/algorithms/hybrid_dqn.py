@@ -9,7 +9,7 @@ from torch.nn.functional import huber_loss
 from recurl.agents.off_policy import Target
 from recurl.agents.q_learning import QLearning
 from recurl.experience.trajectory import Trajectory
-from recurl.layers import MLP
+from recurl.networks.layers import MLP
 from recurl.networks.network import forbid
 from recurl.networks.normalization import Moments
 from recurl.settings import HybridDQNSettings

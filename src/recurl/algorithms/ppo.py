@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from recurl.agents.actor_critic import ActorCritic
+from recurl.agents.learner import Losses
 from recurl.agents.schedules import scheduled
 from recurl.experience.trajectory import Trajectory
 from recurl.settings import PPOSettings
@@ -27,10 +28,9 @@ class PPO(ActorCritic):
     def update(self, rollout: Trajectory) -> None:
         settings = self.settings
         sequences = self.sequences_with_targets(rollout)
-        for batch in sequences.minibatches(settings.minibatches, settings.epochs, self.rng):
-            batch = self.ranks.share(batch)
+        for batch in self.minibatches_of(sequences, settings.minibatches, settings.epochs):
             losses = self.losses(batch)
-            if settings.target_kl and self.tracker.latest("kl") > 1.5 * settings.target_kl:
+            if settings.target_kl and self.mean_kl(batch, losses) > 1.5 * settings.target_kl:
                 break
             self.optimize(losses, batch.valid)
 
@@ -47,8 +47,9 @@ class PPO(ActorCritic):
         with torch.no_grad():
             kl, clipped = ratio - 1 - log_ratio, (ratio - 1).abs() > clip
             self.tracker.add(batch.valid, kl=kl, clip_fraction=clipped, entropy=entropy)
-        return {
+        terms = {
             "policy": -surrogate,
             "value": settings.value_coef * (value - batch.extras["target"]).square(),
             "entropy": -settings.entropy_coef * entropy,
         }
+        return Losses(terms, kl=kl)

@@ -5,12 +5,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from recurl.agents.learner import Losses
 from recurl.agents.off_policy import Target
 from recurl.agents.optim import Adam
 from recurl.agents.q_learning import QLearning
 from recurl.experience.replay import PrioritizedReplay
 from recurl.experience.trajectory import Trajectory
-from recurl.layers import Dueling
+from recurl.networks.layers import Dueling
 from recurl.returns import rescale, unrescale
 from recurl.settings import R2D2Settings
 
@@ -50,13 +51,21 @@ class R2D2(QLearning):
 
     def learn_from(self, batch: Trajectory) -> None:
         losses = self.losses(batch)
+        if (error := getattr(losses, "extras", {}).get("error")) is None:  # under another loss
+            with torch.no_grad():
+                error = self.td_error(batch)
         self.optimize(losses, batch.valid)
 
-        error = (2 * losses["q"].detach() / self._weight(batch)).sqrt()  # |d|; 0 if not valid
+        error = torch.where(batch.valid, error.detach().abs(), 0)
         mean, mix = error.sum(0) / batch.valid.sum(0).clamp(min=1), self.settings.priority_mix
         self.replay.prioritize(batch, mix * error.amax(0) + (1 - mix) * mean)
 
     def losses(self, batch: Trajectory) -> dict[str, Tensor]:
+        error, weight = self.td_error(batch), self._weight(batch)
+        return Losses({"q": weight * error.square() / 2}, error=error)
+
+    def td_error(self, batch: Trajectory) -> Tensor:
+        """d, [T, B]."""
         features = self.features(batch)
         q = self.action_values(self.network, batch, features)
         with torch.no_grad():
@@ -65,7 +74,7 @@ class R2D2(QLearning):
                 target = rescale(self.returns(batch, unrescale(value)))
             else:
                 target = self.returns(batch, value)
-        return {"q": self._weight(batch) * (target - self.taken(q, batch)).square() / 2}
+        return target - self.taken(q, batch)
 
     def _weight(self, batch: Trajectory) -> Tensor:
         return batch.extras["rarity"] ** self.settings.importance_exponent

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from recurl.agents.base import Agent
 from recurl.agents.optim import Adam
-from recurl.experience.collector import Collector
+from recurl.experience.source import Source
 from recurl.experience.trajectory import Trajectory
 from recurl.losses import masked_normalize
 from recurl.networks.distributions import policy_distribution
@@ -34,7 +34,7 @@ class REINFORCE(Agent):
     def stride(self) -> int | None:
         return self.settings.bptt_length
 
-    def collect(self, collector: Collector) -> Trajectory:
+    def collect(self, collector: Source) -> Trajectory:
         at_least, at_most = self.settings.rollout_length, self.settings.max_episode_length
         return collector.collect_episodes(self.policy(), at_least, at_most, self.stride)
 
@@ -47,7 +47,8 @@ class REINFORCE(Agent):
             advantage = target - rollout.extras["value"].squeeze(-1)
         if rollout.valid.sum() > 1:
             advantage = masked_normalize(advantage, rollout.valid)
-        sequences = rollout.with_extras(advantage=advantage, target=target).sequences()
+        extras = rollout.extras | {"advantage": advantage, "target": target}
+        sequences = rollout.with_extras(**extras).sequences()
         self.optimize_in_parts(sequences, self.settings.pass_rows)
 
     def losses(self, batch: Trajectory) -> dict[str, Tensor]:

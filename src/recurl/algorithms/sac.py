@@ -10,8 +10,8 @@ from recurl.agents.off_policy import OffPolicy, Target
 from recurl.agents.optim import Adam
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
-from recurl.layers import MLP
 from recurl.networks.distributions import SquashedGaussian
+from recurl.networks.layers import MLP
 from recurl.networks.network import Network
 from recurl.settings import SACSettings
 

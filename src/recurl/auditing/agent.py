@@ -13,13 +13,13 @@ import torch
 from gymnasium.vector import AsyncVectorEnv
 from torch import nn
 
+from recurl.agents.attributes import copy_into, untrained
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
-from recurl.agents.optim import untrained
 from recurl.auditing.report import Report, fault, note
 from recurl.auditing.session import Limits, Session
 from recurl.auditing.sites import NOWHERE, Site
-from recurl.envs.source import EnvLike, saved_id
+from recurl.envs.maker import EnvLike, saved_id
 from recurl.errors import RecurlError
 
 _EXPERIENCE = ("recurl.experience.collector", "recurl.envs", "recurl.experience.replay")
@@ -72,20 +72,17 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
     own = _own_env(agent, cleanup) if env is None else env
     settings = keywords_for(agent.settings, own, is_own=env is None or env == agent.env_id)
     settings |= {k: copy.deepcopy(v) for k, v in settings.items() if isinstance(v, nn.Module)}
-    if env is None and agent.source:  # a resumed run's settings may be those of an id instead
-        settings["env_kwargs"] = agent.source._kwargs
+    if env is None and agent.env_maker:  # a resumed run's settings may be those of an id instead
+        settings["env_kwargs"] = agent.env_maker._kwargs
     twin = type(agent)(own, **settings)
     agent.spaces.check_same(twin.spaces)
 
-    kept = {"settings", "source", "collector", "ranks", "steps"}
-    kept |= {k for k, v in vars(twin).items() if type(v).__module__.startswith(_EXPERIENCE)}
-    memo: dict[int, Any] = {id(agent): twin}
-    memo |= {
-        id(v): vars(twin)[k] for k, v in vars(agent).items() if k in kept and hasattr(v, "__dict__")
-    }
     try:
-        vars(twin).update(
-            copy.deepcopy({k: v for k, v in vars(agent).items() if k not in kept}, memo)
+        copy_into(
+            twin,
+            agent,
+            ("settings", "env_maker", "collector", "ranks", "steps", "_borrowing"),
+            _EXPERIENCE,
         )
     except (TypeError, RuntimeError) as error:
         twin.close()
@@ -96,12 +93,12 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
 
 
 def _own_env(agent: Agent, cleanup: contextlib.ExitStack) -> EnvLike:
-    if agent.source is None:
+    if agent.env_maker is None:
         return saved_id(agent.env_id)
-    if agent.source.can_make:
-        return agent.source._env
+    if agent.env_maker.can_make:
+        return agent.env_maker._env
     try:
-        return _copy_of(agent.source._env, cleanup)
+        return _copy_of(agent.env_maker._env, cleanup)
     except Exception as error:
         raise RecurlError(
             f"The agent's env cannot be copied ({error}), and the audit must not disturb it. "

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from recurl.cli.flags import Parser
 from recurl.cli.terminal import open_agent
 from recurl.errors import RecurlError
-from recurl.files import require_writable, writing
+from recurl.storage.files import require_writable, writing
 
 if TYPE_CHECKING:
     from recurl.auditing import Report

@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
     kwargs = args.env_kwargs and convert("--env-kwargs", args.env_kwargs, dict, Rule())
 
     from recurl.agents.evaluation import evaluate
-    from recurl.envs.source import make, saved_id
+    from recurl.envs.maker import make, saved_id
     from recurl.runs.loading import agents_in
 
     runs = [run for path in args.runs for run in agents_in(path)]

@@ -56,16 +56,20 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(flag, nargs="+", **options)
         self._takes[flag] = takes
 
-    def add_settings(self, settings_class: type[Any], title: str) -> list[str]:
-        """A flag for each setting, absent from the result unless given; returns their names."""
+    def add_settings(self, settings_class: type[Any], title: str | None) -> list[str]:
+        """A flag for each setting, absent from the result unless given; returns their names.
+
+        Without a `title`, the help does not list them.
+        """
         group = self.add_argument_group(title, argument_default=argparse.SUPPRESS)
-        defaults, names = dataclasses.asdict(settings_class()), []
+        defaults, names = dataclasses.asdict(settings_class()) if title else {}, []
         for name, (hint, rule) in describe(settings_class).items():
             kind, flag = kinds(hint)[0], name.replace("_", "-")
-            if kind is Callable:
+            if kind is Callable or f"--{flag}" in self._option_string_actions:
                 continue
             choices = f": {', '.join(rule.choices)}" if rule.choices else ""
-            help = f"{rule.help}{choices} [{_shown(defaults[name])}]".replace("%", "%%")
+            help = f"{rule.help}{choices} [{_shown(defaults.get(name))}]".replace("%", "%%")
+            help = help if title else argparse.SUPPRESS
             group.add_argument(f"--{flag}", help=help, **_SHAPES.get(kind, {"metavar": "V"}))
             if kind in _TAKES:
                 self._takes[f"--{flag}"] = _TAKES[kind]
@@ -81,6 +85,7 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(
                 "--best", action="store_true", help="the run's best agent, not its latest"
             )
+            self.add_argument("--device", help="a torch device, in place of the saved one")
         self.add_argument("--env", help="use this env in place of the saved one")
         self.add_allow_import("import this module, which defines the run's env or algorithm")
 
@@ -94,7 +99,7 @@ class Parser(argparse.ArgumentParser):
         if flag == "--encoder":
             self.error("An encoder is a module, and is passed from Python")
         if is_setting and self.prog != "recurl train":
-            self.error(f"A run's settings are fixed when it starts, {flag} among them")
+            self.error(f"{flag} is a setting, which only `recurl train` and `recurl resume` take")
         if is_setting and flag not in _FLAG_SYNONYMS:
             self.error(f"{flag} is not a setting of this algorithm")
         flags = [name for name in self._option_string_actions if name[:5] != "--no-"]

@@ -10,9 +10,9 @@ from pathlib import Path
 from recurl.cli.flags import Parser
 from recurl.cli.terminal import open_agent
 from recurl.errors import RecurlError
-from recurl.files import require_writable, write_atomically, writing
 from recurl.reporting.groups import Record, read_groups
 from recurl.reporting.page import page
+from recurl.storage.files import require_writable, write_atomically, writing
 from recurl.wording import counted
 
 

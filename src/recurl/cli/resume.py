@@ -1,31 +1,40 @@
-"""Carry on a run from its newest checkpoint. `--steps` sets a new total, to extend it."""
+"""Carry on a run from its newest checkpoint. `--steps` sets a new total, to extend it.
+
+Any flag of `recurl train` for a setting that leaves the weights' shapes alone, such as
+--learning-rate or --device, changes that setting from here on.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from recurl.cli.flags import Parser
 from recurl.cli.terminal import follow, show_notices
+from recurl.envs.maker import import_module
 from recurl.runs import folder
-from recurl.runs.plan import Plan
+from recurl.runs.plan import Plan, split
+from recurl.settings import Settings
+from recurl.settings.fields import descendants
 from recurl.wording import counted
 
 
 def main(argv: Sequence[str]) -> int:
+    first = Parser("resume", None, add_help=False)
+    first.add_allow_import("")
+    for module in first.parse_known(argv).allow_import:  # its settings are flags too
+        import_module(module)
     parser = Parser("resume", __doc__)
     parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
     parser.add_run_flags()
     names = parser.add_settings(Plan, "changes to the run [a new run's default]")
+    names += [name for known in descendants(Settings) for name in parser.add_settings(known, None)]
     args = parser.parse(argv)
     changes = {name: getattr(args, name) for name in names if hasattr(args, name)}
-    Plan(**changes)  # a bad value is refused before torch is imported
+    Plan(**split(changes)[0])  # a bad value is refused before torch is imported
 
     from recurl.distributed import launched
-    from recurl.envs.source import import_module
     from recurl.runs.run import Run
 
     show_notices()
-    for module in args.allow_import:
-        import_module(module)
     ranks = launched()
     if (paths := folder.seeds(args.run)) and ranks.size == 1 and not folder.checkpoints(args.run):
         from recurl.cli.seeds import resume_all, share_cores

@@ -15,7 +15,7 @@ import torch
 
 from recurl.agents.base import Agent
 from recurl.cli.terminal import Bars, conclude, show_notices
-from recurl.envs.source import import_module
+from recurl.envs.maker import import_module
 from recurl.errors import RecurlError
 from recurl.runs import folder
 from recurl.runs.plan import Plan

@@ -33,14 +33,15 @@ def show_notices(prefix: str = "") -> None:
 
 
 def open_agent(path: Path, args: argparse.Namespace) -> "Agent":
-    """The agent that a command names, as its flags --allow-import and --best have it."""
-    from recurl.envs.source import import_module
+    """The agent that a command names, as its flags --allow-import, --best and --device have it."""
+    from recurl.envs.maker import import_module
     from recurl.runs.loading import load
 
     show_notices()
     for module in args.allow_import:
         import_module(module)
-    return load(path, best=getattr(args, "best", False))
+    settings = {"device": args.device} if getattr(args, "device", None) else {}
+    return load(path, best=getattr(args, "best", False), **settings)
 
 
 def follow(run: "Run") -> int:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from recurl import algorithms
 from recurl.cli.flags import Parser, is_numbers
 from recurl.cli.terminal import follow, show_notices
-from recurl.envs.source import import_module, trusted
+from recurl.envs.maker import import_module, trusted
 from recurl.errors import RecurlError, unknown
 from recurl.runs import folder
 from recurl.runs.plan import Plan

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from recurl.cli.flags import Parser
 from recurl.cli.terminal import open_agent
-from recurl.files import require_writable, write_atomically, writing
+from recurl.storage.files import require_writable, write_atomically, writing
 from recurl.wording import counted
 
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     agent = open_agent(args.run, args)
 
-    from recurl.watching import pictures, play, show
+    from recurl.reporting.watching import pictures, play, show
 
     moments, rate = play(agent, args.env, args.episodes, args.steps, args.seed, not args.stochastic)
     rate = args.fps or rate

@@ -1,4 +1,4 @@
-"""What a memory core is, and the one place where state is reset."""
+"""What a memory core is."""
 
 from collections.abc import Callable
 
@@ -7,9 +7,9 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from recurl.errors import RecurlError
-
-State = dict[str, Tensor]
-"""A core's memory as a value: a flat dict of tensors, batch first."""
+from recurl.ops.program import Opaque, Program, is_stock
+from recurl.ops.state import State as State
+from recurl.ops.state import reset as reset
 
 FrozenStep = Callable[[ndarray, State, ndarray], tuple[ndarray, State]]
 """(x [B, D], state, first [B]) -> (output [B, H], next state), with no graph."""
@@ -90,22 +90,19 @@ class Memoryless(Core):
         return x, state
 
     def unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
-        if type(self).step is not Memoryless.step:
+        if not is_stock(self, "step"):
             return super().unroll(x, state, first)
         self.prepare(x, state, first)
         return x, state
 
+    def as_layers(self, program: Program, x: int) -> int:
+        if not is_stock(self, "initial_state", "step", "unroll", "freeze"):
+            raise Opaque
+        return x
+
     @property
     def backend(self) -> str:
         return "nothing to unroll"
-
-
-def reset(state: State, initial: State, first: Tensor) -> State:
-    """`initial` where `first` [B], else `state`. It selects, so a NaN dies with its episode."""
-    return {
-        name: torch.where(first.view(-1, *[1] * (value.ndim - 1)), initial[name], value)
-        for name, value in state.items()
-    }
 
 
 def checked_initial_state(core: Core, batch: int, device: torch.device) -> State:

@@ -13,8 +13,8 @@ from recurl.cores.linear import LRU, MinGRU
 from recurl.cores.recurrent import GRU, LSTM, RNN
 from recurl.cores.transformer import Transformer
 from recurl.errors import RecurlError
-from recurl.memory import require_memory
 from recurl.settings import Settings
+from recurl.settings.ram import require_memory
 
 BUILT_IN: dict[str, Callable[..., Core]] = {
     "gru": GRU,

@@ -1,14 +1,20 @@
 """What the built-in cores have in common."""
 
+import torch
+from numpy import ndarray
 from torch import Tensor
 
-from recurl import kernels
-from recurl.cores.base import Core
+from recurl.cores.base import Core, FrozenStep, State
 from recurl.errors import RecurlError
+from recurl.ops import network
+from recurl.ops.backend import is_traced
+from recurl.ops.program import Opaque, Program, is_stock
 
 
 class BuiltIn(Core):
-    """A core of known sizes, with fast paths that equal its `step`."""
+    """A core of known sizes. Beside `step`, it has its equations over a sequence, and as layers."""
+
+    _equations: tuple[str, ...] = ("step",)  # whoever overrides one gets the loop over `step`
 
     def __init__(self, input_size: int, hidden_size: int, num_layers: int) -> None:
         super().__init__()
@@ -16,17 +22,57 @@ class BuiltIn(Core):
             raise RecurlError("input_size, hidden_size and num_layers must each be at least 1.")
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
 
+    def unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
+        if is_traced() or not is_stock(self, *self._equations):
+            return super().unroll(x, state, first)
+        first, initial = self.prepare(x, state, first)
+        if compiled := self._compiled(x, *state.values(), *initial.values()):
+            outputs, state = compiled(x, state, initial, first)
+            return outputs["memory"], state
+        return self._over_time(x, state, initial, first)
+
+    def freeze(self, device: torch.device) -> FrozenStep:
+        with torch.no_grad():
+            compiled = self._compiled(torch.empty(0, self.input_size, device=device))
+        if compiled is None:
+            return super().freeze(device)
+
+        @torch.no_grad()
+        def step(x: ndarray, state: State, first: ndarray) -> tuple[ndarray, State]:
+            initial, starts = (
+                self.initial_state(len(x)),
+                torch.tensor(first[None], dtype=torch.bool),
+            )
+            outputs, state = compiled(torch.tensor(x[None]).float(), state, initial, starts)
+            return outputs["memory"][0].numpy(), state
+
+        return step
+
+    def as_layers(self, program: Program, x: int) -> int:
+        if not is_stock(self, "unroll", "freeze", *self._equations):
+            raise Opaque
+        return self._layers(program, x)
+
     @property
     def backend(self) -> str:
-        if self._has_own_step():
+        if not is_stock(self, *self._equations):
             return "step loop"
-        return "compiled kernels" if kernels.accepts(self._weight) else "PyTorch operators"
+        compiled = self._compiled(torch.empty(0, self.input_size))
+        return "compiled kernels" if compiled else "PyTorch operators"
 
-    @property
-    def _weight(self) -> Tensor:
-        """Any one of the weights, for its device and dtype."""
+    def _compiled(self, *tensors: Tensor) -> network.Compiled | None:
+        if not is_stock(self, *self._equations):
+            return None
+        return network.compile(self._alone, *tensors, even_if_watched=True)
+
+    def _alone(self, program: Program, x: int) -> None:
+        program.output("memory", self._layers(program, x))
+
+    def _layers(self, program: Program, x: int) -> int:
         raise NotImplementedError
 
-    def _has_own_step(self) -> bool:
-        """A subclass that changes `step` is no longer what the fast paths compute."""
+    def _over_time(
+        self, x: Tensor, state: State, initial: State, first: Tensor
+    ) -> tuple[Tensor, State]:
+        """`unroll` in PyTorch's operators, on checked arguments."""
         raise NotImplementedError

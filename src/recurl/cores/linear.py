@@ -2,18 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import ClassVar
 
-import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor, nn
 
-from recurl.cores.affine import affine
 from recurl.cores.base import State
-from recurl.cores.scan import linear_scan, multiply
-from recurl.cores.stack import Array, Arrays, FrozenMemory, Memory, Stack, frozen, linear
+from recurl.cores.stack import Memory, Stack, linear
+from recurl.ops.program import Carried, Layer, Program
+from recurl.ops.scan import linear_scan, multiply
 
 _LONGEST_SPAN = 1000  # steps over which the slowest unit starts out forgetting
 
@@ -26,10 +23,6 @@ class _Linear(Memory):
 
     def terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [T, B, H] -> decay [T or 1, B, parts, H] and drive [T, B, parts, H]."""
-        raise NotImplementedError
-
-    def frozen_terms(self) -> Callable[[ndarray], tuple[ndarray, ndarray]]:
-        """`terms` for one step, x [B, H]."""
         raise NotImplementedError
 
     def initial_state(self, batch: int) -> State:
@@ -46,18 +39,8 @@ class _Linear(Memory):
         h = linear_scan(*self.terms(x), state["h"], initial["h"], first)
         return h.flatten(2), {"h": h[-1].clone()}  # a view would keep every step alive
 
-    def freeze(self) -> FrozenMemory:
-        from recurl.kernels.linear_scan import forward
-
-        terms = self.frozen_terms()
-
-        def step(
-            x: ndarray, state: Arrays, initial: Arrays, first: ndarray
-        ) -> tuple[ndarray, Arrays]:
-            (h,) = forward(first[None], *terms(x), state["h"], initial["h"])
-            return h.reshape(len(x), -1), {"h": h}
-
-        return step
+    def _carried(self, suffix: str) -> tuple[Carried]:
+        return (Carried(f"h{suffix}", self.size, 0, self.size),)
 
 
 class _Gated(_Linear):
@@ -71,11 +54,12 @@ class _Gated(_Linear):
         self.keep = nn.Sequential(keep, nn.Sigmoid())
 
     def terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return _blend(self.keep(x), self.candidate(x))
+        keep = self.keep(x)
+        return keep[:, :, None], ((1 - keep) * self.candidate(x))[:, :, None]
 
-    def frozen_terms(self) -> Callable[[ndarray], tuple[ndarray, ndarray]]:
-        keep, candidate = frozen(self.keep), frozen(self.candidate)
-        return lambda x: _blend(keep(x)[None], candidate(x)[None])
+    def as_layers(self, program: Program, x: int, suffix: str) -> int:
+        terms = program.module(self.keep, x), program.module(self.candidate, x)
+        return program.elementwise("blend", *terms, states=self._carried(suffix))
 
 
 class _Rotating(_Linear):
@@ -93,18 +77,14 @@ class _Rotating(_Linear):
 
     def terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
         decay, weight, bias = self._constants()
-        drive = affine(x, weight, bias).unflatten(-1, (2, -1))
+        drive = nn.functional.linear(x, weight, bias).unflatten(-1, (2, -1))
         return decay.expand(1, x.shape[1], -1, -1), drive
 
-    def frozen_terms(self) -> Callable[[ndarray], tuple[ndarray, ndarray]]:
-        from recurl.kernels.matmul import Packed
-
-        decay, weight, bias = (constant.numpy(force=True) for constant in self._constants())
-        write = Packed(weight.T, bias)
-        return lambda x: (
-            np.repeat(decay[None, None], len(x), 1),
-            write(x).reshape(1, len(x), 2, -1),
-        )
+    def as_layers(self, program: Program, x: int, suffix: str) -> int:
+        decay, weight, bias = self._constants()
+        drive, shapes = program.dense(x, weight, bias), ((2, self.size // 2),)
+        layer = Layer("rotation", (drive,), self.size, shapes, self._carried(suffix))
+        return program.add(layer, [decay])
 
     def _constants(self) -> tuple[Tensor, Tensor, Tensor]:
         """l [2, H]; and B and c with the square root, which keeps h as large as a white input."""
@@ -143,10 +123,6 @@ class LRU(_LinearStack):
     """
 
     memory_class = _Rotating
-
-
-def _blend(keep: Array, candidate: Array) -> tuple[Array, Array]:
-    return keep[:, :, None], ((1 - keep) * candidate)[:, :, None]
 
 
 def _log_spans(units: int, shortest: float) -> Tensor:

@@ -8,11 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from recurl import kernels
-from recurl.cores import packed
-from recurl.cores.base import FrozenStep, State
+from recurl.cores.base import State
 from recurl.cores.built_in import BuiltIn
 from recurl.errors import RecurlError
+from recurl.ops import packed, program
+from recurl.ops.noise import Initializing
+from recurl.ops.program import Carried, Layer, Program
+
+# By the `mode` of PyTorch's module: the kernel's cell, and its gates.
+_CELLS = {
+    "LSTM": (program.LSTM, 4),
+    "GRU": (program.GRU, 3),
+    "RNN_TANH": (program.RNN_TANH, 1),
+    "RNN_RELU": (program.RNN_RELU, 1),
+}
 
 
 class Recurrent(BuiltIn):
@@ -20,6 +29,7 @@ class Recurrent(BuiltIn):
 
     torch_class: ClassVar[type[nn.GRU | nn.LSTM | nn.RNN]]
     parts: ClassVar[tuple[str, ...]] = ("h",)
+    _equations = ("step", "_cell")
 
     def __init__(
         self,
@@ -48,7 +58,7 @@ class Recurrent(BuiltIn):
                 f"from_torch needs an {name} without bidirectional, proj_size and dropout. "
                 "For those, subclass recurl.cores.Core."
             )
-        with torch.random.fork_rng(devices=[]):
+        with Initializing(0):
             core = cls(module.input_size, module.hidden_size, module.num_layers)
         core.rnn = copy.deepcopy(module).train()
         core.rnn.batch_first = False
@@ -58,7 +68,7 @@ class Recurrent(BuiltIn):
         if self.initial is not None:
             return {name: self.initial[i].repeat(batch, 1, 1) for i, name in enumerate(self.parts)}
         shape = (batch, self.num_layers, self.hidden_size)
-        return {name: self._weight.new_zeros(shape) for name in self.parts}
+        return {name: cast(Tensor, self.rnn.weight_hh_l0).new_zeros(shape) for name in self.parts}
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         layers = []
@@ -70,38 +80,25 @@ class Recurrent(BuiltIn):
         after = (torch.stack(part, 1) for part in zip(*layers, strict=True))
         return x, dict(zip(self.parts, after, strict=True))
 
-    def unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
-        if self._has_own_step():
-            return super().unroll(x, state, first)
-        first, initial = self.prepare(x, state, first)
-        initial = {name: initial[name] for name in self.parts}
-        if not kernels.accepts(self._weight, x, *state.values(), *initial.values()):
-            return packed.unroll(self.rnn, x, state, initial, first)
-        from recurl.cores import fused
-
-        return fused.unroll(self.rnn, x, state, initial, first)
-
-    def freeze(self, device: torch.device) -> FrozenStep:
-        if self._has_own_step() or not kernels.accepts(self._weight):
-            return super().freeze(device)
-        from recurl.cores import fused
-
-        def initial_state(batch: int) -> State:
-            initial = self.initial_state(batch)
-            return {name: initial[name] for name in self.parts}
-
-        return fused.freeze(self.rnn, initial_state)
-
     def train(self, mode: bool = True) -> Self:
         self.training = mode  # `rnn` has no dropout, and cuDNN refuses backward in eval mode
         return self
 
-    @property
-    def _weight(self) -> Tensor:
-        return cast(Tensor, self.rnn.weight_hh_l0)
+    def _over_time(
+        self, x: Tensor, state: State, initial: State, first: Tensor
+    ) -> tuple[Tensor, State]:
+        return packed.unroll(self.rnn, x, state, initial, first)
 
-    def _has_own_step(self) -> bool:
-        return getattr(self.step, "__func__", None) is not Recurrent.step
+    def _layers(self, program: Program, x: int) -> int:
+        (cell, gates), H = _CELLS[self.rnn.mode], self.hidden_size
+        for index, (w_ih, w_hh, *biases) in enumerate(self.rnn.all_weights):
+            b_ih, b_hh = biases or (w_hh.new_zeros(gates * H),) * 2
+            states = tuple(Carried(name, self.num_layers * H, index * H, H) for name in self.parts)
+            from_x = Layer("dense", (x,), gates * H, ((gates * H, program.width(x)), (gates * H,)))
+            x = program.add(from_x, (w_ih, b_ih))
+            layer = Layer("recurrent", (x,), H, ((gates * H, H), (gates * H,)), states, cell)
+            x = program.add(layer, (w_hh, b_hh))
+        return x
 
     def _initialize(self, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor) -> None:
         for block in (*w_ih.split(self.hidden_size), *w_hh.split(self.hidden_size)):

@@ -1,25 +1,13 @@
 """What minGRU, LRU and the transformer share: gated residual blocks around a memory."""
 
-import functools
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-import torch
-from numpy import ndarray
 from torch import Tensor, nn
 
-from recurl import kernels
-from recurl.cores.affine import Affine
-from recurl.cores.base import FrozenStep, State
+from recurl.cores.base import State
 from recurl.cores.built_in import BuiltIn
-from recurl.layers import freeze, initialized
-
-Array = TypeVar("Array", Tensor, ndarray)
-Arrays = dict[str, ndarray]
-FrozenMemory = Callable[[ndarray, Arrays, Arrays, ndarray], tuple[ndarray, Arrays]]
-"""(x [B, H], state, initial, first [B]) -> (what is recalled [B, size], next state)."""
+from recurl.ops.program import Program
 
 
 class Memory(nn.Module):
@@ -48,7 +36,8 @@ class Memory(nn.Module):
     ) -> tuple[Tensor, State]:
         raise NotImplementedError
 
-    def freeze(self) -> FrozenMemory:
+    def as_layers(self, program: Program, x: int, suffix: str) -> int:
+        """The names of its states end in `suffix`."""
         raise NotImplementedError
 
 
@@ -71,23 +60,26 @@ class Block(nn.Module):
             self.mlp = nn.Sequential(linear(size, size), nn.ReLU(), linear(size, size))
 
     def through(
-        self, layers: Any, x: Array, remember: Callable[..., tuple[Array, dict]], *state: Any
-    ) -> tuple[Array, dict]:
-        """The arithmetic, written once: `layers` is this block, or its frozen form."""
-        u = layers.norm(x)
+        self, x: Tensor, remember: Callable[..., tuple[Tensor, State]], *state: Any
+    ) -> tuple[Tensor, State]:
+        """`remember` is the memory's `step` or its `unroll`."""
+        u = self.norm(x)
         recalled, after = remember(u, *state)
-        x = x + layers.gate(u) * layers.read(recalled)
+        x = x + self.gate(u) * self.read(recalled)
         if self.memory.needs_mlp:
-            v = layers.mlp_norm(x)
-            x = x + layers.mlp_gate(v) * layers.mlp(v)
+            v = self.mlp_norm(x)
+            x = x + self.mlp_gate(v) * self.mlp(v)
         return x, after
 
-    def freeze(self) -> FrozenMemory:
-        layers = SimpleNamespace(
-            **{name: frozen(layer) for name, layer in self.named_children() if name != "memory"}
-        )
-        remember = self.memory.freeze()
-        return lambda x, *state: self.through(layers, x, remember, *state)
+    def as_layers(self, program: Program, x: int, suffix: str) -> int:
+        u = program.module(self.norm, x)
+        read = program.module(self.read, self.memory.as_layers(program, u, suffix))
+        x = program.elementwise("gated", x, program.module(self.gate, u), read)
+        if self.memory.needs_mlp:
+            v = program.module(self.mlp_norm, x)
+            terms = program.module(self.mlp_gate, v), program.module(self.mlp, v)
+            x = program.elementwise("gated", x, *terms)
+        return x
 
 
 class Stack(BuiltIn):
@@ -111,87 +103,43 @@ class Stack(BuiltIn):
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         x, layers = self.embed(x), []
         for index, block in enumerate(self.blocks):
-            x, after = block.through(block, x, block.memory.step, _layer(state, index))
+            x, after = block.through(x, block.memory.step, _layer(state, index))
             layers.append(after)
         return self.norm(x), _join(layers)
 
-    def unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
-        if self._has_own_step():
-            return super().unroll(x, state, first)
-        first, initial = self.prepare(x, state, first)
+    def _over_time(
+        self, x: Tensor, state: State, initial: State, first: Tensor
+    ) -> tuple[Tensor, State]:
         x, layers = self.embed(x), []
         for index, block in enumerate(self.blocks):
             states = _layer(state, index), _layer(initial, index)
-            x, after = block.through(block, x, block.memory.unroll, *states, first)
+            x, after = block.through(x, block.memory.unroll, *states, first)
             layers.append(after)
         return self.norm(x), _join(layers)
 
-    def freeze(self, device: torch.device) -> FrozenStep:
-        if self._has_own_step() or not kernels.accepts(self._weight):
-            return super().freeze(device)
-        embed, norm = frozen(self.embed), frozen(self.norm)
-        blocks = [block.freeze() for block in self.blocks]
-        start = functools.cache(lambda batch: _arrays(self.initial_state(batch)))
-
-        def step(x: ndarray, state: State, first: ndarray) -> tuple[ndarray, State]:
-            x, before, initial, layers = embed(x), _arrays(state), start(len(x)), []
-            for index, block in enumerate(blocks):
-                x, after = block(x, _layer(before, index), _layer(initial, index), first)
-                layers.append(after)
-            return norm(x), {name: torch.from_numpy(value) for name, value in _join(layers).items()}
-
-        return step
-
-    @property
-    def _weight(self) -> Tensor:
-        return self.norm.weight
-
-    def _has_own_step(self) -> bool:
-        return getattr(self.step, "__func__", None) is not Stack.step
+    def _layers(self, program: Program, x: int) -> int:
+        x = program.module(self.embed, x)
+        for index, block in enumerate(self.blocks):
+            x = block.as_layers(program, x, f"_{index}")
+        return program.module(self.norm, x)
 
 
 def linear(input_size: int, output_size: int) -> nn.Linear:
     """A layer whose outputs start out about as large as its inputs."""
-    layer = Affine(input_size, output_size)
-    initialized(layer, max(1, output_size / input_size) ** 0.5)
+    layer = nn.Linear(input_size, output_size)
+    nn.init.orthogonal_(layer.weight, max(1, output_size / input_size) ** 0.5)
+    nn.init.zeros_(layer.bias)
     return layer
-
-
-def frozen(layer: nn.Module) -> Callable[[ndarray], ndarray]:
-    """One of a block's layers as a compiled function of arrays [B, size]."""
-    from recurl.kernels import rowwise
-    from recurl.kernels.matmul import Packed
-
-    match layer:
-        case nn.Linear():
-            return Packed(layer.weight.numpy(force=True).T, layer.bias.numpy(force=True))
-        case nn.LayerNorm():
-            weight, bias = layer.weight.numpy(force=True), layer.bias.numpy(force=True)
-            return lambda x: rowwise.layer_norm(x, weight, bias, layer.eps)
-        case nn.Sequential():
-            stages = [frozen(stage) for stage in layer]
-            return lambda x: functools.reduce(lambda x, stage: stage(x), stages, x)
-        case nn.Sigmoid():
-            return rowwise.sigmoid
-        case nn.ReLU():
-            return lambda x: np.maximum(x, 0)
-        case nn.Identity():
-            return lambda x: x
-    return freeze(layer, torch.device("cpu"))
 
 
 def _gate(size: int) -> nn.Module:
     return nn.Sequential(linear(size, size), nn.Sigmoid())
 
 
-def _layer(state: dict[str, Array], index: int) -> dict[str, Array]:
+def _layer(state: State, index: int) -> State:
     suffix = f"_{index}"
     return {name.removesuffix(suffix): v for name, v in state.items() if name.endswith(suffix)}
 
 
-def _join(layers: list[dict[str, Array]]) -> dict[str, Array]:
+def _join(layers: list[State]) -> State:
     return {f"{name}_{i}": v for i, layer in enumerate(layers) for name, v in layer.items()}
-
-
-def _arrays(state: State) -> Arrays:
-    return {name: value.numpy(force=True) for name, value in state.items()}

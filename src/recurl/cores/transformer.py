@@ -2,15 +2,14 @@
 
 import math
 
-import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor, nn
 
-from recurl.cores.attention import attend, steps_since_start
 from recurl.cores.base import State
-from recurl.cores.stack import Arrays, FrozenMemory, Memory, Stack, frozen, linear
+from recurl.cores.stack import Memory, Stack, linear
 from recurl.errors import RecurlError
+from recurl.ops.attention import attend, steps_since_start
+from recurl.ops.program import Carried, Layer, Opaque, Program
 
 
 class Transformer(Stack):
@@ -84,21 +83,14 @@ class _Attention(Memory):
         read, cache = attend(self.heads, first, seen, self.write(x), self._positions(), *caches)
         return read, {"cache": cache, "length": (length[-1] + 1).clamp(max=self.cached)}
 
-    def freeze(self) -> FrozenMemory:
-        from recurl.kernels.attention import Inputs, forward
-
-        write, positions = frozen(self.write), self._positions().numpy(force=True)
-
-        def step(
-            x: ndarray, state: Arrays, initial: Arrays, first: ndarray
-        ) -> tuple[ndarray, Arrays]:
-            length = np.where(first, initial["length"], state["length"])
-            one_step = first[None], length[None].astype(np.int64), write(x)[None]
-            inputs = Inputs(*one_step, positions, state["cache"], initial["cache"])
-            (read,), cache = forward(self.heads, inputs)
-            return read, {"cache": cache, "length": np.minimum(length + 1, self.cached)}
-
-        return step
+    def as_layers(self, program: Program, x: int, suffix: str) -> int:
+        x, size = program.module(self.write, x), 2 * self.size * self.cached
+        if program.width(x) != 3 * self.size or program.layers[x].option:
+            raise Opaque
+        states = Carried(f"cache{suffix}", size, 0, size), Carried(f"length{suffix}", 1, 0, 1)
+        shapes = ((self.size, self.cached + 1),)
+        layer = Layer("attention", (x,), self.size, shapes, states, self.heads)
+        return program.add(layer, [self._positions()])
 
     def _positions(self) -> Tensor:
         """r [H, window], oldest first: a learned mixture of sinusoids of the distance."""

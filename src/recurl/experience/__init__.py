@@ -1,1 +1,1 @@
-"""Trajectories: collected from envs, and kept in replay."""
+"""Trajectories: where they come from, and how they are kept for replay."""

@@ -1,35 +1,24 @@
-"""The only place that steps envs."""
+"""The source that steps envs."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import logging
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.cores.base import State
+from recurl.cores.base import State, shapes, to_device
 from recurl.envs.batches import EnvBatch, Step
 from recurl.envs.checks import BadValue, ValueChecker, check_finite, read_mask
+from recurl.envs.journal import journaled
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.recorder import Recorder, Row
+from recurl.experience.source import Episode, Source
 from recurl.experience.trajectory import Trajectory
-from recurl.settings import Settings
+from recurl.policy.policy import Policy
 
-
-class Policy(NamedTuple):
-    """How to act, with the weights as they are now. States are values, so looking costs nothing."""
-
-    initial_state: Callable[[int], State]
-    read: Callable[[Arrays, State, ndarray], tuple[Arrays, State]]  # inputs, state, first
-    choose: Callable[[Arrays], ndarray]  # the heads' outputs -> actions [B, K]
-
-
-class Episode(NamedTuple):
-    env: int
-    reward: float  # the raw, undiscounted sum
-    length: int
-    success: bool | None
+logger = logging.getLogger("recurl")
 
 
 class Position(NamedTuple):
@@ -43,13 +32,11 @@ class Position(NamedTuple):
     length: ndarray
 
 
-class Collector:
+class Collector(Source):
     """Steps a batch of envs with a policy; episodes and memory carry on from call to call."""
 
-    def __init__(
-        self, envs: EnvBatch, spaces: Spaces, settings: Settings, rng: np.random.Generator
-    ) -> None:
-        self.envs, self.spaces, self.settings = envs, spaces, settings
+    def __init__(self, envs: EnvBatch, spaces: Spaces, rng: np.random.Generator) -> None:
+        self.envs, self.spaces = envs, spaces
         self.rng = rng  # seeds the envs
         self.position: Position | None = None
         self._episodes: list[Episode] = []
@@ -58,8 +45,7 @@ class Collector:
         self._none = np.zeros(envs.size, bool)
 
     def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
-        """`length` steps of every env, with the state stored every `stride` rows."""
-        recorder = Recorder(self.envs.size, stride)
+        recorder = Recorder(self.envs.size, length + 1, stride)
         for _ in range(length):
             position = self.advance(policy, recorder)
         last = self._glance(policy, position.inputs, position.state, position.first)
@@ -68,11 +54,8 @@ class Collector:
     def collect_episodes(
         self, policy: Policy, at_least: int, at_most: int, stride: int | None = None
     ) -> Trajectory:
-        """Whole episodes only: each env plays new ones until it has taken `at_least` steps.
-
-        An episode of over `at_most` steps is an error. No row is there to bootstrap from.
-        """
-        recorder = Recorder(self.envs.size, stride)
+        """No row is there to bootstrap from."""
+        recorder = Recorder(self.envs.size, 2 * at_least, stride)
         waiting, taken, self.position = self._none, np.zeros(self.envs.size, int), None
         counted = len(self._episodes)
         while not waiting.all():
@@ -103,15 +86,50 @@ class Collector:
         return self.position
 
     def take_episodes(self) -> list[Episode]:
-        """The episodes that have ended since the last call."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def restart(self) -> None:
+        self.position = None
+
+    def expect_checkpoints(self) -> None:
+        if self.position is None:
+            self.envs = journaled(self.envs, self.spaces)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self.position is None:  # the next rollout begins with a seeded reset anyway
+            return {"steps": self.steps, "position": None, "envs": None}
+        if not hasattr(self.envs, "state_dict") or (envs := self.envs.state_dict()) is None:
+            return None
+        return {"steps": self.steps, "position": self.position._asdict(), "envs": envs}
+
+    def load_state_dict(self, saved: dict[str, Any] | None, policy: Policy) -> bool:
+        if saved is None:
+            return False
+        self.steps = saved["steps"]
+        if saved["position"] is None:
+            return True
+        position = Position(**saved["position"])
+        fits = shapes(position.state) == shapes(policy.initial_state(self.envs.size))
+        if not (fits and hasattr(self.envs, "replay") and len(position.first) == self.envs.size):
+            return False
+        try:
+            if not self.envs.replay(saved["envs"], position.inputs, position.reward):
+                return False
+        except Exception as error:  # an env that has gone elsewhere may well refuse the old actions
+            logger.debug("Replaying the episodes failed: %r", error)
+            return False
+        self.position = position._replace(state=to_device(position.state, policy.network.device))
+        return True
+
+    def close(self) -> None:
+        self.envs.close()
 
     def _start(self, policy: Policy) -> Position:
         size = self.envs.size
         observations = self.envs.reset(int(self.rng.integers(2**30)))
         self._check(observations, self._none)
-        inputs = observations | history(self.settings, self.spaces.no_action(size), np.zeros(size))
+        inputs = observations | self._history(policy, self.spaces.no_action(size), np.zeros(size))
         with torch.no_grad():
             state = {name: value.clone() for name, value in policy.initial_state(size).items()}
         return Position(inputs, state, ~self._none, self._none, np.zeros(size), np.zeros(size, int))
@@ -130,7 +148,7 @@ class Collector:
         first, ended = (now.ended, done) if self.envs.resets_next_step else (done, self._none)
         check_finite("the reward", reward32 := reward.astype(np.float32))
         self._check(step.observations, ended if waiting is None else ended | waiting)
-        previous = history(self.settings, action, reward)
+        previous = self._history(policy, action, reward)
 
         if recorder is not None:
             row = Row(
@@ -145,7 +163,7 @@ class Collector:
 
         totals = self._count(step, done, now.reward + reward, now.length + valid)
         if step.final is not None:  # or the last episode's reward would enter the statistics
-            previous = history(self.settings, action, np.where(done, 0, reward))
+            previous = self._history(policy, action, np.where(done, 0, reward))
         return Position(step.observations | previous, state, first, ended, *totals)
 
     def _glance(self, policy: Policy, inputs: Arrays, state: State, first: ndarray) -> Row:
@@ -154,6 +172,9 @@ class Collector:
         size, none = self.envs.size, self._none
         action, reward = self.spaces.no_action(size), np.zeros(size, np.float32)
         return Row(inputs, outputs, first, action, reward, none, none, none)
+
+    def _history(self, policy: Policy, action: ndarray, reward: ndarray) -> Arrays:
+        return policy.history.inputs(action, reward.astype(np.float32), self.spaces.choices is None)
 
     def _check(self, observations: Arrays, unused: ndarray) -> None:
         self._checker.check(observations)
@@ -170,13 +191,3 @@ class Collector:
             self._episodes.append(episode)
             reward[env] = length[env] = 0
         return reward, length
-
-
-def history(settings: Settings, action: ndarray, reward: ndarray) -> Arrays:
-    """The inputs that come from the last step, if the settings ask for them."""
-    inputs = {}
-    if settings.prev_action:  # as the env received it
-        inputs["prev_action"] = action.clip(-1, 1) if action.dtype.kind == "f" else action
-    if settings.prev_reward:
-        inputs["prev_reward"] = reward.astype(np.float32)
-    return inputs

@@ -1,15 +1,14 @@
-"""Gathers the rows of a rollout into a `Trajectory`."""
+"""Writes the rows of a rollout into the arrays of a `Trajectory`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
 from recurl.cores.base import State
 from recurl.envs.spaces import Arrays
-from recurl.experience.trajectory import Trajectory
+from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 
 
 class Row(NamedTuple):
@@ -31,46 +30,47 @@ class Recorder:
     Each column then closes up, and is padded at its end. So all autoreset modes look alike.
     """
 
-    def __init__(self, envs: int, stride: int | None) -> None:
-        self._stride = stride
-        self._rows: list[Row] = []
-        self._present: list[ndarray] = []
-        self._everyone = np.ones(envs, bool)
+    def __init__(self, envs: int, rows: int, stride: int | None) -> None:
+        self._stride, self._capacity = stride, rows
+        self._arrays: dict[tuple[str, str], ndarray] = {}  # by field, and by name within it
         self._lengths = np.zeros(envs, np.int64)
+        self._rows = 0  # of the longest column
+        self._is_level = True  # all columns are that long
         self._states: list[State] = []
 
     def add(self, row: Row, state: State, present: ndarray | None = None) -> None:
         """Appends `row`, which was read from `state`, to the columns that are `present`."""
-        present = self._everyone if present is None else present
+        is_level = self._is_level = self._is_level and (present is None or bool(present.all()))
+        present = np.ones(len(self._lengths), bool) if present is None else present
         if not self._rows or self._stride:
             self._keep(state, present)
-        self._rows.append(row)
-        self._present.append(present)
+        env = slice(None) if is_level else np.flatnonzero(present)
+        self._write(row, self._rows if is_level else self._lengths[env], env)
         self._lengths += present
+        self._rows = self._rows + 1 if is_level else int(self._lengths.max())
 
     def finish(self, last: Row) -> Trajectory:
         """`last` holds the observations that the next rollout starts with."""
-        rows, lengths = [*self._rows, last], self._lengths
-        padding = np.arange(lengths.max() + 1)[:, None] >= lengths
-        order = None
-        if len(rows) - 1 > lengths.min():
-            order = np.argsort(~np.stack([*self._present, self._everyone]), 0, kind="stable")
-            order = np.where(padding, len(rows) - 1, order[: len(padding)])
+        padding = np.arange(self._rows + 1)[:, None] >= self._lengths
+        self._write(last, *padding.nonzero())
+        arrays = {key: array[: len(padding)] for key, array in self._arrays.items()}
+        states = {k: torch.stack([state[k] for state in self._states]) for k in self._states[0]}
+        return as_trajectory(arrays, padding, states, self._stride)
 
-        def stack(arrays: list[ndarray]) -> Tensor:
-            array = np.array(arrays)
-            return torch.from_numpy(
-                array if order is None else array[order, np.arange(len(lengths))]
-            )
-
-        return Trajectory(
-            inputs={name: stack([row.inputs[name] for row in rows]) for name in last.inputs},
-            extras={name: stack([row.extras[name] for row in rows]) for name in last.extras},
-            padding=torch.from_numpy(padding),
-            states={k: torch.stack([s[k] for s in self._states]) for k in self._states[0]},
-            stride=self._stride,
-            **{name: stack([getattr(row, name) for row in rows]) for name in Row._fields[2:]},
-        )
+    def _write(self, row: Row, time: int | ndarray, env: slice | ndarray) -> None:
+        if self._rows == self._capacity:
+            self._capacity *= 2
+            self._arrays = {
+                k: np.concatenate([v, np.empty_like(v)]) for k, v in self._arrays.items()
+            }
+        for field, values in zip(Row._fields, row, strict=True):
+            named: Any = values if isinstance(values, dict) else {"": values}
+            for name, value in named.items():
+                if (field, name) not in self._arrays:
+                    self._arrays[field, name] = np.empty(
+                        (self._capacity, *value.shape), value.dtype
+                    )
+                self._arrays[field, name][time, env] = value[env]
 
     def _keep(self, state: State, present: ndarray) -> None:
         """Stores the state of the columns whose next row begins a piece."""
@@ -83,3 +83,22 @@ class Recorder:
             columns = torch.from_numpy(np.flatnonzero(due & (pieces == piece)))
             for name, value in state.items():
                 self._states[piece][name][columns] = value[columns]
+
+
+def as_trajectory(
+    arrays: dict[tuple[str, str], ndarray], padding: ndarray, states: State, stride: int | None
+) -> Trajectory:
+    """From arrays [T, B, ...], by the fields of `Row` and the names within those that are dicts."""
+    tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    inputs, extras = (
+        {name: tensor for (field, name), tensor in tensors.items() if field == wanted}
+        for wanted in ("inputs", "extras")
+    )
+    return Trajectory(
+        inputs=inputs,
+        extras=extras | {ACTION_PARAMETERS: extras["action"]},
+        padding=torch.from_numpy(padding),
+        states=states,
+        stride=stride,
+        **{field: tensors[field, ""] for field in Row._fields[2:]},
+    )

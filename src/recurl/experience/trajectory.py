@@ -9,6 +9,8 @@ from torch import Tensor
 
 from recurl.cores.base import State
 
+ACTION_PARAMETERS = "action_parameters"
+
 _COLUMNS = ("first", "action", "reward", "terminated", "truncated", "valid", "padding")
 _NUMPY_HAS = {torch.float32, torch.int64, torch.bool}
 
@@ -20,6 +22,9 @@ class Trajectory:
     In a rollout, each valid row is followed by the observation that its action led to, so a
     bootstrap value is simply the next row's. Rows that hold only such an observation, an
     episode's final one or the rollout's last, are not valid: the core reads them, no loss does.
+
+    A rollout's `extras` are the actor's head outputs: "value", and "action_parameters", which are
+    logits, means or action values. The key "action" holds those too, and not the action.
     """
 
     inputs: dict[str, Tensor]  # raw and in their own dtype; always on the CPU
@@ -32,7 +37,7 @@ class Trajectory:
     padding: Tensor  # past the column's end; the next rollout delivers what belongs here
     states: State  # [S, B, ...]: the actor's state before rows 0, stride, 2 * stride, ...
     stride: int | None = None  # None: only before row 0
-    extras: dict[str, Tensor] = field(default_factory=dict)  # the actor's head outputs; targets
+    extras: dict[str, Tensor] = field(default_factory=dict)  # whatever else a loss needs
 
     @property
     def state(self) -> State:

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from recurl.agents.base import Agent
-from recurl.envs.source import EnvLike
+from recurl.envs.maker import EnvLike
 from recurl.errors import RecurlError, optional
 from recurl.exporting.check import Agreement, compare, probe
 from recurl.exporting.graph import OUTPUTS, Graph
-from recurl.files import require_writable, write_atomically, writing
+from recurl.storage.files import require_writable, write_atomically, writing
 from recurl.version import __version__
 
 __all__ = ["Agreement", "export"]

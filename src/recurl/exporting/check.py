@@ -12,9 +12,9 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.agents.base import Agent
-from recurl.agents.evaluation import env_source
+from recurl.agents.evaluation import maker_for
 from recurl.cores.base import State
-from recurl.envs.source import EnvLike
+from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
@@ -44,16 +44,16 @@ class Agreement:
 @contextlib.contextmanager
 def probe(agent: Agent, env: EnvLike | None) -> Iterator[tuple[Collector, bool]]:
     """Envs to check on, and whether they offer an action mask."""
-    own = agent.source.can_make if agent.source else agent.env_id is not None
+    own = agent.env_maker.can_make if agent.env_maker else agent.env_id is not None
     if env is None and not own:
         env = functools.partial(_Noise, agent.spaces)
-    source = env_source(agent, env)
-    collector = agent.make_collector(source, np.random.default_rng(0), _ENVS)
+    maker = maker_for(agent, env)
+    collector = agent.make_collector(maker, np.random.default_rng(0), _ENVS)
     try:
         yield collector, "action_mask" in collector.envs.reset(0)
     finally:
-        if source.can_make:
-            collector.envs.close()
+        if maker.can_make:
+            collector.close()
 
 
 def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> Agreement:
@@ -65,13 +65,15 @@ def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> A
     sources |= {"reward": "prev_reward", "action_mask": "action_mask"}
     parted, largest = np.zeros(size, bool), 0.0  # after a tie, the two have different histories
 
+    agents_read = policy.read
+
     def read(inputs: Arrays, state: State, first: ndarray) -> tuple[Arrays, State]:
         nonlocal largest
         inputs = {k: v for k, v in inputs.items() if k != "action_mask" or graph.takes_mask}
         feed.update({k: inputs[v] for k, v in sources.items() if k in feed and v in inputs})
         feed["episode_start"] = inputs.get("episode_start", first)
         theirs, feed["state"] = session.run(OUTPUTS, feed)
-        outputs, state = policy.read(inputs, state, first)
+        outputs, state = agents_read(inputs, state, first)
         ours = spaces.to_env(policy.choose(outputs))
         gap = np.abs(ours.astype(float) - theirs).reshape(size, -1)
         parted[first] = False
@@ -91,9 +93,9 @@ def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> A
             )
         return outputs, state
 
-    steps = episodes = 0
+    policy.read, steps, episodes = read, 0, 0  # type: ignore[method-assign, assignment]
     while steps < _MOST_STEPS and (steps < _LEAST_STEPS or episodes < _LEAST_EPISODES):
-        collector.advance(policy._replace(read=read))
+        collector.advance(policy)
         steps, episodes = steps + size, episodes + len(collector.take_episodes())
     return Agreement(steps, episodes, largest if spaces.choices is None else None)
 

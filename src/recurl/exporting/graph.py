@@ -1,4 +1,4 @@
-"""`predict` as a pure function of tensors, for PyTorch's exporter to trace."""
+"""`Policy.step` on one flat state, for PyTorch's exporter to trace."""
 
 import copy
 
@@ -7,7 +7,6 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from recurl.agents.acting import EPISODES, PREV_ACTION
 from recurl.agents.base import Agent
 from recurl.cores.base import State
 from recurl.envs.spaces import Spaces
@@ -30,23 +29,18 @@ class Graph(nn.Module):
         if action_mask and self.spaces.choices is None:
             raise RecurlError("An action mask needs discrete actions.")
         self.takes_mask, self.observations = action_mask, _input_names(self.spaces)
-        self.preprocessor = agent.preprocessor
-        self.network, self.distribution = agent.policy_network, agent.distribution
+        self.policy = agent._policy(agent.policy_network, None)
         if agent.device.type != "cpu":
-            self.network = copy.deepcopy(self.network).cpu()
-            self.distribution = copy.deepcopy(self.distribution).cpu()
+            self.policy = copy.deepcopy(self.policy).cpu()
+            self.policy.network.device = torch.device("cpu")  # type: ignore[misc]
 
         with torch.no_grad():
-            initial = dict(self.network.core.initial_state(1))
-        if self.settings.prev_action:
-            initial[PREV_ACTION] = torch.from_numpy(self.spaces.no_action(1))
-        if self.settings.trial_episodes > 1:
-            initial[EPISODES] = torch.zeros(1)  # last, where `forward` looks for it
+            initial = self.policy.initial_state(1) | self.policy.nothing_carried(1)
         self.layout = {name: (value.shape[1:], value.dtype) for name, value in initial.items()}
         is_double = any(dtype == torch.float64 for _, dtype in self.layout.values())
         self.state_dtype = torch.float64 if is_double else torch.float32
         # Without memory there is still one column: not every runtime takes an empty tensor.
-        self.initial = self._flatten(initial).detach() if initial else torch.zeros(1, 1)
+        self.state_size = self._flatten(initial).shape[1] if initial else 1
         self.eval()
 
     def example(self, batch: int) -> Tensors:
@@ -56,7 +50,7 @@ class Graph(nn.Module):
             lowest = np.asarray(getattr(leaf.space, "start", 0), leaf.dtype)
             value = np.broadcast_to(lowest, (batch, *leaf.shape))
             inputs[self.observations[leaf.name]] = torch.from_numpy(value.copy())
-        inputs["state"] = self.initial.new_zeros(batch, self.initial.shape[1])
+        inputs["state"] = torch.zeros(batch, self.state_size, dtype=self.state_dtype)
         inputs["episode_start"] = torch.ones(batch, dtype=torch.bool)
         if self.settings.prev_reward:
             inputs["reward"] = torch.zeros(batch)
@@ -65,29 +59,13 @@ class Graph(nn.Module):
         return inputs
 
     def forward(self, given: Tensors) -> tuple[Tensor, Tensor]:
-        settings, network = self.settings, self.network
-        first = start = given["episode_start"]
-        if settings.trial_episodes > 1:
-            first = start & (given["state"][:, -1].long() % settings.trial_episodes == 0)
-        flat = torch.where(first[:, None], self.initial, given["state"])
-        state, carried = self._unflatten(flat), {}
-
+        start, flat = given["episode_start"], given["state"]
         inputs = {leaf: given[name] for leaf, name in self.observations.items()}
-        if settings.prev_action:
-            before = state.pop(PREV_ACTION)
-            inputs["prev_action"] = before.clamp(-1, 1) if before.is_floating_point() else before
-        if settings.prev_reward:
-            inputs["prev_reward"] = given["reward"]
-        if settings.trial_episodes > 1:
-            inputs["episode_start"], carried[EPISODES] = start, state.pop(EPISODES) + start
         if self.takes_mask:
             inputs["action_mask"] = given["action_mask"]
-
-        features = self.preprocessor(inputs, first)
-        memory, state = network.core.step(network.encoder(features), state)
-        action = self.distribution.mode(network.read(memory[None], features)["action"][0])
-        carried[PREV_ACTION] = action
-        return self._to_env(action), self._flatten(state | carried) if self.layout else flat
+        reward = given.get("reward", start)  # which is read only with `prev_reward`
+        action, state = self.policy.step(inputs, self._unflatten(flat), start, reward)
+        return self._to_env(action), self._flatten(state) if self.layout else torch.zeros_like(flat)
 
     def _flatten(self, state: State) -> Tensor:
         parts = [state[name].reshape(-1, shape.numel()) for name, (shape, _) in self.layout.items()]

@@ -9,8 +9,9 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from recurl.envs.spaces import Spaces
-from recurl.operators import categorical
-from recurl.operators.categorical import FORBIDDEN, by_choice
+from recurl.ops import categorical
+from recurl.ops.categorical import FORBIDDEN, by_choice
+from recurl.ops.noise import normal_like
 
 
 class Distribution(nn.Module):
@@ -136,7 +137,7 @@ class SquashedGaussian(Distribution):
     def rsample(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
         """[T, B, size] -> an action [T, B, K] and its log-probability, both differentiable."""
         mean, log_std = self._split(parameters)
-        noise = torch.randn_like(mean)
+        noise = normal_like(mean)
         unsquashed = mean + log_std.exp() * noise
         return unsquashed.tanh(), self._log_prob(unsquashed, noise, log_std)
 

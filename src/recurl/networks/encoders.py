@@ -4,17 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Self
 
-import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor, nn
 
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
-from recurl.layers import MLP, apply, freeze, initialized
+from recurl.networks.layers import MLP, initialized
 from recurl.networks.preprocessing import Preprocessor, Tensors, channel_axis
-
-FrozenEncoder = Callable[[Arrays], ndarray]
 
 
 class Encoder(nn.Module):
@@ -30,24 +26,17 @@ class Encoder(nn.Module):
         width += sum(math.prod(shapes[name]) for name in self.vectors)
         self.vectors += ["history"] if preprocessor.history else []
         self.cnns = nn.ModuleList(cnns)
-        self.mlp = make_mlp(width)
+        self.joined_size, self.mlp = width, make_mlp(width)
         self.output_size = self.mlp.output_size
 
     def forward(self, features: Tensors) -> Tensor:
+        return self.mlp(self.joined(features))
+
+    def joined(self, features: Tensors) -> Tensor:
+        """The MLP's input [N, joined_size]."""
         parts = [cnn(features[name]) for name, cnn in zip(self.images, self.cnns, strict=True)]
         parts += [features[name].flatten(1) for name in self.vectors]
-        return apply(self.mlp, torch.cat(parts, 1) if len(parts) > 1 else parts[0])
-
-    def freeze(self, device: torch.device) -> FrozenEncoder:
-        cnns = {name: freeze(cnn, device) for name, cnn in zip(self.images, self.cnns, strict=True)}
-        mlp = freeze(self.mlp, device)
-
-        def run(features: Arrays) -> ndarray:
-            parts = [cnn(features[name]) for name, cnn in cnns.items()]
-            parts += [features[name].reshape(len(features[name]), -1) for name in self.vectors]
-            return mlp(np.concatenate(parts, 1) if len(parts) > 1 else parts[0])
-
-        return run
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
 class UserEncoder(nn.Module):
@@ -77,16 +66,18 @@ class UserEncoder(nn.Module):
                 f"The encoder must turn float32 observations of shape {spaces.nest(shapes)} into "
                 f"a tensor [2, D], for a batch of 2, but: {error}"
             ) from error
-        self.mlp = make_mlp(output.shape[1] + preprocessor.history_size)
+        self.joined_size = output.shape[1] + preprocessor.history_size
+        self.mlp = make_mlp(self.joined_size)
         self.output_size = self.mlp.output_size
 
     def forward(self, features: Tensors) -> Tensor:
+        return self.mlp(self.joined(features))
+
+    def joined(self, features: Tensors) -> Tensor:
         # Copies, since the module may write to its input, which other networks read too.
         leaves = {leaf.name: features[leaf.name].clone() for leaf in self.spaces.leaves}
         output = self.module(self.spaces.nest(leaves)).flatten(1)
-        if "history" in features:
-            output = torch.cat([output, features["history"]], 1)
-        return apply(self.mlp, output)
+        return torch.cat([output, features["history"]], 1) if "history" in features else output
 
     def train(self, mode: bool = True) -> Self:
         """A part whose weights are all frozen keeps its batch statistics, and drops nothing."""
@@ -96,14 +87,6 @@ class UserEncoder(nn.Module):
             if trainable and not any(trainable):
                 part.eval()
         return self
-
-    def freeze(self, device: torch.device) -> FrozenEncoder:
-        @torch.no_grad()
-        def run(features: Arrays) -> ndarray:
-            tensors = {name: torch.as_tensor(x, device=device) for name, x in features.items()}
-            return self(tensors).numpy(force=True)
-
-        return run
 
 
 class CNN(nn.Module):

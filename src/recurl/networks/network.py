@@ -2,29 +2,31 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor, nn
 
-from recurl.cores.base import Core, State, checked_initial_state, shapes, to_device
+from recurl.cores.base import Core, State, checked_initial_state, reset, shapes, to_device
 from recurl.cores.build import input_size_of, make_core
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
-from recurl.layers import MLP, apply, freeze
 from recurl.networks.encoders import Encoder, UserEncoder
+from recurl.networks.layers import MLP
 from recurl.networks.preprocessing import Preprocessor, Tensors
-from recurl.operators.categorical import FORBIDDEN
+from recurl.ops import network
+from recurl.ops.backend import is_traced
+from recurl.ops.categorical import FORBIDDEN
+from recurl.ops.program import Opaque, Program, has_hooks, is_stock
 from recurl.settings import Settings
-
-FrozenNetwork = Callable[[Arrays, State, ndarray], tuple[Arrays, State]]
-"""(features [B, ...], state, first [B]) -> (each head's output [B, size], next state)."""
 
 
 class Network(nn.Module):
-    """Each head reads the core's output. The one named "action" obeys the action mask."""
+    """Each head reads the core's output. The one named "action" obeys the action mask.
+
+    A network of stock parts runs in one compiled call. Otherwise each part runs by itself, and
+    only the user's own are slow.
+    """
 
     def __init__(self, encoder: Encoder | UserEncoder, core: Core, device: torch.device) -> None:
         super().__init__()
@@ -38,33 +40,77 @@ class Network(nn.Module):
 
     def remember(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensor, State]:
         """features [T * B, ...], first [T, B] -> the core's output [T, B, H] and last state."""
-        return self.core.unroll(self.encoder(features).unflatten(0, first.shape), state, first)
+        if found := self._in_one_call(self._memory_layers, features, state, first):
+            return found[0]["memory"], found[1]
+        return self._unroll(self.encoder(features).unflatten(0, first.shape), state, first)
 
     def read(self, memory: Tensor, features: Tensors) -> Tensors:
         """The core's output [T, B, H] -> each head's output [T, B, size]."""
-        outputs = {name: apply(head, memory) for name, head in self.heads.items()}
-        if "action" in outputs:
-            outputs["action"] = forbid(outputs["action"], features)
-        return outputs
+        outputs = network.feed_forward(self._head_layers, memory) if self.heads else None
+        return _masked(
+            outputs or {name: head(memory) for name, head in self.heads.items()}, features
+        )
 
     def forward(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
+        if found := self._in_one_call(self.as_layers, features, state, first):
+            return _masked(found[0], features), found[1]
         memory, state = self.remember(features, state, first)
         return self.read(memory, features), state
 
-    def freeze(self) -> FrozenNetwork:
-        """One graph-free step, valid until the weights change. A slow part slows only itself."""
-        encoder, core = self.encoder.freeze(self.device), self.core.freeze(self.device)
-        heads = {name: freeze(head, self.device) for name, head in self.heads.items()}
+    def step(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
+        """features [B, ...], first [B] -> each head's output [B, size], and the next state."""
+        if found := self._in_one_call(self.as_layers, features, state, first[None]):
+            outputs, state = _masked(found[0], features), found[1]
+        else:
+            memory, state = self._step(self.encoder(features), state, first)
+            outputs = self.read(memory[None], features)
+        return {name: output[0] for name, output in outputs.items()}, state
 
-        def step(features: Arrays, state: State, first: ndarray) -> tuple[Arrays, State]:
-            memory, state = core(encoder(features), state, first)
-            outputs = {name: head(memory) for name, head in heads.items()}
-            if "action_mask" in features and "action" in outputs:
-                forbidden = np.float32(FORBIDDEN)
-                outputs["action"] = np.where(features["action_mask"], outputs["action"], forbidden)
-            return outputs, state
+    def as_layers(self, program: Program, x: int) -> None:
+        """From the encoder's `joined` features to an output for each head, before the mask."""
+        if not (self.heads and is_stock(self, "remember", "read")):
+            raise Opaque
+        self._head_layers(program, self._trunk_layers(program, x))
 
-        return step
+    def _trunk_layers(self, program: Program, x: int) -> int:
+        if has_hooks(self.encoder) or not is_stock(self.encoder, "forward"):
+            raise Opaque
+        return program.module(self.core, program.module(self.encoder.mlp, x))
+
+    def _memory_layers(self, program: Program, x: int) -> None:
+        program.output("memory", self._trunk_layers(program, x))
+
+    def _head_layers(self, program: Program, x: int) -> None:
+        for name, head in self.heads.items():
+            program.output(name, program.module(head, x))
+
+    def _in_one_call(
+        self, describe: network.Describe, features: Tensors, state: State, first: Tensor
+    ) -> tuple[Tensors, State] | None:
+        like = torch.empty(0, getattr(self.encoder, "joined_size", 0), device=self.device)
+        compiled = network.compile(describe, like, *state.values())
+        if compiled is None or first.ndim != 2 or first.dtype is not torch.bool:
+            return None
+        initial = network.held(self.initial_state, first.shape[1])
+        if shapes(state) != shapes(initial):
+            return None  # and the core will say what is wrong
+        return compiled(
+            self.encoder.joined(features).unflatten(0, first.shape), state, initial, first
+        )
+
+    def _unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
+        """Through the module's call, so that hooks fire, unless `forward` means something else."""
+        return (self.core if is_stock(self.core, "forward") else self.core.unroll)(x, state, first)
+
+    def _step(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
+        if has_hooks(self.core):
+            memory, state = self._unroll(x[None], state, first[None])
+            return memory[0], state
+        if is_traced() or torch.is_grad_enabled():
+            return self.core.step(x, reset(state, self.initial_state(1), first))
+        step = network.held(self.core.freeze, self.device)
+        output, state = step(x.numpy(force=True), state, first.numpy(force=True))
+        return torch.as_tensor(output, device=self.device), state
 
     @torch.no_grad()
     def _probe(self) -> int:
@@ -95,42 +141,49 @@ def forbid(output: Tensor, features: Tensors) -> Tensor:
     return torch.where(features["action_mask"].unflatten(0, output.shape[:2]), output, FORBIDDEN)
 
 
+def _masked(outputs: Tensors, features: Tensors) -> Tensors:
+    return (
+        outputs | {"action": forbid(outputs["action"], features)}
+        if "action" in outputs
+        else outputs
+    )
+
+
 class SideBySide(nn.ModuleDict):
     """Networks with memories of their own, run as one. State keys are "<network>/<key>"."""
+
+    @property
+    def device(self) -> torch.device:
+        return self._networks()[0][1].device
 
     def initial_state(self, batch: int) -> State:
         return {
             f"{name}/{key}": value
-            for name, network in self._networks()
-            for key, value in network.initial_state(batch).items()
+            for name, part in self._networks()
+            for key, value in part.initial_state(batch).items()
         }
 
     def forward(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
-        return _run_all(dict(self._networks()), features, state, first)
+        return self._run_all("__call__", features, state, first)
 
-    def freeze(self) -> FrozenNetwork:
-        steps = {name: network.freeze() for name, network in self._networks()}
-        return lambda features, state, first: _run_all(steps, features, state, first)
+    def step(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
+        return self._run_all("step", features, state, first)
+
+    def _run_all(
+        self, method: str, features: Tensors, state: State, first: Tensor
+    ) -> tuple[Tensors, State]:
+        outputs: Tensors = {}
+        after: State = {}
+        for name, part in self.items():
+            prefix = f"{name}/"
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            own_outputs, own = getattr(part, method)(features, own, first)
+            outputs |= own_outputs
+            after |= {prefix + key: value for key, value in own.items()}
+        return outputs, after
 
     def _networks(self) -> list[tuple[str, Network]]:
         return list(self.items())  # type: ignore[arg-type]
-
-
-def _run_all(
-    networks: Mapping[str, Callable[..., tuple[dict, State]]],
-    features: object,
-    state: State,
-    first: object,
-) -> tuple[dict, State]:
-    outputs: dict = {}
-    after: State = {}
-    for name, network in networks.items():
-        prefix = f"{name}/"
-        own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-        own_outputs, own = network(features, own, first)
-        outputs |= own_outputs
-        after |= {prefix + key: value for key, value in own.items()}
-    return outputs, after
 
 
 def make_network(
@@ -152,11 +205,11 @@ def make_network(
     else:
         raise RecurlError("encoder must be a torch module: pass an instance, not its class.")
     core = make_core(settings, encoder.output_size, duplicate=duplicate)
-    network = Network(encoder, core, torch.device(settings.device))
+    made = Network(encoder, core, torch.device(settings.device))
     for name, size in heads.items():
         gain = 0.01 if name == "action" else 1.0  # a policy starts out close to uniform
-        network.heads[name] = MLP(network.memory_size, settings.head_sizes, size, gain)
-    return network.to(network.device)
+        made.heads[name] = MLP(made.memory_size, settings.head_sizes, size, gain)
+    return made.to(made.device)
 
 
 def _encoder_layers(settings: Settings, width: int) -> MLP:

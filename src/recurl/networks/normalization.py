@@ -31,10 +31,14 @@ class Moments(nn.Module):
         self.variance.lerp_(variance, share).add_(shift.square(), alpha=share * (1 - share))
         self.mean.add_(shift, alpha=share)
 
-    def deviation(self) -> Tensor:
-        """The standard deviation; 1 where nothing has varied. No epsilon, so any unit will do."""
+    def deviation(self, unknown: float = 1.0) -> Tensor:
+        """The standard deviation: 1 where nothing has varied, and `unknown` before any row.
+
+        There is no epsilon, so any unit will do.
+        """
         deviation = self.variance.sqrt()
-        return torch.where(deviation > 1e-13 * self.mean.abs(), deviation, 1.0)
+        constant = 1.0 if unknown == 1 else torch.where(self.count > 0, 1.0, unknown)
+        return torch.where(deviation > 1e-13 * self.mean.abs(), deviation, constant)
 
     def size(self) -> float:
         """The root mean square of scalars; 1 while all are 0."""

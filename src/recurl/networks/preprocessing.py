@@ -1,12 +1,8 @@
 """From raw inputs to the float32 features that an encoder reads.
 
 Inputs are a flat dict: the observation's leaves, and "prev_action", "prev_reward",
-"episode_start" and "action_mask" where they are in use. Each step has a PyTorch form for
-learning and export, and a NumPy form (`freeze`) for acting. All of it runs on the CPU.
+"episode_start" and "action_mask" where they are in use. All of it runs on the CPU.
 """
-
-import functools
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,18 +10,14 @@ from gymnasium.spaces import Box, MultiBinary
 from numpy import ndarray
 from torch import Tensor, nn
 
-from recurl import kernels
-from recurl.envs.spaces import Arrays, Leaf, Spaces, codes
-from recurl.layers import Frozen
+from recurl.envs.spaces import Leaf, Spaces, codes
 from recurl.networks.normalization import Moments
-from recurl.operators.fallback import can_use_kernel
+from recurl.ops.network import held
+from recurl.ops.standardize import standardize
 from recurl.settings import Settings
 
 Tensors = dict[str, Tensor]
 
-# Past the knee a standardised value grows ten times slower, up to the limit. A plain clip would
-# make rare cues, which lie many deviations out, all look alike.
-_KNEE, _SLOPE, _LIMIT = 5.0, 0.1, 200.0
 _PIXELS_PER_UPDATE = 1_000_000  # enough to know a channel's mean and deviation
 
 
@@ -58,19 +50,6 @@ class Preprocessor(nn.Module):
         if "action_mask" in inputs:
             features["action_mask"] = inputs["action_mask"]
         return features
-
-    def freeze(self) -> Callable[[Arrays, ndarray], Arrays]:
-        steps = [(name, step.freeze()) for name, step in self._by_name()]
-
-        def run(inputs: Arrays, first: ndarray) -> Arrays:
-            features = inputs | {name: step(inputs[name]) for name, step in steps}
-            if self.history:
-                history = np.concatenate([features.pop(name) for name in self.history], 1)
-                history[first] = 0
-                features["history"] = history
-            return features
-
-        return run
 
     def update(self, inputs: Tensors, valid: Tensor) -> None:
         """Takes the `valid` rows of `inputs` [T, B, ...] into the running statistics."""
@@ -105,9 +84,6 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
 class _Step(nn.Module):
     shape: tuple[int, ...]
 
-    def freeze(self) -> Frozen:
-        raise NotImplementedError
-
 
 class _Cast(_Step):
     def __init__(self, shape: tuple[int, ...], scale: float = 1.0) -> None:
@@ -116,9 +92,6 @@ class _Cast(_Step):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.reshape(-1, *self.shape).float() * self.scale
-
-    def freeze(self) -> Frozen:
-        return lambda x: x.reshape(-1, *self.shape).astype(np.float32) * self.scale
 
 
 class _Standardize(_Step):
@@ -135,31 +108,9 @@ class _Standardize(_Step):
         # Subtract in the observation's own precision, or a large offset would round the rest away.
         self.dtype = torch.float32 if np.can_cast(dtype, np.float32) else torch.float64
         self.untrained_deviation = 255.0 if pooled and dtype == np.uint8 else 1.0
-        self._has_kernel = not pooled and self.dtype is torch.float32
-        self._known: tuple[object, tuple[ndarray, ...]] = None, ()
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._has_kernel and not x.requires_grad and can_use_kernel(x):
-            return torch.from_numpy(self._by_kernel(self._arrays(), x.numpy()))
-        mean, deviation = self._constants()
-        x = x.reshape(-1, *self.shape).to(self.dtype)
-        x = (x - mean).div_(deviation).clamp_(-_LIMIT, _LIMIT).float()
-        return x.clamp(-_KNEE, _KNEE).lerp_(x, _SLOPE)
-
-    def freeze(self) -> Frozen:
-        mean, deviation = self._arrays()
-        if self._has_kernel and kernels.available():
-            return functools.partial(self._by_kernel, (mean, deviation))
-
-        def run(x: ndarray) -> ndarray:
-            x = np.subtract(x.reshape(-1, *self.shape), mean, dtype=mean.dtype)
-            x /= deviation
-            if abs(x).max() > _KNEE:
-                inner = x.clip(-_KNEE, _KNEE)
-                x = inner + _SLOPE * (x.clip(-_LIMIT, _LIMIT) - inner)
-            return x.astype(np.float32, copy=False)
-
-        return run
+        return standardize(x.reshape(-1, *self.shape), *held(self.constants))
 
     def update(self, x: Tensor, rows: Tensor) -> None:
         if self.pooled:
@@ -168,24 +119,10 @@ class _Standardize(_Step):
         x = x[rows].movedim(axes, tuple(range(len(axes))))
         self.moments.update(x.reshape(-1, *self.moments.mean.shape))
 
-    def _by_kernel(self, constants: tuple[ndarray, ...], x: ndarray) -> ndarray:
-        mean, deviation = constants[0].ravel(), constants[1].ravel()
-        rows = np.asarray(x, np.float32).reshape(-1, mean.size)
-        z = kernels.rowwise.standardize(rows, mean, deviation, _KNEE, _SLOPE, _LIMIT)
-        return z.reshape(-1, *self.shape)
-
-    def _arrays(self) -> tuple[ndarray, ...]:
-        """`_constants` as arrays, computed again only once the statistics have changed."""
-        moments = self.moments
-        key = [x.numpy().tobytes() for x in (moments.count, moments.mean, moments.variance)]
-        if self._known[0] != key:
-            self._known = key, tuple(constant.numpy() for constant in self._constants())
-        return self._known[1]
-
-    def _constants(self) -> tuple[Tensor, Tensor]:
-        moments = self.moments
-        deviation = torch.where(moments.count > 0, moments.deviation(), self.untrained_deviation)
-        return moments.mean.to(self.dtype, copy=True), deviation.to(self.dtype)
+    def constants(self) -> tuple[Tensor, Tensor]:
+        """The mean and the deviation."""
+        mean, deviation = self.moments.mean, self.moments.deviation(self.untrained_deviation)
+        return mean.to(self.dtype, copy=True), deviation.to(self.dtype)
 
 
 class _OneHot(_Step):
@@ -199,14 +136,6 @@ class _OneHot(_Step):
     def forward(self, x: Tensor) -> Tensor:
         columns = x.reshape(-1, len(self.offsets)).long() + torch.from_numpy(self.offsets)
         return torch.zeros(x.shape[0], *self.shape, dtype=torch.float32).scatter_(1, columns, 1.0)
-
-    def freeze(self) -> Frozen:
-        def run(x: ndarray) -> ndarray:
-            hot = np.zeros((len(x), *self.shape), np.float32)
-            hot[np.arange(len(x))[:, None], x.reshape(len(x), -1) + self.offsets] = 1
-            return hot
-
-        return run
 
 
 def _for_leaf(leaf: Leaf, image: bool, normalize: bool) -> _Step:

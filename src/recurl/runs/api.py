@@ -10,7 +10,7 @@ from torch import nn
 
 from recurl.agents.base import Agent
 from recurl.distributed import launched
-from recurl.envs.source import EnvLike
+from recurl.envs.maker import EnvLike
 from recurl.runs.plan import Plan
 from recurl.runs.run import Run
 
@@ -37,7 +37,8 @@ def resume(
 ) -> Agent:
     """Carries a run on to its end, and returns its agent. Pass `env` unless it was an id.
 
-    `encoder` and `core` are as in `load`; `steps` and the keywords of `train` change the run.
+    `encoder` and `core` are as in `load`; `steps` and the keywords of `train` change the run, and
+    so do settings such as `learning_rate`; `changes.json` records those.
     """
     run = Run.resume(Path(path), plan, env, launched(), encoder=encoder, core=core)
     _finish(run)

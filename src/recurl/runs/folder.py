@@ -13,10 +13,11 @@ from threading import ThreadError
 import fasteners
 
 from recurl.errors import RecurlError
-from recurl.files import rename, writing
+from recurl.storage.files import rename, writing
 
 CONFIG = "config.json"
 VERSIONS = "versions.json"
+CHANGES = "changes.json"
 METRICS = "metrics.csv"
 EVENTS = "tensorboard"
 BEST = "best"
@@ -87,7 +88,7 @@ def new_checkpoint(run: Path, steps: int) -> Iterator[Path]:
 def tidy(run: Path, whole: Path) -> None:
     """Drops half-written files, and sets aside the damaged checkpoints newer than `whole`."""
     with writing(run):
-        for name in CONFIG, VERSIONS, METRICS, f"{BEST}/agent*":
+        for name in CONFIG, VERSIONS, CHANGES, METRICS, f"{BEST}/agent*":
             for leftover in run.glob(f"{name}.*.partial"):
                 leftover.unlink()
         for damaged in takewhile(lambda path: path != whole, checkpoints(run)):

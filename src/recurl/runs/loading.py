@@ -7,21 +7,23 @@ import operator
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from recurl import algorithms, storage
-from recurl.agents import saving
+from recurl import algorithms
+from recurl.agents import changes, saving
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for, usable_device
-from recurl.envs.source import EnvLike, saved_id
+from recurl.envs.maker import EnvLike, saved_id
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.runs import folder
+from recurl.settings.fields import descendants
+from recurl.storage import trees
 
 logger = logging.getLogger("recurl")
 
@@ -36,15 +38,19 @@ def load(
     encoder: nn.Module | None = None,
     core: nn.Module | Callable[..., nn.Module] | None = None,
     best: bool = False,
+    **settings: Any,
 ) -> Agent:
     """The agent in a saved folder or a run folder: the latest one, or the `best`.
 
     `predict` needs no env; with `env`, `learn` carries on. If the agent had your own `encoder`
-    or `core`, pass such a module again, and the saved weights go into it.
+    or `core`, pass such a module again, and the saved weights go into it. Other `settings`, such
+    as `learning_rate` or `device`, replace the saved ones; those that shape the weights cannot.
     """
     saved = _read_agent(Path(path), best)
-    agent = from_snapshot(saved, env, encoder=encoder, core=core)
-    if env is not None and not (isinstance(env, str) and env == saved["env"]):
+    agent = from_snapshot(saved, env, settings, encoder=encoder, core=core)
+    if "env_kwargs" in settings or not (
+        env is None or (isinstance(env, str) and env == saved["env"])
+    ):
         agent.tracker.recent.clear()  # returns earned elsewhere must not meet stop_at_return
     return agent
 
@@ -62,8 +68,8 @@ def read_checkpoint(run: Path, *files: str) -> tuple[Path, list[dict[str, Any]]]
     found, failures = folder.checkpoints(run), []
     for checkpoint in found:
         try:
-            content = [storage.read(checkpoint / name) for name in files]
-        except storage.DamagedFile as error:
+            content = [trees.read(checkpoint / name) for name in files]
+        except trees.DamagedFile as error:
             if folder.checkpoints(run) != found:  # the run is live, and has moved on
                 return read_checkpoint(run, *files)
             failures.append(error)
@@ -82,12 +88,12 @@ def saved_env(saved: dict[str, Any]) -> str:
 def _read_agent(path: Path, best: bool) -> dict[str, Any]:
     found = folder.checkpoints(path)
     if best and (path / folder.BEST / saving.AGENT_FILE).exists():
-        return storage.read(path / folder.BEST / saving.AGENT_FILE)
+        return trees.read(path / folder.BEST / saving.AGENT_FILE)
     if best and (found or (path / saving.AGENT_FILE).exists()):
         raise RecurlError(f"{path} holds no best agent: only a run with --eval-every keeps one.")
     if (path / saving.AGENT_FILE).exists():
-        saved = storage.read(path / saving.AGENT_FILE)
-        with storage.well_formed(path):  # saved into a run's folder: the one that trained longer
+        saved = trees.read(path / saving.AGENT_FILE)
+        with trees.well_formed(path):  # saved into a run's folder: the one that trained longer
             if not found or saved["steps"] >= folder.steps_of(found[0]):
                 _warn_of_another_agent(path, saved, found[:1])
                 return saved
@@ -103,28 +109,38 @@ def _warn_of_another_agent(run: Path, saved: dict[str, Any], checkpoints: list[P
         return name, fixed, agent["spaces"]
 
     for checkpoint in checkpoints:
-        with contextlib.suppress(storage.DamagedFile):
-            own = storage.read(checkpoint / saving.AGENT_FILE)
+        with contextlib.suppress(trees.DamagedFile):
+            own = trees.read(checkpoint / saving.AGENT_FILE)
             if identity(own, own["settings"]) != identity(saved, own["settings"]):
                 message = "Opening the agent that was saved into %s. The run's own is in %s."
                 logger.warning(message, run, checkpoint)
 
 
-def from_snapshot(saved: dict[str, Any], env: EnvLike | None, **modules: Any) -> Agent:
-    with storage.well_formed("The saved agent"):
+def from_snapshot(
+    saved: dict[str, Any], env: EnvLike | None, given: dict[str, Any], **modules: Any
+) -> Agent:
+    """The agent that was `saved`, on `env`, with the `given` settings in place of its own."""
+    with trees.well_formed("The saved agent"):
         agent_class = find_class(saved["algorithm"])
         settings = _settings(agent_class, saved, env, modules)
         _check_sizes(saved, settings)
         spaces = Spaces.from_json(saved["spaces"])
         if not isinstance(saved["env"], str | None):
             raise TypeError("env is not an id")
-    agent = agent_class(spaces if env is None else env, **settings)
+    old, new = (agent_class.settings_class.from_mapping(settings | s) for s in ({}, given))
+    changes.check(old, new, changes.WITH_WEIGHTS, "in a saved agent")
+    agent = agent_class(spaces if env is None else env, **settings | given)
+    first_stream = agent.rng.bit_generator.state
     spaces.check_same(agent.spaces)
     try:
-        with storage.well_formed("The saved agent"):
+        with trees.well_formed("The saved agent"):
             saving.restore(agent, saved)
     except RuntimeError as error:
-        raise RecurlError(f"The saved weights do not fit the agent's modules: {error}") from error
+        cause = f"these {', '.join(given)}" if given else "the agent's modules"
+        raise RecurlError(f"The saved weights do not fit {cause}: {error}") from error
+    changes.apply(agent, given)
+    if old.seed != new.seed:
+        agent.rng.bit_generator.state = first_stream
     agent.env_id = saved["env"] if env is None else agent.env_id
     return agent
 
@@ -161,6 +177,10 @@ def _settings(
     agent_class: type[Agent], saved: dict[str, Any], env: EnvLike | None, modules: dict[str, Any]
 ) -> dict[str, Any]:
     given = {name: module for name, module in modules.items() if module is not None}
+    if isinstance(given.get("core"), str) and given["core"].lower() == saved["settings"].get(
+        "core"
+    ):
+        del given["core"]
     if missing := [f"{k}={v}(...)" for k, v in saved["own_modules"].items() if k not in given]:
         raise RecurlError(
             "This agent has modules of your own, so it opens only from Python. Pass them again: "
@@ -185,7 +205,7 @@ def find_class(label: str) -> type[Agent]:
         return algorithms.by_name(name)
     namesakes = [
         cls
-        for cls in _descendants(Agent)
+        for cls in descendants(Agent)
         if cls.__qualname__ == name and not cls.__module__.startswith("recurl.")
     ]
     if not namesakes and module in sys.modules and module != "__main__":
@@ -201,9 +221,3 @@ def find_class(label: str) -> type[Agent]:
             f"on the command line, pass --allow-import {shlex.quote(module)}."
         )
     return ([cls for cls in namesakes if cls.__module__ == module] or namesakes)[-1]
-
-
-def _descendants(cls: type[Agent]) -> Iterator[type[Agent]]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _descendants(child)

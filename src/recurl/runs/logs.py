@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from recurl.errors import RecurlError, optional
-from recurl.files import write_atomically, writing
 from recurl.runs import folder
+from recurl.storage.files import write_atomically, writing
 
 Row = Mapping[str, float]
 

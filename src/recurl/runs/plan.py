@@ -30,3 +30,11 @@ class Plan:
         for name in changes.keys() - vars(self).keys():
             raise unknown("keyword", name, vars(self))
         return replace(self, **changes)
+
+
+def split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that belong to a `Plan`, and the others, which are the agent's settings."""
+    names = vars(Plan()).keys()
+    return {k: v for k, v in keywords.items() if k in names}, {
+        k: keywords[k] for k in keywords if k not in names
+    }

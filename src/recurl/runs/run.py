@@ -9,18 +9,19 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from recurl import storage
-from recurl.agents import saving
+from recurl.agents import attributes, saving
+from recurl.agents import changes as settings_changes
 from recurl.agents.base import Agent
 from recurl.agents.metrics import Metrics
 from recurl.agents.ranks import Ranks
-from recurl.envs.source import EnvLike
+from recurl.envs.maker import EnvLike
 from recurl.errors import RecurlError, optional
-from recurl.files import CannotWrite
 from recurl.runs import checkpoints, folder, loading, records
 from recurl.runs.logs import MetricsLog
-from recurl.runs.plan import Plan
+from recurl.runs.plan import Plan, split
 from recurl.runs.signals import StopRequest
+from recurl.storage import trees
+from recurl.storage.files import CannotWrite
 from recurl.wording import counted
 
 logger = logging.getLogger("recurl")
@@ -40,11 +41,12 @@ class Run:
         self.seconds = 0.0  # of training, over all starts
         self.reached = False  # the plan's stop_at_return
         self.stopped_by = 0  # a signal's number
+        self.changes: list[dict[str, Any]] = []  # of the agent's settings, oldest first
         self._lock = contextlib.ExitStack()
         self._undo_start: Callable[[], None] | None = None
         self._log: MetricsLog | None = None
         self._saved_steps, self._next_save = agent.steps, time.monotonic() + _CHECKPOINT_SECONDS
-        checkpoints.keep_journal(agent.collector)
+        agent.collector.expect_checkpoints()
 
     @classmethod
     def start(cls, agent: Agent, path: Path, plan: Plan) -> Self:
@@ -57,7 +59,7 @@ class Run:
             run._undo_start = lambda: folder.discard_if_untrained(path, keep_folder=existed)
             with folder.new_run(path) as partial:
                 run._save(states, partial)
-                records.write_settings(partial, agent, plan)
+                records.write_settings(partial, agent, plan, [])
             run._lock.enter_context(folder.locked(path))
         return run
 
@@ -70,7 +72,7 @@ class Run:
         ranks: Ranks | None = None,
         **modules: Any,
     ) -> Self:
-        """The run in `path` at its newest whole checkpoint, with `changes` to its plan."""
+        """The run in `path` at its newest whole checkpoint, with `changes` to plan and settings."""
         ranks, newest, content = ranks or Ranks(), path, None
         with contextlib.ExitStack() as lock:
             if ranks.rank == 0:
@@ -80,24 +82,30 @@ class Run:
                 newest, content = loading.read_checkpoint(path, *files)
             saved, training = ranks.gather(content)[0]
             env = loading.saved_env(saved) if env is None else env
-            agent = loading.from_snapshot(saved, env, **modules)
+            planned, given = split(changes)
+            agent = loading.from_snapshot(saved, env, given, **modules)
+            changed = _changed_settings(saved, agent, given)
             if saved["env"] and not isinstance(env, str):  # it stands in; the run keeps its id
-                kwargs = saved["settings"].get("env_kwargs", {})
+                kwargs = given.get("env_kwargs", saved["settings"].get("env_kwargs", {}))
                 agent.env_id = saved["env"]
-                agent.settings = dataclasses.replace(agent.settings, env_kwargs=kwargs)
+                vars(agent)["settings"] = dataclasses.replace(agent.settings, env_kwargs=kwargs)
             ranks.attach(agent)
-            with storage.well_formed(newest):
+            with trees.well_formed(newest):
                 run = cls(agent, path, Plan(**training["plan"]))
                 run.seconds, run.reached = float(training["seconds"]), bool(training["reached"])
-                plan = run.plan
-                run._change_plan(changes)
+                plan, run.changes = run.plan, [*training.get("changes", []), *changed]
+                run._change_plan(planned)
+                if run.is_finished and set(given) - {"device"} and changed:
+                    raise RecurlError(
+                        f"{path} is finished. To train on with new settings, raise its steps."
+                    )
                 if run.is_finished:
-                    checkpoints.restore_values(agent, training["ranks"][0])
+                    attributes.restore_values(agent, training["ranks"][0]["values"])
                 else:
                     records.compare_versions(training["versions"], agent)
                     checkpoints.restore(agent, training["ranks"])
             if run.is_writer:
-                run._take_over(newest, plan, training["ranks"])
+                run._take_over(newest, plan, training["ranks"], bool(changed))
             run._lock = lock.pop_all()
             return run
 
@@ -139,16 +147,20 @@ class Run:
         """Refuses now what would fail only after some training."""
         if self.plan.tensorboard:
             optional("tensorboard", "tensorboard")
-        if self.plan.eval_every and not (self.agent.source and self.agent.source.can_make):
+        if self.plan.eval_every and not (self.agent.env_maker and self.agent.env_maker.can_make):
             raise RecurlError("eval_every needs envs of its own: pass an id or a function as env.")
 
-    def _take_over(self, checkpoint: Path, old_plan: Plan, states: list[dict[str, Any]]) -> None:
+    def _take_over(
+        self, checkpoint: Path, old_plan: Plan, states: list[dict[str, Any]], has_new_settings: bool
+    ) -> None:
         self._check_plan()
         if not self.is_finished:
             folder.tidy(self.path, checkpoint)
-            if self.plan != old_plan:  # at once, or a kill would undo the change
+            if (
+                self.plan != old_plan or has_new_settings
+            ):  # at once, or a kill would undo the change
                 self._save(states, self.path)
-            records.write_settings(self.path, self.agent, self.plan)
+            records.write_settings(self.path, self.agent, self.plan, self.changes)
         elif self.plan.tensorboard and not old_plan.tensorboard:
             MetricsLog(self.path, self.agent.steps, tensorboard=True).close()
 
@@ -207,13 +219,14 @@ class Run:
             "plan": dataclasses.asdict(self.plan),
             "seconds": self.seconds,
             "reached": self.reached,
+            "changes": self.changes,
             "versions": records.versions(self.agent),
             "ranks": states,
         }
         if self._log:
             self._log.sync()
         with folder.new_checkpoint(path, self.agent.steps) as checkpoint:
-            storage.write(checkpoint / checkpoints.TRAINING_FILE, training)
+            trees.write(checkpoint / checkpoints.TRAINING_FILE, training)
             self.agent.save(checkpoint)
         now = time.monotonic()
         self._saved_steps = self.agent.steps
@@ -227,3 +240,18 @@ class Run:
         elif self.reached and old.steps != new.steps > self.agent.steps:
             self.reached, new = False, new.changed({"stop_at_return": None})
         self.plan = new
+
+
+def _changed_settings(
+    saved: dict[str, Any], agent: Agent, given: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """A record of each of the `given` settings that differs; an error if a run cannot follow it."""
+    old = dataclasses.replace(
+        agent.settings, **{k: v for k, v in saved["settings"].items() if k in given}
+    )
+    settings_changes.check(old, agent.settings, {"seed", "trial_episodes"}, "in a run")
+    now = saving.describe(agent)["settings"]
+    return [
+        {"steps": agent.steps, "setting": name, "from": getattr(old, name), "to": now[name]}
+        for name in settings_changes.between(old, agent.settings)
+    ]

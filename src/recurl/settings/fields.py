@@ -52,6 +52,11 @@ def describe(settings_class: type) -> dict[str, tuple[Any, Rule]]:
     return {field.name: (hints[field.name], rules.get(field.name, Rule())) for field in fields}
 
 
+def descendants(cls: type[T]) -> list[type[T]]:
+    """Its subclasses, and theirs, as far as the program has defined them."""
+    return [found for child in cls.__subclasses__() for found in (child, *descendants(child))]
+
+
 def keywords(settings_class: type) -> inspect.Signature:
     """An agent's signature, for `help` and editors: `env`, then every setting."""
     env = inspect.Parameter("env", inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from recurl.settings import BY_ALGORITHM
+
 
 class Preset(NamedTuple):
     steps: int
@@ -160,10 +162,15 @@ for _name in ("drqn", "r2d2", "hybriddqn"):
     _PRESETS["recurl/TMaze-v0", _name] = Preset(20_000, dict(learning_rate_schedule="linear"))
 
 
-def family(agent_class: type) -> str:
-    """Whose presets apply: a subclass keeps those of the algorithm that it extends."""
-    ours = (base for base in agent_class.__mro__ if base.__module__.startswith("recurl."))
-    return next(ours).__name__.lower()
+def family(agent_class: Any) -> str:
+    """Whose presets apply: a subclass keeps its algorithm's, and so does a copy of its file."""
+    ours = [
+        base for base in agent_class.__mro__ if base.__module__.startswith("recurl.algorithms.")
+    ]
+    if ours:
+        return ours[0].__name__.lower()
+    names = {settings_class: name for name, settings_class in BY_ALGORITHM.items()}
+    return next((names[base] for base in agent_class.settings_class.__mro__ if base in names), "")
 
 
 def preset(env: object, algorithm: str) -> Preset:

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import numpy as np
-import torch
+from torch import Tensor
 
 from recurl.agents.base import Agent
 from recurl.auditing.probes.cores import CoreProbe
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.trace import Trace
-from recurl.experience.collector import Policy
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Preprocessor
+from recurl.policy.policy import Policy
 
 
 def fit(trace: Trace, patches: Patches, cores: CoreProbe) -> None:
@@ -38,13 +37,13 @@ def fit(trace: Trace, patches: Patches, cores: CoreProbe) -> None:
         cores.onlookers |= {other.core for other in others}
         onlookers = [make(agent, other) for other in others]
 
-        def read(inputs: Any, state: Any, first: np.ndarray) -> Any:
+        def show(_: Policy, arguments: tuple[Any, Any, Tensor]) -> None:
+            inputs, _, first = arguments
             for onlooker in onlookers:
-                with torch.no_grad():
-                    onlooker.read(inputs, onlooker.initial_state(len(first)), first)
-            return policy.read(inputs, state, first)
+                onlooker(inputs, onlooker.initial_state(len(first)), first)
 
-        return policy._replace(read=read)
+        policy.register_forward_pre_hook(show)
+        return policy
 
     patches.wrap(Preprocessor, "update", hold_statistics)
     patches.wrap(Agent, "policy", with_onlookers)

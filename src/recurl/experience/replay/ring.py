@@ -11,6 +11,7 @@ from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 
 _FIELDS = ("first", "action", "reward", "terminated", "truncated", "valid")
+_EXTRA = "extras/"
 
 
 class Ring:
@@ -23,7 +24,7 @@ class Ring:
     def __init__(self, envs: int, rows: int) -> None:
         self.envs, self.rows = envs, rows
         self.newest = np.zeros(envs, np.int64)
-        self.arrays: Arrays = {}  # `_FIELDS` and the inputs, each [envs, rows, ...]
+        self.arrays: Arrays = {}  # `_FIELDS`, inputs and extras, each [envs, rows, ...]
 
     @property
     def oldest(self) -> ndarray:
@@ -32,6 +33,7 @@ class Ring:
     def add(self, rollout: Trajectory) -> ndarray:
         """Appends a rollout; returns the number that each column's row 0 got, [B]."""
         tensors = rollout.inputs | {name: getattr(rollout, name) for name in _FIELDS}
+        tensors |= {_EXTRA + name: tensor for name, tensor in rollout.extras.items()}
         new = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
         continues = self._continues(new, [*rollout.inputs, "first"])
         # After a break in the stream the waiting observation stays, as the last of its episode.
@@ -64,7 +66,8 @@ class Ring:
         found["valid"] &= row == wanted
         tensors = {name: torch.from_numpy(array) for name, array in found.items()}
         fields: dict[str, Any] = {name: tensors.pop(name) for name in (*_FIELDS, "padding")}
-        return Trajectory(inputs=tensors, states={}, **fields)
+        extras = {k.removeprefix(_EXTRA): tensors.pop(k) for k in found if k.startswith(_EXTRA)}
+        return Trajectory(inputs=tensors, extras=extras, states={}, **fields)
 
     def state_dict(self) -> dict[str, Any]:
         filled = int(self.newest.max()) + 1

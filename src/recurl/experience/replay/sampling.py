@@ -171,7 +171,9 @@ class PrioritizedReplay(WindowReplay):
         rarity = torch.from_numpy(mass[env, slot].min() / mass[env, slot]).float()
         window = torch.from_numpy(env * self.slots + slot)
         shape = batch.valid.shape
-        return batch.with_extras(window=window.expand(shape), rarity=rarity.expand(shape))
+        return batch.with_extras(
+            **batch.extras | dict(window=window.expand(shape), rarity=rarity.expand(shape))
+        )
 
     def prioritize(self, batch: Trajectory, priority: Tensor) -> None:
         """Gives the windows of the latest sample new priorities [B]."""

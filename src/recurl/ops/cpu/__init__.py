@@ -1,0 +1,17 @@
+"""Kernels for the CPU, compiled by Numba. Importing a module compiles its kernels, or loads them.
+
+A kernel is a C function on pointers, and trusts what it is given: its caller checks the shapes.
+Only `recurl.ops.backend` decides whether kernels run.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recurl.ops.cpu import categorical, network, optim, rowwise  # noqa: F401
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("categorical", "network", "optim", "rowwise"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

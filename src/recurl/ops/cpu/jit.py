@@ -1,0 +1,128 @@
+"""How a kernel is compiled, kept on disk, and called."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import hashlib
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import numba
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.ccallback import CFunc
+from numba.extending import register_jitable
+from torch import Tensor
+
+from recurl.ops.cpu.pointers import Record, c_type, numba_type, primitive
+
+logger = logging.getLogger("recurl")
+
+_FEATURES: str = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
+VECTOR_BITS = next(
+    (n for f, n in [("+avx512f", 512), ("+avx", 256)] if f in _FEATURES.split(",")), 128
+)
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_DTYPES = {
+    "float32": (torch.float32,),
+    "float64": (torch.float64,),
+    "int64": (torch.int64,),
+    "int8": (torch.bool, torch.int8),
+}
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a helper into the kernels that call it."""
+    return register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+class Kernel:
+    """Decorates an annotated function, and compiles it now or loads it from the cache.
+
+    Other kernels call it by name, without compiling it again. Python calls it without the
+    interpreter's lock, and for a pointer passes a contiguous tensor, a record or an address.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        hints = inspect.get_annotations(function)
+        result = numba_type(hints.pop("return"))
+        self._kinds = kinds = tuple(map(numba_type, hints.values()))
+        self.__name__ = f"{function.__module__}.{function.__name__}"
+        self.compiled = _compile(function, (kinds, result))
+        self.address: int = self.compiled.address
+        self._function = ctypes.CFUNCTYPE(c_type(result), *map(c_type, kinds))(self.address)
+        llvmlite.binding.add_symbol(self.__name__, self.address)
+
+        @primitive(self, lambda *_: result(*kinds), *[numba.types.Type] * len(kinds))
+        def call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            kind = ir.FunctionType(context.get_value_type(result), [arg.type for arg in args])
+            callee = cgutils.get_or_insert_function(builder.module, kind, self.__name__)
+            return builder.call(callee, args)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*[_plain(*pair) for pair in zip(arguments, self._kinds, strict=True)])
+
+
+def _plain(value: Any, kind: Any) -> Any:
+    if isinstance(value, Tensor):
+        if not (value.dtype in _DTYPES[kind.item.name] and value.is_cpu and value.is_contiguous()):
+            raise TypeError(f"A kernel takes a contiguous {kind.item} tensor on the CPU here.")
+        return value.data_ptr()
+    return ctypes.addressof(value) if isinstance(value, Record) else value
+
+
+@functools.cache
+def _cache_key() -> str:
+    """Numba itself looks only at a kernel's own file, though helpers in others go into it."""
+    digest = hashlib.sha256(f"{numba.__version__} {_FEATURES}".encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(function: Callable[..., Any], signature: Any) -> Any:
+    function.__qualname__ += f"_{_cache_key()}"  # which names its files in the cache
+
+    def attempt(cache: bool, emptied: bool = False) -> Any:
+        compiled: Any = CFunc(function, signature, {}, dict(_OPTIONS))
+        if cache:
+            compiled.enable_caching()
+        if emptied:
+            compiled._cache.flush()
+        compiled.compile()
+        if not compiled.cache_hits:
+            _announce()
+        return compiled
+
+    with _no_collections():
+        for emptied in (False, True):  # a damaged cache is emptied, and filled again
+            with contextlib.suppress(Exception):
+                return attempt(True, emptied)
+        # No folder can be written, or the disk is full. A real fault is raised from here.
+        return attempt(False)
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Numba makes so many objects that Python would search all of PyTorch's again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@functools.cache
+def _announce() -> None:
+    logger.info("Compiling kernels for this CPU; later runs load them from the cache.")

@@ -1,0 +1,254 @@
+"""A vector of `LANES` floats for kernels, with arithmetic and the gate functions.
+
+LLVM maps it onto whatever registers the CPU has (AVX-512, AVX2, NEON), so the kernels vectorise
+by construction and need no fast-math flags: NaN and infinity behave as in PyTorch. Wherever a
+vector is expected, a number stands for that number in every lane.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_cast, models, register_model
+
+from recurl.ops.cpu.jit import inline
+from recurl.ops.cpu.pointers import Floats, numba_type, offset, primitive
+
+LANES = 16  # a cache line
+
+_INT = ir.IntType(32)
+_INTS = ir.VectorType(_INT, LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+_VECTOR, _POINTER = _Vector(), numba_type(Floats)
+Vector = Any
+
+
+def broadcast(builder: Any, scalar: Any) -> Any:
+    undefined = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+    first_lane = builder.insert_element(undefined, scalar, _INT(0))
+    return builder.shuffle_vector(first_lane, undefined, ir.Constant(_INTS, None))
+
+
+@lower_cast(types.Number, _Vector)
+def _from_number(context: Any, builder: Any, kind: Any, _: Any, value: Any) -> Any:
+    return broadcast(builder, context.cast(builder, value, kind, types.float32))
+
+
+def llvm(builder: Any, name: str, *args: Any, result: Any = FLOATS, suffix: str = "") -> Any:
+    """Calls one of LLVM's functions on vectors."""
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    name = f"llvm.{name}.v{LANES}f32{suffix}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def emitted(result: Any, *kinds: Any) -> Any:
+    """Makes a function for kernels out of one that emits its code, `emit(builder, *arguments)`."""
+
+    def define(emit: Any) -> Any:
+        @primitive(emit, lambda *_: result(*kinds), *[types.Type] * len(kinds))
+        def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emit(builder, *args)
+
+        return emit
+
+    return define
+
+
+def _define_operator(instruction: str, *operators: Any) -> None:
+    def typer(a: Any, b: Any) -> Any:
+        return _VECTOR(_VECTOR, _VECTOR) if _VECTOR in (a, b) else None
+
+    for function in operators:
+        emit = primitive(function, typer, _Vector, _Vector, matching=(_Vector, types.Number))
+        emit(lambda context, builder, signature, args: getattr(builder, instruction)(*args))
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub, operator.isub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv)
+
+
+@emitted(_VECTOR, _VECTOR)
+def vector(builder: Any, x: Any) -> Any:
+    return x
+
+
+@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c."""
+    return llvm(builder, "fmuladd", a, b, c)
+
+
+@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+def clip(builder: Any, x: Any, low: Any, high: Any) -> Any:
+    """x held between low and high; NaN stays NaN."""
+    x = builder.select(builder.fcmp_ordered("<", x, low), low, x)
+    return builder.select(builder.fcmp_ordered(">", x, high), high, x)
+
+
+@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+def zero_unless_above(builder: Any, x: Any, size: Any, threshold: Any) -> Any:
+    """x, but 0 where |size| <= threshold."""
+    is_small = builder.fcmp_ordered("<=", llvm(builder, "fabs", size), threshold)
+    return builder.select(is_small, FLOATS(None), x)
+
+
+@emitted(_VECTOR, _VECTOR)
+def sqrt(builder: Any, x: Any) -> Any:
+    return llvm(builder, "sqrt", x)
+
+
+@emitted(_VECTOR, _VECTOR)
+def _as_exponent(builder: Any, rounded: Any) -> Any:
+    """2**n, for the integer n that stands in the low bits of `rounded`."""
+    biased = builder.add(builder.bitcast(rounded, _INTS), _INTS([127] * LANES))
+    return builder.bitcast(builder.shl(biased, _INTS([23] * LANES)), FLOATS)
+
+
+@emitted(_VECTOR, _POINTER)
+def load(builder: Any, source: Any) -> Any:
+    return builder.load(builder.bitcast(source, FLOATS.as_pointer()), align=4)
+
+
+@emitted(types.void, _POINTER, _VECTOR)
+def store(builder: Any, target: Any, x: Any) -> None:
+    builder.store(x, builder.bitcast(target, FLOATS.as_pointer()), align=4)
+
+
+def _mask(builder: Any, count: Any) -> Any:
+    count = broadcast(builder, builder.trunc(count, _INT))
+    return builder.icmp_signed("<", _INTS(list(range(LANES))), count)
+
+
+@emitted(_VECTOR, _POINTER, types.int64)
+def load_part(builder: Any, source: Any, count: Any) -> Any:
+    """At most `count` floats; 0 in the other lanes."""
+    result = cgutils.alloca_once(builder, FLOATS)
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), True) as (
+        whole,
+        part,
+    ):
+        with whole:
+            builder.store(load(builder, source), result)
+        with part:
+            place = builder.bitcast(source, FLOATS.as_pointer()), _INT(4), _mask(builder, count)
+            builder.store(llvm(builder, "masked.load", *place, FLOATS(None), suffix=".p0"), result)
+    return builder.load(result)
+
+
+@emitted(types.void, _POINTER, types.int64, _VECTOR)
+def store_part(builder: Any, target: Any, count: Any, x: Any) -> None:
+    """Writes at most `count` lanes."""
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), True) as (
+        whole,
+        part,
+    ):
+        with whole:
+            store(builder, target, x)
+        with part:
+            place = builder.bitcast(target, FLOATS.as_pointer()), _INT(4), _mask(builder, count)
+            llvm(builder, "masked.store", x, *place, result=ir.VoidType(), suffix=".p0")
+
+
+@emitted(types.void, _POINTER, types.int64, _POINTER)
+def transpose_block(builder: Any, source: Any, pitch: Any, target: Any) -> None:
+    """Writes 8 x 8 floats, from rows `pitch` apart, transposed into rows `LANES` apart."""
+    eight = ir.VectorType(ir.FloatType(), 8)
+    places = (
+        offset(builder, source, builder.mul(pitch, pitch.type(4 * i)), eight) for i in range(8)
+    )
+    rows = [builder.load(place, align=4) for place in places]
+    halves = [ir.VectorType(_INT, 8)([at + i // 2 + i % 2 * 8 for i in range(8)]) for at in (0, 4)]
+    for _ in range(3):  # three perfect shuffles make a transposition
+        rows = [builder.shuffle_vector(rows[i], rows[i + 4], h) for i in range(4) for h in halves]
+    for i, values in enumerate(rows):
+        builder.store(values, offset(builder, target, pitch.type(4 * LANES * i), eight), align=4)
+
+
+def _fold(builder: Any, combine: Any, x: Any) -> Any:
+    """Combines a vector's two halves until one number is left."""
+    while half := x.type.count // 2:
+        masks = (ir.VectorType(_INT, half)(list(range(at, at + half))) for at in (0, half))
+        x = combine(*[builder.shuffle_vector(x, x, mask) for mask in masks])
+    return builder.extract_element(x, _INT(0))
+
+
+@emitted(types.float32, _VECTOR)
+def total(builder: Any, x: Any) -> Any:
+    """The sum of all lanes."""
+    return _fold(builder, builder.fadd, x)
+
+
+@emitted(types.float32, _VECTOR)
+def largest(builder: Any, x: Any) -> Any:
+    """The largest lane; it may overlook a NaN."""
+    return _fold(builder, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), x)
+
+
+@inline
+def flush(x: Vector) -> Vector:
+    """Drops a gradient that has faded to nothing, before it turns into slow denormals."""
+    return zero_unless_above(x, x, 1e-30)
+
+
+@inline
+def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+    """(s, p) with exp(x) = s * (1 + p): s = 2**n, and p = expm1(x - n ln 2) by its series."""
+    x = clip(x, -60.0, 60.0)
+    rounded = fma(x, 1.442695041, 12582912.0)  # adding 1.5 * 2**23 rounds to an integer
+    n = rounded - 12582912.0
+    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))  # ln 2 in two parts; the first is exact
+    p = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
+    p = fma(fma(fma(p, r, 1 / 6), r, 1 / 2), r, 1.0)
+    return _as_exponent(rounded), p * r
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """Saturates below -60 and above 60."""
+    s, p = _exp_parts(x)
+    return fma(s, p, s)
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    s, p = _exp_parts(0.0 - x)
+    return 1.0 / fma(s, p, s + 1.0)
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    s, p = _exp_parts(x + x)
+    expm1 = fma(s, p, s - 1.0)  # keeps its relative accuracy near 0
+    return expm1 / (expm1 + 2.0)
+
+
+@inline
+def copy(source: Floats, target: Floats, count: int) -> None:
+    for j in range(0, count, LANES):
+        store_part(target + j, count - j, load_part(source + j, count - j))
+
+
+@inline
+def add_to(source: Floats, target: Floats, count: int) -> None:
+    for j in range(0, count, LANES):
+        left = count - j
+        store_part(target + j, left, load_part(target + j, left) + load_part(source + j, left))
+
+
+@inline
+def clear(target: Floats, count: int) -> None:
+    """Whole vectors, so `target` must be padded."""
+    for j in range(0, count, LANES):
+        store(target + j, 0)

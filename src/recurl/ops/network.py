@@ -1,0 +1,161 @@
+"""Runs a `Program` in one compiled call forward, and one backward.
+
+Its definition is the `forward` of the modules that it describes, which runs wherever `compile`
+returns None.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurl.errors import RecurlError
+from recurl.ops import backend, cpu
+from recurl.ops.program import RELU, Layer, Opaque, Program
+
+Tensors = dict[str, Tensor]
+Describe = Callable[[Program, int], object]
+"""Adds layers and outputs to a program, from the position of its input."""
+
+_LEAST_ROWS = 32  # for fewer, PyTorch runs a few dense layers as quickly
+_FEW_ROWS = 4  # for no more, laying the weights out costs more than using them
+
+_held: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("held", default=None)
+
+
+@contextlib.contextmanager
+def holding_weights(cache: dict[Any, Any]) -> Iterator[None]:
+    """Promises that no weight has changed since `cache` was empty, so each is laid out once."""
+    token = _held.set(cache)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def held(make: Callable[..., Any], *arguments: Any) -> Any:
+    """`make(*arguments)`; within `holding_weights` and without gradient, made only once."""
+    cache = None if torch.is_grad_enabled() else _held.get()
+    if cache is None:
+        return make(*arguments)
+    if (key := (make, *arguments)) not in cache:
+        cache[key] = make(*arguments)
+    return cache[key]
+
+
+def compile(
+    describe: Describe, *tensors: Tensor, even_if_watched: bool = False
+) -> "Compiled | None":
+    """What `describe` describes, for an input and states like `tensors`; None if no kernel may."""
+    if not backend.accepts(*tensors) or (not even_if_watched and backend.is_watched()):
+        return None
+    return held(_described, describe, tensors[0].shape[-1])
+
+
+def feed_forward(describe: Describe, x: Tensor) -> dict[str, Tensor] | None:
+    """The outputs [..., size] of a program without memory on x [..., D]; None as for `compile`."""
+    if not (backend.accepts(x) and x.shape[:-1].numel() >= _LEAST_ROWS):
+        return None
+    if not (compiled := compile(describe, x)):
+        return None
+    if x.requires_grad and not all(weight.requires_grad for weight in compiled.weights):
+        x = x.clone()  # a frozen layer of PyTorch's keeps no input, so the caller may change it
+    outputs, _ = compiled(x.reshape(1, -1, x.shape[-1]), {}, {}, None)
+    return {name: y.view(*x.shape[:-1], -1) for name, y in outputs.items()}
+
+
+def _described(describe: Describe, width: int) -> "Compiled | None":
+    program = Program(width)
+    try:
+        describe(program, 0)
+    except Opaque:
+        return None
+    return Compiled(program) if width and backend.accepts(*program.weights) else None
+
+
+class Compiled:
+    """It is valid until the weights change. Gradients reach them, the input and both states."""
+
+    def __init__(self, program: Program) -> None:
+        self.layout = cpu.network.lay_out(tuple(program.layers))
+        self.weights = [weight.contiguous() for weight in program.weights]
+        self._packed: Any = None
+
+    def __call__(
+        self, x: Tensor, state: Tensors, initial: Tensors, first: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        """x [T, B, D], first [T, B] -> each output [T, B, size], and the last state."""
+        layout = self.layout
+        parts = [states[name] for states in (state, initial) for name in layout.states]
+        inputs = [*self.weights, *[tensor.contiguous() for tensor in (x, *parts)]]
+        first = None if first is None else first.contiguous()
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            results = _WithGradient.apply(layout, first, *inputs)
+        else:
+            packed = self.packed(int(x.shape[:2].numel() > _FEW_ROWS))
+            results, _ = cpu.network.forward(packed, inputs, first)
+        after = dict(zip(layout.states, results, strict=False))
+        return dict(zip(layout.outputs, results[len(after) :], strict=True)), after
+
+    def packed(self, packing: int = 1) -> Any:
+        if self._packed is None or self._packed.packing < packing:
+            self._packed = cpu.network.Packed.of(self.layout, self.weights, packing)
+        return self._packed
+
+
+class _WithGradient(torch.autograd.Function):
+    """Inputs: the weights, x, the states and the initial ones. Outputs: the states, the others."""
+
+    @staticmethod
+    def forward(ctx: Any, layout: Any, first: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+        packed = cpu.network.Packed.of(layout, inputs[: len(layout.weights)], 2)
+        results, tape = cpu.network.forward(packed, inputs, first)
+        ctx.layout, ctx.first = layout, None if first is None else first.clone()
+        ctx.shapes = [tensor.shape for tensor in inputs]
+        # Saved as tensors, so that autograd frees them and notices a change in place. One head's
+        # optimiser may step before another head's backward, though: so theirs go unchecked.
+        ctx.unchecked = {i: inputs[i] for i in layout.in_one_head}
+        ctx.save_for_backward(packed.memory, tape, *[inputs[i] for i in layout.saved])
+        ctx.mark_non_differentiable(*[results[i] for i in layout.counters])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        layout, (memory, tape, *saved) = ctx.layout, ctx.saved_tensors
+        known = dict(zip(layout.saved, saved, strict=True)) | ctx.unchecked
+        inputs = [known.get(i) for i in range(len(ctx.shapes))]
+        if (given := backend.gradients_for_kernel(d_results)) is not None:
+            packed, needs = cpu.network.Packed(layout, memory, 2), ctx.needs_input_grad[2:]
+            return (
+                None,
+                None,
+                *cpu.network.backward(packed, tape, inputs, ctx.shapes, ctx.first, needs, given),
+            )
+        if layout.states:
+            raise RecurlError(
+                "The compiled kernels have no second derivative. For create_graph=True, "
+                "unroll with the plain loop: recurl.cores.Core.unroll(core, x, state, first)."
+            )
+        plain = functools.partial(_in_pytorch, layout.layers)
+        return None, None, *backend.plain_backward(plain, inputs, d_results)
+
+
+def _in_pytorch(layers: tuple[Layer, ...], *inputs: Tensor) -> list[Tensor]:
+    """The outputs of a program without memory."""
+    weights, values = iter(inputs), [inputs[-1]]
+    for layer in layers[1:]:
+        x, *others = (values[i] for i in layer.inputs)
+        if layer.kind == "dense":
+            x = torch.nn.functional.linear(x, next(weights), next(weights))
+            x = x.relu() if layer.option == RELU else x.sigmoid() if layer.option else x
+        elif layer.kind == "norm":
+            x = torch.layer_norm(x, x.shape[-1:], next(weights), next(weights), layer.epsilon)
+        elif layer.kind == "dueling":
+            x = x + (others[0] - x.mean(-1, keepdim=True))
+        values.append(x)
+    return [x for x, layer in zip(values, layers, strict=True) if layer.kind == "output"]

@@ -1,0 +1,119 @@
+"""A network as data: a list of layers and their weights, which one kernel can run.
+
+A module that can be put so has a method `as_layers(program, x) -> y`, where x and y are positions
+in the list. Whatever is not exactly what the kernels compute raises `Opaque`, and runs in PyTorch.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+RELU, SIGMOID = 1, 2  # a dense layer's option
+LSTM, GRU, RNN_TANH, RNN_RELU = range(4)  # a recurrent layer's
+
+_ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID}
+
+
+class Opaque(Exception):
+    """A module has hooks, or a part that is the user's own."""
+
+
+class Carried(NamedTuple):
+    """The floats `start : start + width` of each row of the part `name` [B, size] of the state."""
+
+    name: str
+    size: int
+    start: int
+    width: int
+
+
+class Layer(NamedTuple):
+    kind: str  # its kernels are <kind>_forward and <kind>_backward
+    inputs: tuple[int, ...]
+    width: int  # of its output
+    weights: tuple[tuple[int, ...], ...] = ()  # their shapes
+    states: tuple[Carried, ...] = ()
+    option: int = 0
+    epsilon: float = 0.0
+    name: str = ""  # of an output
+
+
+class Program:
+    """Layer 0 is the input, `width` wide. `weights` are in the order of the layers."""
+
+    def __init__(self, width: int) -> None:
+        self.layers = [Layer("input", (), width)]
+        self.weights: list[Tensor] = []
+        self.prefix = ""  # of the names of the states that are added
+
+    def width(self, x: int) -> int:
+        return self.layers[x].width
+
+    def add(self, layer: Layer, weights: Sequence[Tensor] = ()) -> int:
+        if tuple(weight.shape for weight in weights) != layer.weights or not layer.width:
+            raise Opaque  # and PyTorch will say what is wrong
+        if layer.states and self.prefix:
+            states = tuple(part._replace(name=self.prefix + part.name) for part in layer.states)
+            layer = layer._replace(states=states)
+        self.layers.append(layer)
+        self.weights += weights
+        return len(self.layers) - 1
+
+    def dense(self, x: int, weight: Tensor, bias: Tensor | None) -> int:
+        """x @ weight.T + bias."""
+        size = weight.shape[0]
+        layer = Layer("dense", (x,), size, ((size, self.width(x)), (size,)))
+        return self.add(layer, (weight, weight.new_zeros(size) if bias is None else bias))
+
+    def elementwise(self, kind: str, *inputs: int, states: tuple[Carried, ...] = ()) -> int:
+        """A layer with no weights, whose inputs are as wide as its output."""
+        if len(widths := {*map(self.width, inputs), *(part.width for part in states)}) > 1:
+            raise Opaque
+        return self.add(Layer(kind, inputs, widths.pop(), states=states))
+
+    def output(self, name: str, x: int) -> None:
+        self.add(Layer("output", (x,), self.width(x), name=name))
+
+    def module(self, module: nn.Module, x: int) -> int:
+        """Adds the layers of `module(x)`."""
+        if has_hooks(module):
+            raise Opaque
+        kind = type(module)
+        if kind is nn.Linear:
+            return self.dense(x, module.weight, module.bias)  # type: ignore[arg-type]
+        if kind is nn.Sequential:
+            return self.sequence(module, x)  # type: ignore[arg-type]
+        if kind is nn.Identity:
+            return x
+        if type(module) is nn.LayerNorm and module.bias is not None:
+            layer = Layer("norm", (x,), self.width(x), ((self.width(x),),) * 2, epsilon=module.eps)
+            return self.add(layer, (module.weight, module.bias))
+        if is_stock(module, "as_layers", "forward"):
+            return module.as_layers(self, x)  # type: ignore[operator]
+        raise Opaque
+
+    def sequence(self, modules: nn.Sequential, x: int) -> int:
+        """An activation becomes part of the dense layer before it."""
+        before = None
+        for module in modules:
+            if type(module) in _ACTIVATIONS and before is nn.Linear and not has_hooks(module):
+                self.layers[x] = self.layers[x]._replace(option=_ACTIVATIONS[type(module)])
+            else:
+                x = self.module(module, x)
+            before = type(module)
+        return x
+
+
+def is_stock(thing: object, *methods: str) -> bool:
+    """Whether all these methods of `thing` are recurl's own: neither overridden nor replaced."""
+    for name in methods:
+        home = getattr(getattr(thing, name, None), "__globals__", None)
+        if home is None or not home.get("__name__", "").startswith("recurl."):
+            return False
+    return True
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

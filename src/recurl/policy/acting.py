@@ -1,0 +1,114 @@
+"""Acting on observations that the caller supplies: `predict`, and the stateful actor."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from recurl.cores.base import State, shapes
+from recurl.envs.checks import BadValue, ValueChecker, check_finite, read_mask
+from recurl.errors import RecurlError
+from recurl.ops.backend import in_float32
+from recurl.policy.policy import EPISODES, Policy, sent_by_value
+
+
+@torch.no_grad()
+def predict(
+    policy: Policy,
+    observation: Any,
+    state: State | None,
+    episode_start: Any,
+    reward: Any,
+    mask: Any,
+) -> tuple[Any, State]:
+    """`Policy.step` behind Stable-Baselines3's convention, with checks, in the env's own terms."""
+    spaces, leaf = policy.spaces, policy.spaces.leaves[0]
+    shape = np.shape(leaf.pick(observation))
+    is_batch = len(shape) == len(leaf.shape) + 1 and shape[0] > 0
+    batch = shape[0] if is_batch else 1
+    inputs = spaces.flatten(observation, batch if is_batch else None)
+    start = _per_env("episode_start", False if episode_start is None else episode_start, batch)
+    start = start.astype(bool) | (state is None)
+    state = _checked(state, policy.initial_state(batch) | policy.nothing_carried(batch), batch)
+
+    first = start
+    if EPISODES in state:
+        first = start & (state[EPISODES].numpy() % policy.history.trial_episodes == 0)
+    if policy.history.prev_reward and reward is None and not first.all():
+        raise RecurlError("This agent reads the previous reward: pass it as reward=.")
+    reward = np.where(first, 0, _per_env("reward", 0 if reward is None else reward, batch))
+    try:
+        ValueChecker(spaces).check(inputs)
+        check_finite("the reward", reward)
+        if mask is not None:
+            inputs["action_mask"] = read_mask(mask, spaces, np.zeros(batch, bool))
+    except BadValue as error:
+        raise RecurlError(f"Env {error.index}: {error}.") from None
+    if mask is None and policy.preprocessor.has_seen_masks:
+        message = "This agent was trained with action masks; pass action_mask= to obey one."
+        warnings.warn(message, stacklevel=4)
+
+    tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+    with in_float32():
+        action, state = policy.step(
+            tensors, state, torch.from_numpy(start), torch.tensor(reward).float()
+        )
+    actions = spaces.to_env(action.numpy())
+    return actions if is_batch else actions[0], state
+
+
+def _checked(state: State | None, initial: State, batch: int) -> State:
+    if state is not None and shapes(state) != shapes(initial):
+        raise RecurlError(
+            f"state must be what predict returned for {batch} env(s), {shapes(initial)}, or "
+            f"None to start anew; got {shapes(state)}."
+        )
+    return state or initial
+
+
+class Actor:
+    """Keeps the memory between calls: `action = actor(obs)`, and `actor.reset()` with the env.
+
+    For a batch of envs, pass `episode_start` with one flag each instead of calling `reset`.
+    """
+
+    def __init__(self, policy: Policy, on_step: Callable[[], None]) -> None:
+        self.state: State | None = None
+        self._policy, self._on_step = policy, on_step
+        self._starting = False
+
+    def reset(self) -> None:
+        """The next observation starts an episode."""
+        self._starting = True
+        if self.state is not None and EPISODES not in self.state:  # a trial's memory goes on
+            self.state = None
+
+    def __call__(
+        self,
+        observation: Any,
+        episode_start: Any = None,
+        *,
+        reward: Any = None,
+        action_mask: Any = None,
+    ) -> Any:
+        """The action for a raw observation, or a batch; the keywords are `predict`'s."""
+        start = True if self._starting else episode_start
+        self._on_step()
+        action, self.state = predict(
+            self._policy, observation, self.state, start, reward, action_mask
+        )
+        self._starting = False
+        return action
+
+
+sent_by_value(Actor)
+
+
+def _per_env(name: str, value: Any, batch: int) -> ndarray:
+    array = np.asarray(value, float)
+    if array.ndim and array.size != batch:
+        raise RecurlError(f"{name} needs one value for each of {batch} env(s), not {array.size}.")
+    return np.full(batch, array.ravel())

@@ -1,0 +1,156 @@
+"""The policy: normalisers, network, distribution, and what is carried from step to step."""
+
+import copy
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+from recurl.cores.base import State
+from recurl.envs.spaces import Arrays, Spaces
+from recurl.networks.distributions import Distribution
+from recurl.networks.network import Network, SideBySide
+from recurl.networks.preprocessing import Preprocessor, Tensors
+from recurl.ops.backend import in_float32
+from recurl.ops.network import holding_weights
+
+PREV_ACTION = "recurl/prev_action"
+EPISODES = "recurl/episodes"  # begun in the current trial
+
+Array = TypeVar("Array", Tensor, ndarray)
+Choose = Callable[[Arrays], ndarray]
+"""The heads' outputs -> actions [B, K]."""
+
+
+class History(NamedTuple):
+    """The settings that make earlier steps inputs."""
+
+    prev_action: bool
+    prev_reward: bool
+    trial_episodes: int
+
+    def inputs(self, action: Array, reward: Array, is_continuous: bool) -> dict[str, Array]:
+        """From the last action [B, K] and float32 reward [B]. The action is as the env got it."""
+        inputs = {"prev_reward": reward} if self.prev_reward else {}
+        if self.prev_action:
+            inputs["prev_action"] = action.clip(-1, 1) if is_continuous else action
+        return inputs
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Chooses by drawing from a distribution. An `epsilon` takes the place of its own."""
+
+    distribution: Any
+    rng: np.random.Generator
+    epsilon: float | ndarray | None = None
+
+    def __call__(self, outputs: Arrays) -> ndarray:
+        options = () if self.epsilon is None else (self.epsilon,)
+        return self.distribution.sample(outputs["action"], self.rng, *options)
+
+
+def sent_by_value(cls: type) -> None:
+    """Has `multiprocessing` send copies. PyTorch would share the weights with the other process."""
+    ForkingPickler.register(cls, lambda thing: (pickle.loads, (pickle.dumps(thing),)))
+
+
+class Policy(nn.Module):
+    """It shares its modules with the agent, and holds no state. `step` defines how it acts.
+
+    Without a `chooser` it takes the likeliest action.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        history: History,
+        preprocessor: Preprocessor,
+        network: Network | SideBySide,
+        distribution: Distribution,
+        chooser: Choose | None = None,
+    ) -> None:
+        super().__init__()
+        self.preprocessor, self.network, self.distribution = preprocessor, network, distribution
+        self.spaces, self.history, self.chooser = spaces, history, chooser
+        self._laid_out: dict[Any, Any] = {}
+
+    def initial_state(self, batch: int) -> State:
+        """The network's."""
+        return self.network.initial_state(batch)
+
+    def nothing_carried(self, batch: int) -> State:
+        """What `step` keeps in the state beside the network's memory, before any step."""
+        carried = {}
+        if self.history.prev_action:
+            carried[PREV_ACTION] = torch.from_numpy(self.spaces.no_action(batch))
+        if self.history.trial_episodes > 1:
+            carried[EPISODES] = torch.zeros(batch, dtype=torch.int64)
+        return carried
+
+    def step(
+        self, observations: Tensors, state: State, episode_start: Tensor, reward: Tensor
+    ) -> tuple[Tensor, State]:
+        """Raw observations [B, ...] and the last reward [B] -> the action [B, K], the next state.
+
+        `state` is the network's, and what is carried. "action_mask" may be among the observations.
+        """
+        memory, inputs, first = dict(state), dict(observations), episode_start
+        carried, before = {}, memory.pop(PREV_ACTION, reward)
+        if self.history.trial_episodes > 1:
+            begun, inputs["episode_start"] = memory.pop(EPISODES), episode_start
+            first = episode_start & (begun % self.history.trial_episodes == 0)
+            carried[EPISODES] = torch.where(first, 1, begun + episode_start)
+        if self.history.prev_action:  # at a start it may be anything, even no action at all
+            before = torch.where(first[:, None], 0, before)
+        inputs |= self.history.inputs(before, reward, self.spaces.choices is None)
+        outputs, memory = self(inputs, memory, first)
+        if self.chooser is None:
+            action = self.distribution.mode(outputs["action"]).cpu()
+        else:
+            action = torch.as_tensor(self.chooser(_arrays(outputs)))
+        return action, memory | carried | (
+            {PREV_ACTION: action} if self.history.prev_action else {}
+        )
+
+    def forward(self, inputs: Tensors, memory: State, first: Tensor) -> tuple[Tensors, State]:
+        """Inputs [B, ...] as a rollout stores them -> the heads' outputs, and the next memory."""
+        features, device = self.preprocessor(inputs, first), self.network.device
+        if device.type != "cpu":
+            features, first = {k: v.to(device) for k, v in features.items()}, first.to(device)
+        return self.network.step(features, memory, first)
+
+    def read(self, inputs: Arrays, memory: State, first: ndarray) -> tuple[Arrays, State]:
+        """`forward` on arrays, for many steps in a row: it is valid until the weights change."""
+        tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+        with torch.no_grad(), in_float32(), holding_weights(self._laid_out):
+            outputs, memory = self(tensors, memory, torch.from_numpy(first))
+        return _arrays(outputs), memory
+
+    def choose(self, outputs: Arrays) -> ndarray:
+        """The heads' outputs -> actions [B, K]."""
+        if self.chooser is None:
+            return self.distribution.mode(torch.from_numpy(outputs["action"])).numpy()
+        return self.chooser(outputs)
+
+    def _replace(self, *, choose: Choose) -> Self:
+        """The same policy, choosing in another way."""
+        other = copy.copy(self)
+        other.chooser = choose
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_laid_out": {}}
+
+
+sent_by_value(Policy)
+
+
+def _arrays(tensors: Tensors) -> Arrays:
+    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}

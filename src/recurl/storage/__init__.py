@@ -1,0 +1,1 @@
+"""Files that survive a crash and run no code. Only `trees` imports torch."""
