@@ -8,6 +8,7 @@ nav:
   - Guides:
       - guide.md
       - environments.md
+      - compiled-envs.md
       - tasks.md
       - cores.md
       - algorithms.md

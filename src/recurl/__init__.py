@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from recurl.auditing import audit as audit
     from recurl.auditing import audit_training as audit_training
     from recurl.cores import check_core as check_core
+    from recurl.envs.compiled import CompiledEnv as CompiledEnv
     from recurl.exporting import export as export
     from recurl.runs.api import resume as resume
     from recurl.runs.api import train as train
@@ -44,6 +45,7 @@ _HOMES = {
     "OffPolicy": "agents.off_policy",
     "QLearning": "agents.q_learning",
     **{name: f"algorithms.{module}" for module, name, _ in ALGORITHMS.values()},
+    "CompiledEnv": "envs.compiled",
     "audit": "auditing",
     "audit_training": "auditing",
     "check_core": "cores",

@@ -11,6 +11,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 import recurl.tasks  # noqa: F401
 from recurl.errors import RecurlError
+from tests.tasks.digests import RELEASED, digest
 
 TASKS = [name for name in gym.registry if name.startswith("recurl/")]
 OWN_TASKS = [name for name in TASKS if "NoVel" not in name]
@@ -53,6 +54,11 @@ def test_generator_state_and_actions_determine_an_episode(name):
     episode = play(used, actions)
     assert data_equivalence(episode, play(fresh, actions), exact=True)
     assert all(result[0] in used.observation_space for result in episode)
+
+
+@pytest.mark.parametrize(("name", "settings", "expected"), RELEASED)
+def test_plays_and_draws_as_released(name, settings, expected):
+    assert digest(name, settings) == expected
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -13,15 +13,33 @@ def test_control_task_is_gymnasiums_without_velocities(name, visible):
     assert ours.spec.max_episode_steps == full.spec.max_episode_steps
     np.testing.assert_array_equal(ours.observation_space.high, full.observation_space.high[visible])
     full.action_space.seed(0)
-    for seed in range(3):
-        got, expected = ours.reset(seed=seed), full.reset(seed=seed)
+    for seed in range(6):
+        options = {"low": -0.1, "high": 0.15, "x_init": 0.5, "y_init": 3} if seed == 1 else None
+        if seed == 4:
+            for key, value in {"gravity": 3, "g": 3, "kinematics_integrator": "other"}.items():
+                setattr(ours.unwrapped, key, value)
+                setattr(full.unwrapped, key, value)
+        got, expected = (env.reset(seed=seed, options=options) for env in (ours, full))
         while True:
-            np.testing.assert_allclose(got[0], expected[0][visible], rtol=1e-6)
+            np.testing.assert_array_equal(got[0], expected[0][visible])
             assert got[1:] == expected[1:]
             if any(got[2:4]):
                 break
             action = full.action_space.sample()
             got, expected = ours.step(action), full.step(action)
+
+
+@pytest.mark.parametrize("name", ["CartPole", "Pendulum"])
+def test_control_task_draws_as_gymnasiums(name):
+    frames = []
+    for env_id in (f"recurl/{name}NoVel-v0", f"{name}-v1"):
+        env = gym.make(env_id, render_mode="rgb_array")
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        first = env.render()
+        env.step(env.action_space.sample())
+        frames.append([first, env.render()])
+    np.testing.assert_array_equal(*frames)
 
 
 @pytest.mark.parametrize(

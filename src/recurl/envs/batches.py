@@ -32,6 +32,25 @@ class Step(NamedTuple):
     final: Arrays | None = None  # last observations of the envs that were reset within this step
 
 
+class Native(NamedTuple):
+    """Envs that compiled code can step, from several threads at once on disjoint ranges.
+
+    It is valid until the batch's next `native`, `reset` or `replay`, and not for a copy of it.
+    `entry` is the address of `int64 entry(int64 data, int64 start, int64 stop)`, which steps the
+    envs from `start` to before `stop` as `step` would. If it returns other than 0, call the
+    batch's `explain_failure`. Every array is C-contiguous, and `entry` writes all but `actions`.
+    """
+
+    entry: int
+    data: int
+    actions: ndarray  # [B, *action_space.shape], in the space's own dtype and range
+    observations: Arrays  # with "action_mask" where the env has one and it is in use
+    reward: ndarray  # float64 [B]
+    terminated: ndarray  # bool [B]
+    truncated: ndarray  # bool [B]
+    success: ndarray  # int8 [B]; -1 unless an episode has ended with info["is_success"]
+
+
 class EnvBatch(Protocol):
     size: int
     resets_next_step: bool

@@ -13,6 +13,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from recurl.envs.batches import EnvBatch, SerialEnvs, VectorEnvs
+from recurl.envs.compiled import CompiledEnvs, can_compile
 from recurl.envs.spaces import Spaces
 from recurl.envs.tampering import fingerprint
 from recurl.envs.trials import Trials
@@ -73,6 +74,8 @@ class EnvMaker:
             )
         if trial_episodes > 1:
             envs = [Trials(env, trial_episodes) for env in envs]
+        if self.can_make and can_compile(envs, self.spaces):
+            return CompiledEnvs(envs, self.spaces, use_masks)
         return SerialEnvs(envs, self.spaces, use_masks)
 
 

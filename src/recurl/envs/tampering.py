@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from recurl.envs.compiled import CompiledEnv
+
 _LARGEST_ARRAY = 2**20  # bytes
 
 
@@ -12,7 +14,8 @@ def fingerprint(env: Any) -> list[str | int]:
     """The numbers, small arrays and generators held by `env` and by each wrapper under it."""
     marks: list[str | int] = []
     while env is not None:
-        for value in vars(env).values():
+        declared = env._declared if isinstance(env, CompiledEnv) else ()
+        for value in (*vars(env).values(), *(getattr(env, name) for name in declared)):
             if isinstance(value, np.random.Generator):
                 marks.append(repr(value.bit_generator.state))
             elif isinstance(value, int | float | np.number):

@@ -1,6 +1,5 @@
 """What the tasks written here share: checks on their input, and drawing."""
 
-import operator
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -8,10 +7,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from recurl.envs.compiled import CompiledEnv
 from recurl.errors import RecurlError, unknown
 
 Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 Start = tuple[np.ndarray, dict[str, Any]]
+Outcome = tuple[Any, Any, Any]  # reward, terminated, truncated
+
+UNDECIDED = -1  # as is_success, which is then not reported
 
 DARK = (24, 26, 32)
 GREY = (110, 114, 124)
@@ -22,17 +25,10 @@ GREEN = (0, 158, 115)
 RED = (213, 60, 40)
 
 
-class Task(gym.Env[np.ndarray, Any]):
-    """An env with `actions` discrete actions that renders what `_draw` returns."""
+class Drawn(gym.Env[np.ndarray, Any]):
+    """An env that renders what `_draw` returns."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
-
-    def __init__(self, actions: int, render_mode: str | None) -> None:
-        if render_mode not in (None, *self.metadata["render_modes"]):
-            raise unknown("render mode", render_mode, self.metadata["render_modes"])
-        self.render_mode = render_mode
-        self.action_space = gym.spaces.Discrete(actions)
-        self._actions = actions
 
     def render(self) -> Any:
         return self._draw() if self.render_mode else None
@@ -41,18 +37,17 @@ class Task(gym.Env[np.ndarray, Any]):
         """The present state as a uint8 image [height, width, 3]."""
         raise NotImplementedError
 
-    def _checked(self, action: Any) -> int:
-        """`action` as a Python int; several times quicker than `action_space.contains`."""
-        try:
-            index = operator.index(action)
-        except TypeError:
-            index = -1
-        if 0 <= index < self._actions:
-            return index
-        raise RecurlError(
-            f"{type(self).__name__} has no action {action!r}. "
-            f"Pass one integer from 0 to {self._actions - 1}."
-        )
+    def _checked_mode(self, render_mode: str | None) -> str | None:
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise unknown("render mode", render_mode, self.metadata["render_modes"])
+        return render_mode
+
+
+class Task(CompiledEnv, Drawn):
+    """A compiled env that draws itself."""
+
+    def __init__(self, *definition: Any, render_mode: str | None, **variables: Any) -> None:
+        super().__init__(*definition, render_mode=self._checked_mode(render_mode), **variables)
 
 
 def whole_number(name: str, value: object, at_least: int) -> int:

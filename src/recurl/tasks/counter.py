@@ -5,9 +5,24 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from recurl.tasks._task import BLUE, GREY, Start, Step, Task, tiles
+from recurl.tasks._task import BLUE, GREY, UNDECIDED, Outcome, Task, tiles
 
 _FINAL = 11
+
+
+def _reset(env: Any, obs: np.ndarray, rng: np.random.Generator) -> None:
+    obs[0] = env.count = 1
+    env.is_flawless = True
+
+
+def _step(env: Any, action: int, obs: np.ndarray, rng: np.random.Generator) -> Outcome:
+    is_right = action == (env.count > _FINAL // 2)
+    env.is_flawless &= is_right
+    obs[0] = env.count = env.count + 1
+    is_over = env.count >= _FINAL
+    if is_over:
+        env.is_success = env.is_flawless
+    return is_right, is_over, False
 
 
 class Counter(Task):
@@ -19,21 +34,14 @@ class Counter(Task):
     """
 
     def __init__(self, render_mode: str | None = None) -> None:
-        super().__init__(2, render_mode)
-        self.observation_space = gym.spaces.Box(1.0, _FINAL, (1,))
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
-        super().reset(seed=seed)
-        self._count, self._flawless = 1, True
-        return np.ones(1, np.float32), {}
-
-    def step(self, action: Any) -> Step:
-        right = self._checked(action) == (self._count > _FINAL // 2)
-        self._flawless &= right
-        self._count += 1
-        over = self._count >= _FINAL
-        info = {"is_success": self._flawless} if over else {}
-        return np.array((self._count,), np.float32), float(right), over, False, info
+        super().__init__(
+            _reset,
+            _step,
+            gym.spaces.Box(1.0, _FINAL, (1,)),
+            gym.spaces.Discrete(2),
+            state={"count": 1, "is_flawless": True, "is_success": UNDECIDED},
+            render_mode=render_mode,
+        )
 
     def _draw(self) -> np.ndarray:
-        return tiles([[BLUE if cell < self._count else GREY for cell in range(_FINAL)]])
+        return tiles([[BLUE if cell < self.count else GREY for cell in range(_FINAL)]])

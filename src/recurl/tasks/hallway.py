@@ -1,6 +1,7 @@
 """MiniGrid's Memory task with a 3x3 view and three actions, as table look-ups."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -14,8 +15,8 @@ from recurl.tasks._task import (
     LIGHT,
     ORANGE,
     RED,
-    Start,
-    Step,
+    UNDECIDED,
+    Outcome,
     Task,
     tiles,
     whole_number,
@@ -26,6 +27,8 @@ TURN_LEFT, TURN_RIGHT, FORWARD = range(3)
 
 _HEADINGS = ((1, 0), (0, 1), (-1, 0), (0, -1))  # clockwise from east; y grows downwards
 _AHEAD = 4  # the cell of a view that lies just in front of the agent
+_PLAIN = 6  # the first x from which the room cannot be seen
+_LONGEST = 11  # a longer maze adds only more views like that from `_PLAIN`
 _COLOURS = np.array([DARK, LIGHT, GREY, ORANGE, BLUE])
 
 
@@ -61,7 +64,6 @@ def _spread(lit: set[int], row: list[int]) -> set[int]:
     return {to for at in lit if row[at] != WALL for to in range(3) if abs(at - to) <= 1}
 
 
-@functools.lru_cache(maxsize=1 << 14)
 def _view(maze: _Maze, x: int, y: int, heading: int) -> np.ndarray:
     """The cells [9] that the agent sees, from the far row to its own, each from left to right."""
     dx, dy = _HEADINGS[heading]
@@ -78,6 +80,54 @@ def _view(maze: _Maze, x: int, y: int, heading: int) -> np.ndarray:
     return view.ravel()
 
 
+@functools.cache
+def _views() -> np.ndarray:
+    """Every view [9], by (size - 7) / 2, cue - KEY, upper - KEY, x, y + 1 and heading."""
+    views = np.zeros((3, 2, 2, _LONGEST, 3, 4, 9), np.int64)
+    for size, cue, upper in itertools.product((7, 9, _LONGEST), (KEY, BALL), (KEY, BALL)):
+        maze = _Maze(size, cue, upper)
+        for x, y, heading in itertools.product(range(size), (-1, 0, 1), range(4)):
+            if maze.cell(x, y) == EMPTY:
+                place = (size - 7) // 2, cue - KEY, upper - KEY, x, y + 1, heading
+                views[place] = _view(maze, x, y, heading)
+    return views
+
+
+def _reset(env: Any, obs: np.ndarray, rng: np.random.Generator) -> None:
+    env.x = int(rng.integers(1, env.size - 2))  # in MiniGrid's order
+    env.cue = KEY + int(rng.integers(2))
+    env.upper = BALL - int(rng.integers(2))
+    env.fork = env.size - 2
+    env.y = env.heading = env.time = 0
+    _look(env, obs)
+
+
+def _step(env: Any, action: int, obs: np.ndarray, rng: np.random.Generator) -> Outcome:
+    if action != FORWARD:
+        env.heading = (env.heading + (1 if action == TURN_RIGHT else -1)) % 4
+    elif env.is_free_ahead:
+        dx, dy = _HEADINGS[env.heading]
+        env.x += dx
+        env.y += dy
+    env.time += 1
+    _look(env, obs)
+
+    in_arm, is_late = env.x == env.fork and env.y != 0, env.time >= env.limit
+    if in_arm or is_late:
+        env.is_success = in_arm and (env.upper == env.cue) == (env.y < 0)
+    reward = 1 - 0.9 * (env.time / env.limit) if in_arm and env.is_success else 0.0
+    return reward, in_arm, is_late
+
+
+def _look(env: Any, obs: np.ndarray) -> None:
+    cut = max(0, env.fork + 2 - _LONGEST)
+    x = env.x if env.x < _PLAIN else max(_PLAIN, env.x - cut)
+    maze = (env.fork - cut - 5) // 2
+    view = env.views[maze, env.cue - KEY, env.upper - KEY, x, env.y + 1, env.heading]
+    obs += view  # to zeros; `obs[:] = view` takes Numba seconds longer to compile
+    env.is_free_ahead = view[_AHEAD] == EMPTY
+
+
 class Hallway(Task):
     """Will the agent go and look at a cue, and still know it at the far end of a hallway?
 
@@ -92,49 +142,26 @@ class Hallway(Task):
     """
 
     def __init__(self, size: int = 9, render_mode: str | None = None) -> None:
-        super().__init__(3, render_mode)
-        self.size = whole_number("size", size, at_least=7)
-        if self.size % 2 == 0:
+        size = whole_number("size", size, at_least=7)
+        if size % 2 == 0:
             raise RecurlError(f"size must be odd, not {size}. Try {size - 1} or {size + 1}.")
-        self.observation_space = gym.spaces.MultiDiscrete([5] * 9)
-        self._limit = 5 * self.size**2
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
-        super().reset(seed=seed)
-        draw = self.np_random.integers  # in MiniGrid's order
-        self._x = int(draw(1, self.size - 2))
-        self._maze = _Maze(self.size, cue=(KEY, BALL)[draw(2)], upper=(BALL, KEY)[draw(2)])
-        self._y = self._heading = self._time = 0
-        return self._look(), {}
-
-    def step(self, action: Any) -> Step:
-        action = self._checked(action)
-        if action != FORWARD:
-            self._heading = (self._heading + (1 if action == TURN_RIGHT else -1)) % 4
-        elif self._free_ahead:
-            dx, dy = _HEADINGS[self._heading]
-            self._x += dx
-            self._y += dy
-        self._time += 1
-
-        in_arm = self._x == self.size - 2 and self._y != 0
-        late = self._time >= self._limit
-        if not (in_arm or late):
-            return self._look(), 0.0, False, False, {}
-        success = in_arm and self._maze.cell(self._x, 2 * self._y) == self._maze.cue
-        reward = 1 - 0.9 * (self._time / self._limit) if success else 0.0
-        return self._look(), reward, in_arm, late, {"is_success": success}
-
-    def _look(self) -> np.ndarray:
-        view = _view(self._maze, self._x, self._y, self._heading)
-        self._free_ahead = view.item(_AHEAD) == EMPTY
-        return view.copy()
+        pose = {"x": 1, "y": 0, "heading": 0, "time": 0, "is_free_ahead": True}
+        super().__init__(
+            _reset,
+            _step,
+            gym.spaces.MultiDiscrete([5] * 9),
+            gym.spaces.Discrete(3),
+            state={**pose, "cue": KEY, "upper": KEY, "fork": size - 2, "is_success": UNDECIDED},
+            constants={"size": size, "limit": 5 * size**2, "views": _views()},
+            render_mode=render_mode,
+        )
 
     def _draw(self) -> np.ndarray:
-        cells = [[self._maze.cell(x, y) for x in range(self.size)] for y in range(-3, 4)]
+        maze = _Maze(self.fork + 2, self.cue, self.upper)
+        cells = [[maze.cell(x, y) for x in range(maze.size)] for y in range(-3, 4)]
         colours = tiles(_COLOURS[cells], side=3)
-        dx, dy = _HEADINGS[self._heading]
-        row, column = 3 * (self._y + 3) + 1, 3 * self._x + 1
+        dx, dy = _HEADINGS[self.heading]
+        row, column = 3 * (self.y + 3) + 1, 3 * self.x + 1
         colours[row, column] = RED
         colours[row + dy, column + dx] = DARK
         return tiles(colours, side=8)

@@ -13,8 +13,7 @@ from recurl.tasks._task import (
     GREY,
     LIGHT,
     ORANGE,
-    Start,
-    Step,
+    Outcome,
     Task,
     tiles,
     whole_number,
@@ -26,6 +25,30 @@ _POSTAGE = 0.1
 _READS = 0.8  # the chance that a newsletter is read
 _GIVES = 0.9  # the chance that an appeal for the favourite cause brings a gift
 _GIFTS = (0.25, 1.0, 2.5, 5.0)  # by goodwill
+
+
+def _reset(env: Any, obs: np.ndarray, rng: np.random.Generator) -> None:
+    env.favourite = APPEAL + int(rng.integers(env.causes))
+    env.goodwill = 0
+    _report(env, obs, env.favourite, True)
+
+
+def _step(env: Any, action: int, obs: np.ndarray, rng: np.random.Generator) -> Outcome:
+    reward, responded = 0.0 if action == WAIT else -_POSTAGE, False
+    if action == NEWSLETTER:
+        responded = rng.random() < _READS
+        env.goodwill = min(env.goodwill + responded, len(_GIFTS) - 1)
+    elif action >= APPEAL:
+        responded = action == env.favourite and rng.random() < _GIVES
+        reward += responded * _GIFTS[env.goodwill]
+        env.goodwill = 0
+    _report(env, obs, action, responded)
+    return reward, False, False
+
+
+def _report(env: Any, obs: np.ndarray, action: int, responded: bool) -> None:
+    env.last_action, env.responded = action, responded
+    obs[action], obs[-1] = 1, responded
 
 
 class Mailing(Task):
@@ -43,46 +66,29 @@ class Mailing(Task):
     """
 
     def __init__(self, causes: int = 2, render_mode: str | None = None) -> None:
-        self.causes = whole_number("causes", causes, at_least=1)
-        super().__init__(APPEAL + self.causes, render_mode)
-        self.observation_space = gym.spaces.Box(0.0, 1.0, (self._actions + 1,))
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
-        super().reset(seed=seed)
-        self._favourite = APPEAL + int(self.np_random.integers(self.causes))
-        self._goodwill = 0
-        return self._report(self._favourite, responded=True), {}
-
-    def step(self, action: Any) -> Step:
-        action = self._checked(action)
-        reward, responded = 0.0 if action == WAIT else -_POSTAGE, False
-        if action == NEWSLETTER:
-            responded = self.np_random.random() < _READS
-            self._goodwill = min(self._goodwill + responded, len(_GIFTS) - 1)
-        elif action >= APPEAL:
-            responded = action == self._favourite and self.np_random.random() < _GIVES
-            reward += responded * _GIFTS[self._goodwill]
-            self._goodwill = 0
-        return self._report(action, responded), reward, False, False, {}
+        causes = whole_number("causes", causes, at_least=1)
+        self._actions = APPEAL + causes
+        super().__init__(
+            _reset,
+            _step,
+            gym.spaces.Box(0.0, 1.0, (self._actions + 1,)),
+            gym.spaces.Discrete(self._actions),
+            state={"favourite": APPEAL, "goodwill": 0, "last_action": WAIT, "responded": False},
+            constants={"causes": causes},
+            render_mode=render_mode,
+        )
 
     def _expected_reward(self, action: int) -> float:
-        gift = _GIVES * _GIFTS[self._goodwill] if action == self._favourite else 0.0
+        gift = _GIVES * _GIFTS[self.goodwill] if action == self.favourite else 0.0
         return gift if action == WAIT else gift - _POSTAGE
-
-    def _report(self, action: int, responded: bool) -> np.ndarray:
-        self._last = action, responded
-        observation = np.zeros(self._actions + 1, np.float32)
-        observation[action], observation[-1] = 1, responded
-        return observation
 
     def _draw(self) -> np.ndarray:
         """Rows: the last action, green if answered; the favourite's appeal; goodwill."""
-        action, responded = self._last
         board = np.full((3, self._actions, 3), DARK)
         board[0] = GREY
-        board[0, action] = GREEN if responded else LIGHT
-        board[1, self._favourite] = BLUE
-        board[2, : self._goodwill] = ORANGE
+        board[0, self.last_action] = GREEN if self.responded else LIGHT
+        board[1, self.favourite] = BLUE
+        board[2, : self.goodwill] = ORANGE
         return tiles(board, side=48)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from recurl.envs.compiled.env import checked_choice
 from recurl.errors import RecurlError
-from recurl.tasks._task import Start, Step, Task
+from recurl.tasks._task import Drawn, Start, Step
 
 _NOOP = 0
 _JOYSTICK = (3, 4)  # ALE's RIGHT and LEFT, which move the paddle up and down
@@ -17,7 +18,7 @@ _COURT = np.s_[35:195:2, ::2]
 _BACKGROUND = (10, 0)  # beside the score, where nothing is ever drawn
 
 
-class Pong(Task):
+class Pong(Drawn):
     """Can the agent learn from pixels, with a reward that comes dozens of steps late?
 
     The court is cropped and halved to an int8 frame [80, 80]: 1 for ball and paddles, else 0.
@@ -30,7 +31,7 @@ class Pong(Task):
     knob is `difference`. Random actions return about -20.
     """
 
-    metadata = {**Task.metadata, "render_fps": 60 // _FRAMES_PER_STEP}  # noqa: RUF012
+    metadata = {**Drawn.metadata, "render_fps": 60 // _FRAMES_PER_STEP}  # noqa: RUF012
 
     def __init__(
         self,
@@ -38,7 +39,8 @@ class Pong(Task):
         repeat_action_probability: float = 0.25,
         render_mode: str | None = None,
     ) -> None:
-        super().__init__(2, render_mode)
+        self.render_mode = self._checked_mode(render_mode)
+        self.action_space = gym.spaces.Discrete(len(_JOYSTICK))
         if difference not in (True, False):
             raise RecurlError(f"difference must be true or false, not {difference!r}.")
         sticky: Any = repeat_action_probability
@@ -62,7 +64,7 @@ class Pong(Task):
         return self._look(), {}
 
     def step(self, action: Any) -> Step:
-        wanted = _JOYSTICK[self._checked(action)]
+        wanted = _JOYSTICK[checked_choice(self, action, range(len(_JOYSTICK)))]
         points = 0
         for _ in range(_FRAMES_PER_STEP):
             # Drawn here, not by the emulator, whose generator a checkpoint cannot reach.

@@ -5,9 +5,42 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from recurl.tasks._task import DARK, GREEN, LIGHT, RED, Start, Step, Task, tiles, whole_number
+from recurl.tasks._task import (
+    DARK,
+    GREEN,
+    LIGHT,
+    RED,
+    UNDECIDED,
+    Outcome,
+    Task,
+    tiles,
+    whole_number,
+)
 
 RIGHT, UP, LEFT, DOWN = range(4)
+
+
+def _reset(env: Any, obs: np.ndarray, rng: np.random.Generator) -> None:
+    obs[1] = env.cue = 2 * int(rng.integers(2)) - 1
+    env.x = env.y = env.time = 0
+
+
+def _step(env: Any, action: int, obs: np.ndarray, rng: np.random.Generator) -> Outcome:
+    # An arm is never left: it cannot be entered before the last step.
+    if action == RIGHT:
+        env.x += env.x < env.length
+    elif action == LEFT:
+        env.x -= env.x > 0
+    elif env.x == env.length:
+        env.y = 1 if action == UP else -1
+    env.time += 1
+
+    if env.x == env.length:
+        obs[0], obs[1] = 1, env.y
+    if env.time > env.length:
+        env.is_success = env.y == env.cue
+        return float(env.is_success), True, False
+    return -1 / env.length if env.x < env.time else 0.0, False, False
 
 
 class TMaze(Task):
@@ -26,38 +59,19 @@ class TMaze(Task):
     """
 
     def __init__(self, length: int = 10, render_mode: str | None = None) -> None:
-        super().__init__(4, render_mode)
-        self.length = whole_number("length", length, at_least=1)
-        self.observation_space = gym.spaces.Box(-1.0, 1.0, (2,))
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
-        super().reset(seed=seed)
-        self._cue = 2 * int(self.np_random.integers(2)) - 1
-        self._x = self._y = self._time = 0
-        return np.array((0, self._cue), np.float32), {}
-
-    def step(self, action: Any) -> Step:
-        action = self._checked(action)
-        # An arm is never left: it cannot be entered before the last step.
-        if action == RIGHT:
-            self._x += self._x < self.length
-        elif action == LEFT:
-            self._x -= self._x > 0
-        elif self._x == self.length:
-            self._y = 1 if action == UP else -1
-        self._time += 1
-
-        observation = np.zeros(2, np.float32)
-        if self._x == self.length:
-            observation[:] = 1, self._y
-        if self._time > self.length:
-            success = self._y == self._cue
-            return observation, float(success), True, False, {"is_success": success}
-        return observation, -1 / self.length if self._x < self._time else 0.0, False, False, {}
+        super().__init__(
+            _reset,
+            _step,
+            gym.spaces.Box(-1.0, 1.0, (2,)),
+            gym.spaces.Discrete(4),
+            state={"x": 0, "y": 0, "time": 0, "cue": 1, "is_success": UNDECIDED},
+            constants={"length": whole_number("length", length, at_least=1)},
+            render_mode=render_mode,
+        )
 
     def _draw(self) -> np.ndarray:
         maze = np.full((3, self.length + 1, 3), DARK)
         maze[1] = maze[:, -1] = LIGHT
-        maze[1 - self._cue, -1] = GREEN
-        maze[1 - self._y, self._x] = RED
+        maze[1 - self.cue, -1] = GREEN
+        maze[1 - self.y, self.x] = RED
         return tiles(maze, side=min(24, max(2, 1024 // self.length)))
