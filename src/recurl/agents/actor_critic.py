@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from recurl.agents import stock_ppo
 from recurl.agents.base import Agent
 from recurl.agents.optim import Adam
 from recurl.experience.trajectory import Trajectory
@@ -70,10 +71,7 @@ class ActorCritic(Agent):
         self, sequences: Trajectory, count: int, epochs: int
     ) -> Iterator[Trajectory]:
         """Each epoch, all sequences once, in `count` random groups: this rank's part of each."""
-        batches = (
-            [sequences] if count == epochs == 1 else sequences.minibatches(count, epochs, self.rng)
-        )
-        return map(self.ranks.share, batches)
+        return map(self.ranks.share, sequences.minibatches(count, epochs, self.rng))
 
     def mean_kl(self, batch: Trajectory, losses: Mapping[str, Tensor]) -> float:
         """The policy's KL from the one that acted: the extra "kl" of `losses`, or computed anew."""
@@ -82,3 +80,7 @@ class ActorCritic(Agent):
                 log_ratio = self.evaluate_actions(batch)[0] - batch.extras["log_prob"]
             kl = log_ratio.expm1() - log_ratio
         return self.ranks.mean(kl, batch.valid)
+
+    def _update(self, rollout: Trajectory) -> None:
+        if not stock_ppo.update(self, rollout):
+            self.update(rollout)

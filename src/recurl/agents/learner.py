@@ -133,13 +133,16 @@ class Learner(nn.Module):
             if holds_weights:
                 self.pass_over(rollout)
             elif rollout.valid.any():
-                self.update(rollout.to(self.device))
+                self._update(rollout.to(self.device))
         finally:
             self.eval()
         # Only now, so that the learner saw the observations exactly as the actor did.
         self.preprocessor.update(rollout.inputs, rollout.valid)
         self.steps += int(rollout.valid.sum())
         return {"steps": self.steps, **self.tracker.report()}
+
+    def _update(self, rollout: Trajectory) -> None:
+        self.update(rollout)
 
     def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor) -> Tensor:
         terms = losses.values() if isinstance(losses, Mapping) else [None]

@@ -1,7 +1,9 @@
 """The source that steps envs."""
 
+import contextlib
 import logging
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,23 +15,15 @@ from recurl.envs.checks import BadValue, ValueChecker, check_finite, read_mask
 from recurl.envs.journal import journaled
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
+from recurl.experience.fused import FusedRollout
+from recurl.experience.position import Position
 from recurl.experience.recorder import Recorder, Row
 from recurl.experience.source import Episode, Source
 from recurl.experience.trajectory import Trajectory
+from recurl.ops import rollout as compiled
 from recurl.policy.policy import Policy
 
 logger = logging.getLogger("recurl")
-
-
-class Position(NamedTuple):
-    """Where the envs stand between two steps; every part is [B, ...]."""
-
-    inputs: Arrays
-    state: State
-    first: ndarray
-    ended: ndarray  # `inputs` is a final observation, and the next step only resets
-    reward: ndarray  # of the episode so far
-    length: ndarray
 
 
 class Collector(Source):
@@ -45,6 +39,8 @@ class Collector(Source):
         self._none = np.zeros(envs.size, bool)
 
     def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
+        if rollout := self._collect_fused(policy, length, stride):
+            return rollout
         recorder = Recorder(self.envs.size, length + 1, stride)
         for _ in range(length):
             position = self.advance(policy, recorder)
@@ -75,14 +71,8 @@ class Collector(Source):
         self, policy: Policy, recorder: Recorder | None = None, waiting: ndarray | None = None
     ) -> Position:
         """One step of every env that is not `waiting`."""
-        # Taken away for now: after an error or Ctrl-C the envs are out of step, and start anew.
-        position, self.position = self.position, None
-        try:
-            self.position = self._advance(
-                position or self._start(policy), policy, recorder, waiting
-            )
-        except BadValue as error:
-            raise RecurlError(f"Env {error.index}, step {self.steps}: {error}.") from None
+        with self._stepping(policy) as position:
+            self.position = self._advance(position, policy, recorder, waiting)
         return self.position
 
     def take_episodes(self) -> list[Episode]:
@@ -124,6 +114,31 @@ class Collector(Source):
 
     def close(self) -> None:
         self.envs.close()
+
+    @contextlib.contextmanager
+    def _stepping(self, policy: Policy) -> Iterator[Position]:
+        """Takes the position away: after an error or Ctrl-C the envs must start anew."""
+        position, self.position = self.position, None
+        try:
+            yield position or self._start(policy)
+        except BadValue as error:
+            raise RecurlError(f"Env {error.index}, step {self.steps}: {error}.") from None
+
+    def _collect_fused(self, policy: Policy, length: int, stride: int | None) -> Trajectory | None:
+        if not (self.envs.resets_next_step and (frozen := policy.frozen(self.envs.size))):
+            return None
+        with self._stepping(policy) as position:
+            if not compiled.accepts(frozen, self.spaces, position.inputs):
+                self.position = position
+                return None
+            fused = FusedRollout(frozen, self.envs, self.spaces, position, length, stride)
+            try:
+                rollout = fused.run()
+            finally:
+                self.steps += fused.steps
+        self.position = fused.position()
+        self._episodes += fused.episodes()
+        return rollout
 
     def _start(self, policy: Policy) -> Position:
         size = self.envs.size

@@ -86,6 +86,8 @@ class Trajectory:
         index = torch.arange(pieces * length).clamp(max=rows)  # the last row serves as padding
 
         def cut(value: Tensor) -> Tensor:
+            if pieces == 1:
+                return value[:length]
             return value[index].unflatten(0, (pieces, length)).transpose(0, 1).flatten(1, 2)
 
         states = {name: value.flatten(0, 1)[None] for name, value in self.states.items()}
@@ -97,7 +99,16 @@ class Trajectory:
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator["Trajectory"]:
         """Each epoch, all columns once, in `count` random groups; fewer if columns are fewer."""
-        columns = self.first.shape[1]
-        for _ in range(epochs):
-            for group in np.array_split(rng.permutation(columns), min(count, columns)):
-                yield self.columns(torch.from_numpy(group))
+        for group in column_groups(self.first.shape[1], count, epochs, rng):
+            yield self.columns(torch.from_numpy(group))
+
+
+def column_groups(
+    columns: int, count: int, epochs: int, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """The indices of the columns of each of `Trajectory.minibatches`."""
+    if count == epochs == 1:  # the order makes no difference
+        yield np.arange(columns)
+        return
+    for _ in range(epochs):
+        yield from np.array_split(rng.permutation(columns), min(count, columns))

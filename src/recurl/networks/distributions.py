@@ -12,6 +12,8 @@ from recurl.envs.spaces import Spaces
 from recurl.ops import categorical
 from recurl.ops.categorical import FORBIDDEN, by_choice
 from recurl.ops.noise import normal_like
+from recurl.ops.program import Opaque
+from recurl.ops.rollout import CATEGORICAL, EPSILON_GREEDY, GAUSSIAN, SQUASHED_GAUSSIAN, Sampling
 
 
 class Distribution(nn.Module):
@@ -22,6 +24,14 @@ class Distribution(nn.Module):
     def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
         """[B, size] -> [B, K]."""
         raise NotImplementedError
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
+        """The random numbers [*shape, N] that so many draws take."""
+        raise NotImplementedError
+
+    def as_sampling(self, epsilon: float | ndarray | None) -> Sampling:
+        """`sample`, for the kernel that collects a rollout."""
+        raise Opaque
 
     def mode(self, parameters: Tensor) -> Tensor:
         """[B, size] -> the likeliest action [B, K]."""
@@ -41,7 +51,14 @@ class Categorical(Distribution):
         self._even = len(set(counts)) == 1
 
     def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
-        return self._argmax(parameters + rng.gumbel(size=parameters.shape))  # a softmax draw
+        return self._argmax(parameters + self.noise(rng, len(parameters)))  # a softmax draw
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
+        """`rng.gumbel`, but with vectorised logarithms."""
+        return -np.log(-np.log(np.minimum(1 - rng.random((*shape, self.size)), 1 - 2**-53)))
+
+    def as_sampling(self, epsilon: float | ndarray | None) -> Sampling:
+        return Sampling(CATEGORICAL)
 
     def mode(self, parameters: Tensor) -> Tensor:
         return by_choice(self.counts, parameters).argmax(-1)
@@ -68,9 +85,17 @@ class EpsilonGreedy(Categorical):
         self, parameters: ndarray, rng: np.random.Generator, epsilon: float | ndarray | None = None
     ) -> ndarray:
         """`epsilon`, one number or [B], takes the place of the distribution's own."""
-        explores = rng.random(len(parameters)) < (self.epsilon if epsilon is None else epsilon)
-        noise = np.where(parameters > FORBIDDEN / 2, rng.random(parameters.shape), -1)
-        return self._argmax(np.where(explores[:, None], noise, parameters))
+        noise = self.noise(rng, len(parameters))
+        explores = noise[:, -1] < (self.epsilon if epsilon is None else epsilon)
+        ranks = np.where(parameters > FORBIDDEN / 2, noise[:, :-1], -1)
+        return self._argmax(np.where(explores[:, None], ranks, parameters))
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
+        """A random rank for each value, and then the number that epsilon must beat."""
+        return rng.random((*shape, self.size + 1))
+
+    def as_sampling(self, epsilon: float | ndarray | None) -> Sampling:
+        return Sampling(EPSILON_GREEDY, self.epsilon if epsilon is None else epsilon)
 
     def score(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         options = (
@@ -104,7 +129,13 @@ class Gaussian(Distribution):
 
     def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
         std = np.exp(self.log_std.numpy(force=True))
-        return parameters + std * rng.standard_normal(parameters.shape, np.float32)
+        return parameters + std * self.noise(rng, len(parameters))
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
+        return rng.standard_normal((*shape, self.size), np.float32)
+
+    def as_sampling(self, epsilon: float | ndarray | None) -> Sampling:
+        return Sampling(GAUSSIAN, np.exp(self.log_std.numpy(force=True)))
 
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters
@@ -128,8 +159,14 @@ class SquashedGaussian(Distribution):
 
     def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
         mean, log_std = parameters[:, : self.entries], parameters[:, self.entries :]
-        noise = rng.standard_normal(mean.shape, np.float32)
+        noise = self.noise(rng, len(mean))
         return np.tanh(mean + np.exp(log_std.clip(*self._LOG_STD)) * noise)
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
+        return rng.standard_normal((*shape, self.entries), np.float32)
+
+    def as_sampling(self, epsilon: float | ndarray | None) -> Sampling:
+        return Sampling(SQUASHED_GAUSSIAN, np.array(self._LOG_STD))
 
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters[..., : self.entries].tanh()

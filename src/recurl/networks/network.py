@@ -169,6 +169,12 @@ class SideBySide(nn.ModuleDict):
     def step(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
         return self._run_all("step", features, state, first)
 
+    def as_layers(self, program: Program, x: int) -> None:
+        """For networks that all read the same features."""
+        for name, part in self.items():
+            program.prefix = f"{name}/"
+            program.module(part, x)
+
     def _run_all(
         self, method: str, features: Tensors, state: State, first: Tensor
     ) -> tuple[Tensors, State]:
@@ -184,6 +190,22 @@ class SideBySide(nn.ModuleDict):
 
     def _networks(self) -> list[tuple[str, Network]]:
         return list(self.items())  # type: ignore[arg-type]
+
+
+def as_one_program(whole: Network | SideBySide) -> tuple[Encoder, network.Compiled] | None:
+    """All of `whole` as data, and an encoder whose `joined` features are its input.
+
+    None unless it has only stock parts, and no weight before that input.
+    """
+    parts = list(whole.values()) if isinstance(whole, SideBySide) else [whole]
+    first, *_ = encoders = [getattr(part, "encoder", None) for part in parts]
+    if not isinstance(first, Encoder) or not is_stock(whole, "step"):
+        return None
+    if any(type(e) is not Encoder or e.images or e.vectors != first.vectors for e in encoders):
+        return None
+    like = torch.empty(0, first.joined_size, device=whole.device)
+    compiled = network.compile(lambda program, x: program.module(whole, x), like)
+    return (first, compiled) if compiled else None
 
 
 def make_network(

@@ -4,6 +4,8 @@ Inputs are a flat dict: the observation's leaves, and "prev_action", "prev_rewar
 "episode_start" and "action_mask" where they are in use. All of it runs on the CPU.
 """
 
+import math
+
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
@@ -13,6 +15,8 @@ from torch import Tensor, nn
 from recurl.envs.spaces import Leaf, Spaces, codes
 from recurl.networks.normalization import Moments
 from recurl.ops.network import held
+from recurl.ops.program import Opaque, has_hooks, is_stock
+from recurl.ops.rollout import ONE_HOT, SCALED, STANDARDIZED, Feature
 from recurl.ops.standardize import standardize
 from recurl.settings import Settings
 
@@ -51,6 +55,14 @@ class Preprocessor(nn.Module):
             features["action_mask"] = inputs["action_mask"]
         return features
 
+    def as_features(self, names: list[str]) -> dict[str, Feature]:
+        """How the features `names` are made, input by input."""
+        steps = dict(self._by_name())
+        inputs = [one for name in names for one in (self.history if name == "history" else [name])]
+        if any(has_hooks(m) or not is_stock(m, "forward") for m in (self, *steps.values())):
+            raise Opaque
+        return {name: steps[name].as_feature() for name in inputs}
+
     def update(self, inputs: Tensors, valid: Tensor) -> None:
         """Takes the `valid` rows of `inputs` [T, B, ...] into the running statistics."""
         if "action_mask" in inputs:
@@ -84,6 +96,9 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
 class _Step(nn.Module):
     shape: tuple[int, ...]
 
+    def as_feature(self) -> Feature:
+        raise Opaque
+
 
 class _Cast(_Step):
     def __init__(self, shape: tuple[int, ...], scale: float = 1.0) -> None:
@@ -92,6 +107,9 @@ class _Cast(_Step):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.reshape(-1, *self.shape).float() * self.scale
+
+    def as_feature(self) -> Feature:
+        return Feature(SCALED, math.prod(self.shape), divisor=1 / self.scale)
 
 
 class _Standardize(_Step):
@@ -119,6 +137,10 @@ class _Standardize(_Step):
         x = x[rows].movedim(axes, tuple(range(len(axes))))
         self.moments.update(x.reshape(-1, *self.moments.mean.shape))
 
+    def as_feature(self) -> Feature:
+        constants = (x.expand(self.shape).numpy() for x in self.constants())
+        return Feature(STANDARDIZED, math.prod(self.shape), *constants)
+
     def constants(self) -> tuple[Tensor, Tensor]:
         """The mean and the deviation."""
         mean, deviation = self.moments.mean, self.moments.deviation(self.untrained_deviation)
@@ -136,6 +158,9 @@ class _OneHot(_Step):
     def forward(self, x: Tensor) -> Tensor:
         columns = x.reshape(-1, len(self.offsets)).long() + torch.from_numpy(self.offsets)
         return torch.zeros(x.shape[0], *self.shape, dtype=torch.float32).scatter_(1, columns, 1.0)
+
+    def as_feature(self) -> Feature:
+        return Feature(ONE_HOT, self.shape[0], -self.offsets)
 
 
 def _for_leaf(leaf: Leaf, image: bool, normalize: bool) -> _Step:

@@ -65,8 +65,7 @@ class _Compiled(torch.autograd.Function):
 
 
 def _choices(ctx: Any, action: Tensor) -> Any:
-    counts, size = np.array(ctx.counts, np.int64), ctx.tape.shape[-1]
-    addresses = counts.ctypes.data, action.data_ptr(), ctx.tape.data_ptr()
-    choices = cpu.categorical.Choices(action.shape[:-1].numel(), size, len(counts), *addresses)
-    choices.kept = counts
+    rows, size = action.shape[:-1].numel(), ctx.tape.shape[-1]
+    choices = cpu.categorical.Choices(rows, size, len(ctx.counts))
+    choices.set(counts=np.array(ctx.counts, np.int64), action=action, tape=ctx.tape)
     return choices

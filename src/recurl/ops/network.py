@@ -15,12 +15,13 @@ from torch import Tensor
 
 from recurl.errors import RecurlError
 from recurl.ops import backend, cpu
-from recurl.ops.program import RELU, Layer, Opaque, Program
+from recurl.ops.program import RELU, SIGMOID, TANH, Layer, Opaque, Program
 
 Tensors = dict[str, Tensor]
 Describe = Callable[[Program, int], object]
 """Adds layers and outputs to a program, from the position of its input."""
 
+_ACTIVATIONS = {RELU: torch.relu, SIGMOID: torch.sigmoid, TANH: torch.tanh}
 _LEAST_ROWS = 32  # for fewer, PyTorch runs a few dense layers as quickly
 _FEW_ROWS = 4  # for no more, laying the weights out costs more than using them
 
@@ -152,7 +153,7 @@ def _in_pytorch(layers: tuple[Layer, ...], *inputs: Tensor) -> list[Tensor]:
         x, *others = (values[i] for i in layer.inputs)
         if layer.kind == "dense":
             x = torch.nn.functional.linear(x, next(weights), next(weights))
-            x = x.relu() if layer.option == RELU else x.sigmoid() if layer.option else x
+            x = _ACTIVATIONS[layer.option](x) if layer.option else x
         elif layer.kind == "norm":
             x = torch.layer_norm(x, x.shape[-1:], next(weights), next(weights), layer.epsilon)
         elif layer.kind == "dueling":

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-RELU, SIGMOID = 1, 2  # a dense layer's option
+RELU, SIGMOID, TANH = 1, 2, 3  # a dense layer's option
 LSTM, GRU, RNN_TANH, RNN_RELU = range(4)  # a recurrent layer's
 
-_ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID}
+_ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID, nn.Tanh: TANH}
 
 
 class Opaque(Exception):

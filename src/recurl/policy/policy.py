@@ -1,6 +1,7 @@
 """The policy: normalisers, network, distribution, and what is carried from step to step."""
 
 import copy
+import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from torch import Tensor, nn
 from recurl.cores.base import State
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.networks.distributions import Distribution
-from recurl.networks.network import Network, SideBySide
+from recurl.networks.network import Network, SideBySide, as_one_program
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.backend import in_float32
 from recurl.ops.network import holding_weights
+from recurl.ops.program import Opaque, has_hooks, is_stock
+from recurl.ops.rollout import FrozenPolicy
 
 PREV_ACTION = "recurl/prev_action"
 EPISODES = "recurl/episodes"  # begun in the current trial
@@ -138,6 +141,24 @@ class Policy(nn.Module):
         if self.chooser is None:
             return self.distribution.mode(torch.from_numpy(outputs["action"])).numpy()
         return self.chooser(outputs)
+
+    @torch.no_grad()
+    def frozen(self, batch: int) -> FrozenPolicy | None:
+        """As data, for a batch of envs, until the weights change; None unless it is all stock."""
+        sampler, is_plain = self.chooser, is_stock(self, "read", "forward") and not has_hooks(self)
+        if not (
+            is_plain and isinstance(sampler, Sampler) and is_stock(sampler.distribution, "sample")
+        ):
+            return None
+        if not (whole := as_one_program(self.network)):
+            return None
+        try:
+            features = self.preprocessor.as_features(whole[0].vectors)
+            sampling = sampler.distribution.as_sampling(sampler.epsilon)
+        except Opaque:
+            return None
+        noise = functools.partial(sampler.distribution.noise, sampler.rng)
+        return FrozenPolicy(features, whole[1], self.initial_state(batch), sampling, noise)
 
     def _replace(self, *, choose: Choose) -> Self:
         """The same policy, choosing in another way."""

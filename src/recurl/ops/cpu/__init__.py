@@ -8,10 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recurl.ops.cpu import categorical, network, optim, rowwise  # noqa: F401
+    from recurl.ops.cpu import categorical, collecting, minibatches, network, optim, rowwise  # noqa: F401
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("categorical", "network", "optim", "rowwise"):
+    if name in ("categorical", "collecting", "minibatches", "network", "optim", "rowwise"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,15 +25,16 @@ from recurl.ops.cpu.simd import (
     load_part,
     sigmoid,
     store,
+    tanh,
     vector,
     zero_unless_above,
 )
-from recurl.ops.program import RELU, SIGMOID
+from recurl.ops.program import RELU, SIGMOID, TANH
 
 
 @Kernel
 def _gather(shard: Shard, array: Floats, rows: Floats, slot: Slot, add: bool) -> None:
-    """The shard's part of `array` [steps, batch, width], or of zeros if it is null, into `rows`."""
+    """The shard's part of `array` [T, B, width], or of zeros if it is null, into `rows`."""
     width = slot.width
     for t in range(shard.job.steps):
         for b in range(shard.width):
@@ -84,7 +85,11 @@ def dense_forward(layer: Layer, shard: Shard) -> None:
     for row in range(shard.rows if activation else 0):
         y = values(shard, slot) + row * slot.pitch
         for j in range(0, slot.width, LANES):
-            store(y + j, clip(load(y + j), 0, inf) if activation == RELU else sigmoid(load(y + j)))
+            x = load(y + j)
+            if activation == RELU:
+                store(y + j, clip(x, 0, inf))
+            else:
+                store(y + j, sigmoid(x) if activation == SIGMOID else tanh(x))
 
 
 @Kernel
@@ -96,6 +101,8 @@ def dense_backward(layer: Layer, shard: Shard) -> None:
             after, d = load(y + j), load(d_y + j)
             if activation == SIGMOID:
                 store(d_y + j, flush(d * after * (1.0 - after)))
+            elif activation == TANH:
+                store(d_y + j, flush(d * (1.0 - after * after)))
             else:
                 store(d_y + j, zero_unless_above(d, after, 0))
     if layer.learns:

@@ -6,6 +6,7 @@ import functools
 import gc
 import hashlib
 import inspect
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,14 +14,12 @@ from typing import Any
 
 import llvmlite.binding
 import numba
-import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
-from torch import Tensor
 
-from recurl.ops.cpu.pointers import Record, c_type, numba_type, primitive
+from recurl.ops.cpu.pointers import as_word, c_type, numba_type, primitive
 
 logger = logging.getLogger("recurl")
 
@@ -32,12 +31,6 @@ VECTOR_BITS = next(
 )
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_DTYPES = {
-    "float32": (torch.float32,),
-    "float64": (torch.float64,),
-    "int64": (torch.int64,),
-    "int8": (torch.bool, torch.int8),
-}
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,15 +62,7 @@ class Kernel:
             return builder.call(callee, args)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._function(*[_plain(*pair) for pair in zip(arguments, self._kinds, strict=True)])
-
-
-def _plain(value: Any, kind: Any) -> Any:
-    if isinstance(value, Tensor):
-        if not (value.dtype in _DTYPES[kind.item.name] and value.is_cpu and value.is_contiguous()):
-            raise TypeError(f"A kernel takes a contiguous {kind.item} tensor on the CPU here.")
-        return value.data_ptr()
-    return ctypes.addressof(value) if isinstance(value, Record) else value
+        return self._function(*itertools.starmap(as_word, zip(arguments, self._kinds, strict=True)))
 
 
 @functools.cache

@@ -35,6 +35,8 @@ class Layout:
         self.input = len(self.weights)
         self._records = [self._record(i, layer) for i, layer in enumerate(layers)]
         self.forward = Layer.array(self._records)
+        inner = zip(self._records, layers, strict=True)
+        self.trunk = Layer.array([record for record, layer in inner if layer.kind != "output"])
 
         # What autograd must keep: weights, and whatever backward reads outside the tape.
         reached = [self._upstream(i) for i, layer in enumerate(layers) if layer.kind == "output"]
@@ -52,20 +54,24 @@ class Layout:
         return padded(max(sizes, default=0))
 
     @functools.cache  # noqa: B019  # layouts are few, and kept anyway
-    def backward(self, needs: tuple[bool, ...], given: tuple[bool, ...]) -> tuple[Any, list[int]]:
+    def backward(
+        self, needs: tuple[bool, ...], given: tuple[bool, ...] | None
+    ) -> tuple[Any, list[int]]:
         """The layers of a backward pass, and which of the inputs that `needs` one get a gradient.
 
-        `given` says which of the states after and of the outputs have one.
+        `given` says which of the states after and of the outputs have one. With None, the
+        outputs' gradients stand in their slots already.
         """
         owned = [self._inputs_of(i) for i in range(len(self.layers))]
         wanted: list[bool] = []
         for layer, own in zip(self.layers, owned, strict=True):
             wanted.append(any(needs[i] for i in own) or any(wanted[i] for i in layer.inputs))
-        names = dict(zip(self.outputs, given[len(self.states) :], strict=True))
+        flags = given or (False,) * len(self.states) + (True,) * len(self.outputs)
+        names = dict(zip(self.outputs, flags[len(self.states) :], strict=True))
         written: set[int] = set()
         records, reached = [], []
         for i, layer in reversed(list(enumerate(self.layers))):
-            is_given = layer.kind == "output" and (names[layer.name] or any(given[: -len(names)]))
+            is_given = layer.kind == "output" and (names[layer.name] or any(flags[: -len(names)]))
             if wanted[i] and (is_given or i in written):
                 passes = [
                     SKIP if not wanted[x] else ADD if x in written else WRITE for x in layer.inputs
@@ -74,7 +80,7 @@ class Layout:
                 record = Layer.from_buffer_copy(self._records[i])
                 record.kernel, record.passes = _kernel(layer, "backward"), self._keep(passes)
                 record.learns = any(needs[w] for w in self._weights_of[i])
-                records.append(record)
+                records += [record] if given or layer.kind != "output" else []
                 reached += [index for index in owned[i] if needs[index]]
         return Layer.array(records), sorted(set(reached))
 

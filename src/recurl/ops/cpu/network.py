@@ -3,10 +3,9 @@
 The division depends on the shapes alone, so the result is the same on any number of threads.
 """
 
-import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,17 +36,16 @@ class Packed(NamedTuple):
     def of(cls, layout: Layout, weights: Sequence[Tensor], packing: int) -> "Packed":
         packed = cls(layout, floats(layout.packed_sizes[packing]), packing)
         job = packed.job()
-        job.values = table(job, weights)
+        job.set(values=list(weights))
         share_out(passes.pack, job, job.shares)
         return packed
 
     def job(self) -> Job:
         """With its weights, and no columns yet."""
         layout, job = self.layout, Job()
-        job.kept = [self]
-        job.layers, job.layer_count = ctypes.addressof(layout.forward), len(layout.forward)
-        job.weights, job.weight_count = ctypes.addressof(layout.weights), len(layout.weights)
-        job.packed, job.packing = self.memory.data_ptr(), self.packing
+        job.set(layers=layout.forward, weights=layout.weights, packed=self.memory)
+        job.layer_count, job.weight_count = len(layout.forward), len(layout.weights)
+        job.packing, job.column_stride = self.packing, 1
         most = layout.packed_sizes[self.packing > 0] // _WEIGHTS_PER_SHARE
         job.shares = max(1, min(most, tuning.thread_count()))
         return job
@@ -63,10 +61,9 @@ def forward(
     check(layout, x, states, first)
     results = [torch.empty_like(part) for part in states[: len(layout.states)]]
     results += [floats(T, B, width) for width in layout.outputs.values()]
-    job = divided(packed, T, B, learns)
+    job = divided(packed, T, B, division(layout, T, B, learns))
     tape = floats((-(-B // job.shard_width) if learns else job.groups) * job.slots_size)
-    job.slots, job.keeps_tape, job.values = tape.data_ptr(), learns, table(job, [*inputs, *results])
-    job.first = 0 if first is None else first.data_ptr()
+    job.set(slots=tape, keeps_tape=learns, values=[*inputs, *results], first=first)
     share_out(passes.forward, job, job.groups)
     return results, tape
 
@@ -81,9 +78,9 @@ def backward(
     d_results: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradient of each of `forward`'s inputs that `needs` one, and that `d_results` reach."""
-    job = divided(packed, shapes[packed.layout.input][0], shapes[packed.layout.input][1], True)
-    job.slots, job.keeps_tape, job.values = tape.data_ptr(), True, table(job, inputs)
-    job.first = 0 if first is None else first.data_ptr()
+    T, B, _ = shapes[packed.layout.input]
+    job = divided(packed, T, B, division(packed.layout, T, B, True))
+    job.set(slots=tape, keeps_tape=True, values=list(inputs), first=first)
     gradients = add_backward(job, packed.layout, shapes, needs, d_results)
     share_out(passes.backward, job, job.groups)
     share_out(passes.add_up, job, job.shares)
@@ -95,36 +92,38 @@ def add_backward(
     layout: Layout,
     shapes: Sequence[torch.Size],
     needs: tuple[bool, ...],
-    d_results: Sequence[Tensor | None],
+    d_results: Sequence[Tensor | None] | None,
 ) -> list[Tensor | None]:
     """Gives `job` what a backward pass takes; returns the tensors that will get its gradients."""
-    layers, reached = layout.backward(needs, tuple(d is not None for d in d_results))
+    given = None if d_results is None else tuple(d is not None for d in d_results)
+    layers, reached = layout.backward(needs, given)
     gradients: list[Tensor | None] = [None] * len(needs)
     for index in reached:  # those of states are added to
         gradient = gradients[index] = floats(*shapes[index])
         if index > layout.input:
             gradient.zero_()
-    job.backward, job.backward_count = ctypes.addressof(layers), len(layers)
-    job.gradients, job.sums_size = table(job, [*gradients, *d_results]), layout.sums_size
-    job.slot_gradients = owned(job, floats(job.groups * job.slots_size))
-    job.sums = owned(job, floats(job.groups * job.sums_size))
+    job.backward_count, job.sums_size = len(layers), layout.sums_size
+    job.set(backward=layers, gradients=[*gradients, *(d_results or [None] * len(layout.states))])
+    job.set(
+        slot_gradients=floats(job.groups, job.slots_size), sums=floats(job.groups, job.sums_size)
+    )
     return gradients
 
 
-def divided(packed: Packed, steps: int, columns: int, learns: bool) -> Job:
+def divided(packed: Packed, steps: int, columns: int, division: tuple[int, int]) -> Job:
     """A job on all the columns of arrays [steps, columns, ...], in shards and groups."""
     layout, job = packed.layout, packed.job()
-    job.steps, job.batch, job.count = steps, columns, columns
-    job.columns = owned(job, _indices(columns))
-    job.shard_width, job.groups = _division(layout, steps, columns, learns)
+    job.steps, job.step_stride, job.count = steps, columns, columns
+    job.set(columns=_indices(columns))
+    job.shard_width, job.groups = division
     job.slots_size = (steps + 1) * job.shard_width * layout.row_size + LANES
     if size := layout.scratch_size(steps):
-        job.scratch, job.scratch_size = owned(job, floats(job.groups * size)), size
+        job.set(scratch=floats(job.groups, size), scratch_size=size)
     return job
 
 
 @functools.lru_cache(256)
-def _division(layout: Layout, steps: int, columns: int, learns: bool) -> tuple[int, int]:
+def division(layout: Layout, steps: int, columns: int, learns: bool) -> tuple[int, int]:
     """A shard's width, and the number of groups."""
     rows, is_large = steps * columns, layout.sums_size > _CACHED_FLOATS
     groups = min(rows * layout.sums_size // _WORK_PER_GROUP, _MOST_GROUPS)
@@ -155,19 +154,6 @@ def check(layout: Layout, x: Tensor, states: Sequence[Tensor], first: Tensor | N
 
 def floats(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
-
-
-def owned(record: Any, tensor: Tensor) -> int:
-    """The address of `tensor`, which now lives as long as `record`."""
-    record.kept.append(tensor)
-    return tensor.data_ptr()
-
-
-def table(record: Any, tensors: Sequence[Tensor | None]) -> int:
-    """The address of a list of these tensors' addresses; all now live as long as `record`."""
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    record.kept += [tensors, array := (ctypes.c_int64 * len(addresses))(*addresses)]
-    return ctypes.addressof(array)
 
 
 @functools.lru_cache(16)

@@ -10,13 +10,23 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, imputils
 from numba.core.typing import templates
 from numba.extending import intrinsic, lower_builtin, models, register_model
+from numpy import ndarray
+from torch import Tensor
 
 _ADDRESS = ir.IntType(8).as_pointer()
+_IN_MEMORY = ctypes.Structure, ctypes.Array
+_ITEMS = {
+    dtype: name.replace("bool", "int8")
+    for name in ("float32", "float64", "int64", "int8", "bool")
+    for dtype in (np.dtype(name), getattr(torch, name))
+}
 
 
 class Pointer(types.Type):
@@ -57,7 +67,24 @@ class _RecordClass(type(_Structure)):  # type: ignore[misc]
 
 
 class Record(_Structure, metaclass=_RecordClass):
-    """Subclass it with annotated fields. It holds addresses, and keeps nothing alive."""
+    """Subclass it with annotated fields."""
+
+    @classmethod
+    def of(cls, **fields: Any) -> typing.Self:
+        record = cls()
+        record.set(**fields)
+        return record
+
+    def set(self, **fields: Any) -> None:
+        """Takes what `as_word` takes, and a list of tensors for a `Table`; keeps each alive."""
+        kinds, owned = self.numba_type.fields, self.__dict__.setdefault("owned", {})
+        for name, value in fields.items():
+            if type(value) is list:
+                owned[name, "items"] = value
+                addresses = [0 if tensor is None else tensor.data_ptr() for tensor in value]
+                value = (ctypes.c_int64 * len(addresses))(*addresses)
+            owned[name] = value
+            setattr(self, name, as_word(value, kinds[name]))
 
     @classmethod
     def array(cls: Any, items: Sequence[Any]) -> Any:
@@ -67,6 +94,19 @@ class Record(_Structure, metaclass=_RecordClass):
     if typing.TYPE_CHECKING:
 
         def __add__(self, index: int) -> typing.Self: ...
+
+
+def as_word(value: Any, kind: Any) -> Any:
+    """A number as it is; the address of a tensor, an array or a record; 0 for None."""
+    if isinstance(value, Tensor):
+        fits, address = value.is_cpu and value.is_contiguous(), value.data_ptr()
+    elif isinstance(value, ndarray):
+        fits, address = value.flags.c_contiguous, value.ctypes.data
+    else:
+        return ctypes.addressof(value) if isinstance(value, _IN_MEMORY) else value or 0
+    if not (fits and _ITEMS.get(value.dtype) == kind.item.name):
+        raise TypeError(f"A kernel takes a contiguous {kind.item} array on the CPU here.")
+    return address
 
 
 def c_type(kind: Any) -> Any:

@@ -61,7 +61,7 @@ class Layer(Record):
 
 
 class Job(Record):
-    """A pass over `count` columns of arrays [steps, batch, ...], in `groups` for the threads."""
+    """A pass over `count` columns of arrays [T, B, ...], in `groups` for the threads."""
 
     layers: Annotated[Any, Layer]
     layer_count: int
@@ -75,7 +75,8 @@ class Job(Record):
     gradients: Table  # theirs, or null
     first: Bytes
     steps: int
-    batch: int
+    step_stride: int  # rows of its arrays
+    column_stride: int
     columns: Integers
     count: int
     shard_width: int
@@ -116,7 +117,7 @@ def gradients(shard: Shard, slot: Slot) -> Floats:
 @inline
 def place(shard: Shard, t: int, b: int) -> int:
     """The row of the job's arrays that is this shard's step t and column b."""
-    return (shard.time + t) * shard.job.batch + shard.columns[b]
+    return (shard.time + t) * shard.job.step_stride + shard.columns[b] * shard.job.column_stride
 
 
 @inline

@@ -1,9 +1,15 @@
 """Small loops over rows, where PyTorch's several calls each would add up."""
 
-from recurl.ops.cpu.jit import Kernel
+from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.pointers import Bytes, Floats
-from recurl.ops.cpu.simd import LANES, clip, fma, load_part, store_part
+from recurl.ops.cpu.simd import LANES, Vector, clip, fma, load_part, store_part
 from recurl.ops.standardize import KNEE, LIMIT, SLOPE
+
+
+@inline
+def squashed(z: Vector) -> Vector:
+    inner = clip(z, -KNEE, KNEE)
+    return fma(SLOPE, clip(z, -LIMIT, LIMIT) - inner, inner)
 
 
 @Kernel
@@ -14,9 +20,7 @@ def standardize(
         for j in range(0, width, LANES):
             at, left = row * width + j, width - j
             shifted = load_part(x + at, left) - load_part(mean + j, left)
-            value = clip(shifted / load_part(deviation + j, left), -LIMIT, LIMIT)
-            inner = clip(value, -KNEE, KNEE)
-            store_part(z + at, left, fma(SLOPE, value - inner, inner))
+            store_part(z + at, left, squashed(shifted / load_part(deviation + j, left)))
 
 
 @Kernel

@@ -104,6 +104,18 @@ def zero_unless_above(builder: Any, x: Any, size: Any, threshold: Any) -> Any:
     return builder.select(is_small, FLOATS(None), x)
 
 
+@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR)
+def if_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@emitted(_VECTOR, _VECTOR)
+def _exponent(builder: Any, x: Any) -> Any:
+    """The integer n for which a positive x / 2**n lies between 1 and 2."""
+    biased = builder.lshr(builder.bitcast(x, _INTS), _INTS([23] * LANES))
+    return builder.sitofp(builder.sub(biased, _INTS([127] * LANES)), FLOATS)
+
+
 @emitted(_VECTOR, _VECTOR)
 def sqrt(builder: Any, x: Any) -> Any:
     return llvm(builder, "sqrt", x)
@@ -219,6 +231,16 @@ def exp(x: Vector) -> Vector:
     """Saturates below -60 and above 60."""
     s, p = _exp_parts(x)
     return fma(s, p, s)
+
+
+@inline
+def log(x: Vector) -> Vector:
+    """For x >= 1: n ln 2 + 2 atanh((m - 1) / (m + 1)) by its series, where x = 2**n m."""
+    n = _exponent(x * 1.414213562)
+    m = x * _as_exponent(12582912.0 - n)
+    s = (m - 1.0) / (m + 1.0)
+    q = s * s
+    return fma(n, 0.693147181, s * fma(fma(fma(fma(q, 2 / 9, 2 / 7), q, 2 / 5), q, 2 / 3), q, 2.0))
 
 
 @inline

@@ -1,0 +1,153 @@
+"""Allocates a rollout's arrays, and describes them to the kernels of `rollout`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from numpy import ndarray
+
+from recurl.envs.batches import Native
+from recurl.envs.spaces import Spaces, codes
+from recurl.ops.cpu import network, rollout, tuning
+from recurl.ops.cpu.threads import share_out
+from recurl.ops.rollout import DTYPES, FrozenPolicy
+from recurl.ops.state import State
+
+_WIDEST_SHARD = 64
+_WORK_PER_THREAD = 400_000  # multiply-adds in a call
+
+
+class Collecting:
+    """A rollout of `length` steps that begins at the collector's `position`.
+
+    `arrays` are [length + 1, B, ...], by the field of a row and the name within it.
+    """
+
+    def __init__(
+        self,
+        policy: FrozenPolicy,
+        spaces: Spaces,
+        envs: Native,
+        position: Any,
+        noise: ndarray,
+        stride: int | None,
+    ) -> None:
+        length, B = noise.shape[:2]
+        stride = stride or length
+        self._policy, self._spaces, self._envs, self._shape = policy, spaces, envs, (length + 1, B)
+        self.arrays: dict[tuple[str, str], ndarray] = {}
+        for name, array in position.inputs.items():
+            self._rows("inputs", name, array.dtype, *array.shape[1:])[0] = array
+        self._rows("first", "", bool)[0] = position.first
+        self.returns, self.lengths, self.success = (np.empty(self._shape, t) for t in "dqb")
+        self.returns[0], self.lengths[0] = position.reward, position.length
+        self.ended, self.failed = position.ended.copy(), np.zeros(B, np.int64)
+        self.state: State = {
+            k: v.clone(memory_format=torch.contiguous_format) for k, v in position.state.items()
+        }
+        self.stored = {
+            k: v.new_empty(-(-length // stride), *v.shape) for k, v in self.state.items()
+        }
+        job, glance = self._jobs(length if envs.entry else 1)
+        self._groups, self._record = job.groups, rollout.Rollout.of(job=job, glance=glance)
+        record, inputs = self._record, self._inputs()
+        kept = [
+            (v.data_ptr(), self.stored[k].data_ptr(), v[0].numel()) for k, v in self.state.items()
+        ]
+        record.set(envs=B, length=length, stride=stride, actions=self._actions(noise))
+        record.set(inputs=inputs, input_count=len(inputs), ended=self.ended, failed=self.failed)
+        record.set(kept=rollout.Kept.array(kept), kept_count=len(kept))
+        record.set(returns=self.returns, lengths=self.lengths, success=self.success)
+        record.set(step_envs=envs.entry, envs_data=envs.data, success_answer=envs.success)
+        record.set(valid=self._rows("valid", "", bool))
+        record.set(previous_reward=self.arrays.get(("inputs", "prev_reward")))
+        for name, dtype in ("reward", np.float32), ("terminated", bool), ("truncated", bool):
+            record.set(**{name: self._rows(name, "", dtype), f"{name}_answer": getattr(envs, name)})
+
+    def advance(self, start: int, stop: int) -> bool:
+        """Fills the rows `start:stop`, from the envs' answers. If false, see `failed`."""
+        self._record.start, self._record.stop = start, stop
+        share_out(rollout.advance, self._record, self._groups)
+        return not np.count_nonzero(self.failed)
+
+    def _rows(self, field: str, name: str, dtype: Any, *shape: int) -> ndarray:
+        """The last row holds no step, and stays 0."""
+        self.arrays[field, name] = array = np.empty((*self._shape, *shape), dtype)
+        array[-1] = 0
+        return array
+
+    def _inputs(self) -> Any:
+        leaves, records, column = {leaf.name: leaf for leaf in self._spaces.leaves}, [], 0
+        for name, feature in self._policy.features.items():
+            rows, leaf = self.arrays["inputs", name], leaves.get(name)
+            size, low, high = rows[0, 0].size, None, None
+            if leaf and not isinstance(leaf.space, Box):
+                counts, start = codes(leaf.space)
+                low, high = start.astype(float), (start + counts - 1).astype(float)
+            elif leaf and leaf.dtype.kind == "f":
+                low, high = (np.full(size, sign * np.finfo(float).max) for sign in (-1, 1))
+            answer = self._envs.observations.get(name)
+            assert answer is None or (answer.dtype, answer.shape) == (rows.dtype, rows.shape[1:])
+            record = rollout.Input.of(rows=_bytes(rows), dtype=DTYPES.index(rows.dtype.name))
+            record.set(answer=None if answer is None else _bytes(answer), low=low, high=high)
+            record.set(size=size, bytes=size * rows.itemsize, is_history=leaf is None)
+            record.set(shift=np.full(size, np.ravel(feature.shift), float), kind=feature.kind)
+            record.set(divisor=np.full(size, np.ravel(feature.divisor), float), column=column)
+            records.append(record)
+            column += feature.width
+        self._input_records = records  # which own their arrays
+        return rollout.Input.array(records)
+
+    def _actions(self, noise: ndarray) -> Any:
+        spaces, sampling, for_env = self._spaces, self._policy.sampling, self._envs.actions
+        entries, parameters = spaces.action_size, self.arrays["extras", "action"]
+        if isinstance(space := spaces.action, Box):
+            kind, to_env = (
+                "numbers",
+                [spaces.center, spaces.radius, space.low.ravel(), space.high.ravel()],
+            )
+        else:
+            kind, to_env = "choices", [spaces.start, *np.full((entries, 3), [1, -np.inf, np.inf]).T]
+        record = rollout.Actions.of(kind=sampling.kind, entries=entries, counts=spaces.choices)
+        record.set(parameters=parameters, size=parameters.shape[-1])
+        record.set(noise=noise.astype(float, copy=False), noise_size=noise.shape[-1])
+        record.set(
+            spread=np.resize(np.array(sampling.spread, float), max(entries, len(for_env), 2))
+        )
+        record.set(for_env=_bytes(for_env), dtype=DTYPES.index(for_env.dtype.name))
+        record.set(to_env=np.stack(to_env, 1).astype(float))
+        record.set(masks=self.arrays.get(("inputs", "action_mask")))
+        record.set(mask_answer=self._envs.observations.get("action_mask"))
+        record.set(**{kind: self._rows("action", "", spaces.no_action(0).dtype, entries)})
+        record.set(**{f"previous_{kind}": self.arrays.get(("inputs", "prev_action"))})
+        return record
+
+    def _jobs(self, steps_per_call: int) -> list[Any]:
+        compiled, B = self._policy.network, self._shape[1]
+        layout, first = compiled.layout, self.arrays["first", ""]
+        state = [self.state[name] for name in layout.states]
+        initial = [self._policy.initial[name].contiguous() for name in layout.states]
+        features = network.floats(1, B, sum(part.width for part in self._policy.features.values()))
+        network.check(layout, features, [*state, *initial], torch.from_numpy(first[:1]))
+        heads = [
+            torch.from_numpy(self._rows("extras", k, np.float32, n))
+            for k, n in layout.outputs.items()
+        ]
+        # Acting treats rows apart, so here the division may follow the number of threads.
+        work = steps_per_call * B * layout.sums_size
+        groups = max(1, min(tuning.thread_count(), work // _WORK_PER_THREAD, B // 2))
+        division = min(_WIDEST_SHARD, -(-B // groups)), groups
+        jobs = [network.divided(compiled.packed(), 1, B, division) for _ in range(2)]
+        slots = network.floats(groups * jobs[0].slots_size)
+        for job, after in zip(
+            jobs, (state, [torch.empty_like(part) for part in state]), strict=True
+        ):
+            job.set(values=[*compiled.weights, None, *state, *initial, *after, *heads])
+            job.set(slots=slots, first=first)
+        return jobs
+
+
+def _bytes(array: ndarray) -> ndarray:
+    assert array.flags.c_contiguous
+    return array.reshape(-1).view(np.int8)

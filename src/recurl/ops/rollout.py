@@ -1,0 +1,58 @@
+"""A policy as data, for the kernel that collects a rollout. `Collector` is its definition."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numpy import ndarray
+
+from recurl.envs.spaces import Arrays, Spaces
+from recurl.ops import cpu
+from recurl.ops.network import Compiled
+from recurl.ops.state import State
+
+DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
+"""Of the observations and actions that the kernel takes."""
+
+SCALED, STANDARDIZED, ONE_HOT = range(3)
+CATEGORICAL, EPSILON_GREEDY, GAUSSIAN, SQUASHED_GAUSSIAN = range(4)
+
+
+class Feature(NamedTuple):
+    """`width` features of an input x: (x - shift) / divisor; or, one-hot, a 1 at each x - shift."""
+
+    kind: int
+    width: int
+    shift: ndarray | float = 0.0
+    divisor: ndarray | float = 1.0
+
+
+class Sampling(NamedTuple):
+    """How actions are drawn from a distribution's noise."""
+
+    kind: int
+    spread: ndarray | float = 0.0  # each entry's deviation; epsilon; the bounds of a log deviation
+
+
+class FrozenPolicy(NamedTuple):
+    features: dict[str, Feature]  # by input, in the order of the network's
+    network: Compiled
+    initial: State
+    sampling: Sampling
+    noise: Callable[..., ndarray]  # (*shape) -> [*shape, numbers for one draw]
+
+
+def accepts(policy: FrozenPolicy, spaces: Spaces, inputs: Arrays) -> bool:
+    """Whether the kernel takes these inputs and actions."""
+    dtypes = [spaces.action.dtype, *(array.dtype for array in inputs.values())]
+    size = spaces.action_size * (2 if policy.sampling.kind == SQUASHED_GAUSSIAN else 1)
+    return (
+        all(str(dtype) in DTYPES for dtype in dtypes)
+        and inputs.keys() - {"action_mask"} == policy.features.keys()
+        and (spaces.choices is None) == (policy.sampling.kind >= GAUSSIAN)
+        and policy.network.layout.outputs.get("action")
+        == (size if spaces.choices is None else spaces.choices.sum())
+    )
+
+
+def collecting(*arguments: Any) -> Any:
+    return cpu.collecting.Collecting(*arguments)
