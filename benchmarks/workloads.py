@@ -19,6 +19,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {"A": Workload(16, 128, 128), "B": Workload(64, 64, 64)}
+WIDE = {"C": Workload(1024, 32, 32)}  # too many envs for the peers that step them in Python
 
 
 def masked_cartpole():
@@ -33,11 +34,11 @@ def vector_env(envs):
     )
 
 
-def recurl_agent(envs, steps, width, **settings):
+def recurl_agent(envs, steps, width, env=masked_cartpole, algorithm=None, **settings):
     import recurl  # here, so that a peer's process does not pay for it
 
-    return recurl.PPO(
-        masked_cartpole,
+    return (algorithm or recurl.PPO)(
+        env,
         core="lstm",
         hidden_size=width,
         encoder_sizes=(width,),
@@ -47,6 +48,8 @@ def recurl_agent(envs, steps, width, **settings):
         epochs=EPOCHS,
         minibatches=MINIBATCHES,
         learning_rate=LEARNING_RATE,
+        learning_rate_schedule="constant",
+        target_kl=None,  # a preset's would end updates early
         entropy_coef=0,
         seed=0,
         **settings,
