@@ -68,8 +68,11 @@ class SerialEnvs:
 
     resets_next_step = True
 
-    def __init__(self, envs: Sequence[Env], spaces: Spaces, use_masks: bool) -> None:
+    def __init__(
+        self, envs: Sequence[Env], spaces: Spaces, use_masks: bool, first: int = 0
+    ) -> None:
         self.envs, self.size, self._spaces = envs, len(envs), spaces
+        self._first = first  # the index of `envs[0]`, if these are a share of more
         self.ended = [False] * self.size
         self._use_masks = use_masks and spaces.choices is not None
         self._mask_methods: list[Any] = []
@@ -79,7 +82,11 @@ class SerialEnvs:
     def reset(self, seed: int) -> Arrays:
         arrays, infos = self._allocate(), []
         for index, env in enumerate(self.envs):
-            answer = env.reset(seed=seed + index)
+            try:
+                answer = env.reset(seed=seed + index)
+            except Exception as error:
+                error.add_note(f"Raised by env {self._first + index}.")
+                raise
             if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
                 raise RecurlError("The env's reset must return (observation, info).")
             self._write(arrays, index, answer[0])
@@ -98,12 +105,18 @@ class SerialEnvs:
         for index, (env, action, ended) in enumerate(
             zip(self.envs, actions, self.ended, strict=True)
         ):
-            if waiting is not None and waiting[index]:
-                answer = self._answers[index]
-            elif ended:
-                observation, info = env.reset()
-                answer = observation, 0.0, False, False, info
-            elif len(answer := env.step(action)) != 5:
+            try:
+                if waiting is not None and waiting[index]:
+                    answer = self._answers[index]
+                elif ended:
+                    observation, info = env.reset()
+                    answer = observation, 0.0, False, False, info
+                else:
+                    answer = env.step(action)
+            except Exception as error:
+                error.add_note(f"Raised by env {self._first + index}.")
+                raise
+            if len(answer) != 5:
                 raise RecurlError(
                     "The env's step must return (observation, reward, terminated, truncated, info)."
                 )

@@ -105,6 +105,31 @@ class Journal:
         begins -= oldest
 
 
+def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The `state_dict` of one journal, from those of its consecutive shares."""
+    rows = max(len(part["actions"]) for part in parts)
+    like = next(part["actions"] for part in parts if len(part["actions"]) == rows)
+    whole = {
+        key: [entry for part in parts for entry in part[key]]
+        for key in ("random_at_reset", "random_now", "ended")
+    }
+    actions = np.zeros((rows, len(whole["ended"]), *like.shape[2:]), like.dtype)
+    begins: list[int] = []
+    for part in parts:  # all end at the present step
+        missing, first = rows - len(part["actions"]), len(begins)
+        begins += [begin + missing if begin >= 0 else begin for begin in part["begins"]]
+        if missing < rows:
+            actions[missing:, first : len(begins)] = part["actions"]
+    return whole | {"seed": parts[0]["seed"], "actions": actions, "begins": np.array(begins)}
+
+
+def share(saved: dict[str, Any], envs: slice) -> dict[str, Any]:
+    """The part of a `state_dict` that is about these envs."""
+    part = {key: saved[key][envs] for key in ("begins", "random_at_reset", "random_now", "ended")}
+    actions = saved["actions"][:, envs] if len(saved["actions"]) else saved["actions"]
+    return part | {"seed": saved["seed"] + envs.start, "actions": actions}
+
+
 def _random_state(env: Env) -> dict[str, Any]:
     """Empty if the env has swapped its generator for something else."""
     generator = env.unwrapped.np_random

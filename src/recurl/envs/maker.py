@@ -1,8 +1,10 @@
 """From whatever was passed as `env` to envs that can be stepped."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
+import logging
 import os
 import shlex
 import sys
@@ -17,7 +19,11 @@ from recurl.envs.compiled import CompiledEnvs, can_compile
 from recurl.envs.spaces import Spaces
 from recurl.envs.tampering import fingerprint
 from recurl.envs.trials import Trials
+from recurl.envs.workers import WorkerEnvs, choice
+from recurl.envs.workers.batch import divide
 from recurl.errors import RecurlError, optional, unknown
+
+logger = logging.getLogger("recurl")
 
 EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
 
@@ -34,8 +40,11 @@ class EnvMaker:
         self.can_make = isinstance(env, str) or callable(env)
         if kwargs and not self.can_make:
             raise RecurlError("env_kwargs needs an env id or a function, not an env already made.")
-        self._unused: Any = self.make() if self.can_make else _checked(env)
-        first = self._unused
+        first = self.make() if self.can_make else _checked(env)
+        self._unused: list[Any] = [first]
+        self._spec: Any = None  # as registered, if a worker may need it
+        self._has_effects = False  # a call of the function changes what the next one makes
+        self._should_hint = False
         self.size: int | None = None if self.can_make else 1
         """How many envs there are, unless the caller may choose."""
         if isinstance(first, VectorEnv):
@@ -46,37 +55,108 @@ class EnvMaker:
 
     def make(self, **kwargs: Any) -> gym.Env | VectorEnv:
         """A new env; only if `can_make`."""
-        kwargs = self._kwargs | kwargs
-        if isinstance(self._env, str):
-            return make(self._env, kwargs)
-        assert callable(self._env)
-        return _checked(self._env(**kwargs))
+        return _make_any(self._env, self._kwargs | kwargs)
 
     def fingerprint(self) -> object:
         """Changes when the env that was passed is stepped; None if the envs are recurl's own."""
         return None if self.can_make else fingerprint(self._env)
 
-    def open(self, size: int, trial_episodes: int, use_masks: bool) -> EnvBatch:
+    def plan_workers(self, wanted: int | str | None, size: int) -> int:
+        """How many workers the first `open` should get. None is 0, with a hint if envs are slow."""
+        first = self._unused[0]
+        if not wanted:
+            self._should_hint = wanted is None and self.size is None
+            return 0
+        if self.size is not None or can_compile([first], self.spaces):
+            if wanted != "auto":
+                logger.warning("No workers start: vector, single and compiled envs stay here.")
+            return 0
+        self._spec = gym.registry.get(getattr(first.unwrapped.spec, "id", ""))
+        if size == 1:
+            return 0 if wanted == "auto" else 1
+        recipe = functools.partial(_make_any, self._env, self._kwargs)
+        second, self._has_effects = choice.made_with_effects(
+            recipe, self._function(), type(first.unwrapped)
+        )
+        _require_distinct([first, second])
+        if wanted != "auto" or self._has_effects:
+            self._unused.append(second)
+        if wanted != "auto":
+            return min(int(wanted), size)
+        if self._has_effects:
+            return choice.stay("making it changes a counter, a list or a global generator")
+        try:
+            count = choice.measured_count(second, self.spaces, size)
+        finally:
+            second.close()
+        if count and not choice.can_send((recipe, self._spec)):
+            return choice.stay("its function or arguments cannot be pickled")
+        if count:
+            logger.info("%d workers step the envs.", count)
+        return count
+
+    def open(self, size: int, trial_episodes: int, use_masks: bool, workers: int = 0) -> EnvBatch:
         """`size` envs that nobody else steps; the env that was passed can be opened only once."""
-        first, self._unused = self._unused, None
-        if first is None and not self.can_make:
+        envs, self._unused = self._unused, []
+        should_hint, self._should_hint = self._should_hint, False
+        if not envs and not self.can_make:
             raise RecurlError("The agent trains on the env it was given; pass another as env=.")
-        first = self.make() if first is None else first
-        if isinstance(first, VectorEnv):
+        if workers:
+            return self._in_workers(envs, size, trial_episodes, use_masks, min(workers, size))
+        envs = envs or [self.make()]
+        if isinstance(envs[0], VectorEnv):
             if trial_episodes > 1:
                 raise RecurlError("trial_episodes needs an env id, function or single env.")
-            return VectorEnvs(first, self.spaces, use_masks)
-        envs: list[Any] = [first, *(self.make() for _ in range((self.size or size) - 1))]
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise RecurlError(
-                "The env function returned the same env twice. Make a new one on each call, "
-                "or pass the env itself."
-            )
-        if trial_episodes > 1:
-            envs = [Trials(env, trial_episodes) for env in envs]
+            return VectorEnvs(envs[0], self.spaces, use_masks)
+        envs = _complete(envs, self.make, self.size or size, trial_episodes)
         if self.can_make and can_compile(envs, self.spaces):
             return CompiledEnvs(envs, self.spaces, use_masks)
-        return SerialEnvs(envs, self.spaces, use_masks)
+        return (choice.TimedEnvs if should_hint else SerialEnvs)(envs, self.spaces, use_masks)
+
+    def _function(self) -> object:
+        """What makes the env, be it given as such or by name."""
+        if not isinstance(self._env, str):
+            return self._env
+        entry = self._spec.entry_point if self._spec and self._spec.id in self._env else self._env
+        module, _, name = str(entry).partition(":")
+        return getattr(sys.modules.get(module), name, entry)
+
+    def _in_workers(
+        self, envs: list[Any], size: int, trial_episodes: int, use_masks: bool, workers: int
+    ) -> WorkerEnvs:
+        if self._has_effects:  # made here and handed over, so that they are those of no workers
+            envs = _complete(envs, self.make, size, 1)
+        else:
+            while envs:
+                envs.pop().close()
+        recipe = functools.partial(_make_any, self._env, self._kwargs, self._spec)
+        makers = [
+            functools.partial(_complete, envs[rows], recipe, rows.stop - rows.start, trial_episodes)
+            for rows in divide(size, workers)
+        ]
+        return WorkerEnvs(makers, size, self.spaces, use_masks)
+
+
+def _make_any(env: Any, kwargs: Mapping[str, Any], spec: Any = None) -> gym.Env | VectorEnv:
+    if spec:  # a spawned worker may not have run the line that registers it
+        gym.registry.setdefault(spec.id, spec)
+    return make(env, kwargs) if isinstance(env, str) else _checked(env(**kwargs))
+
+
+def _complete(
+    envs: list[Any], make_one: Callable[[], Any], size: int, trial_episodes: int
+) -> list[gym.Env]:
+    envs = [*envs, *(make_one() for _ in range(size - len(envs)))]
+    _require_distinct(envs)
+    return [Trials(env, trial_episodes) for env in envs] if trial_episodes > 1 else envs
+
+
+def _require_distinct(envs: list[Any]) -> None:
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise RecurlError(
+            "The env function returned the same env twice. Make a new one on each call, "
+            "or pass the env itself."
+        )
 
 
 def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:

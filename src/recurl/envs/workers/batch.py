@@ -1,0 +1,242 @@
+"""A batch of envs that are divided among worker processes."""
+
+import contextlib
+import itertools
+import multiprocessing
+import multiprocessing.util
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import gymnasium as gym
+from gymnasium.vector import AutoresetMode
+from numpy import ndarray
+
+from recurl.envs import journal
+from recurl.envs.batches import Step
+from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.workers.process import STEP, Board, Parcel, journal_of, serve
+from recurl.errors import RecurlError
+
+_SECONDS_TO_CLOSE = 5.0
+_SECONDS_BETWEEN_CHECKS = 0.25  # that a silent worker is still alive
+
+
+def divide(size: int, workers: int) -> list[slice]:
+    bounds = [size * index // workers for index in range(workers + 1)]
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+
+class WorkerEnvs:
+    """Gives the same steps as `SerialEnvs`, and saves the same journal, for any number of workers.
+
+    `makers[k]()` runs in worker k, and returns the envs of `divide(size, len(makers))[k]`.
+    A copy holds copies of the envs, and starts workers of its own when it is first used.
+    """
+
+    resets_next_step = True
+    autoreset_mode = AutoresetMode.NEXT_STEP  # as a vector env tells it, for the audit
+
+    def __init__(
+        self,
+        makers: Sequence[Callable[[], list[gym.Env]]],
+        size: int,
+        spaces: Spaces,
+        use_masks: bool,
+    ) -> None:
+        self.size, self._spaces, self._shares = size, spaces, divide(size, len(makers))
+        self._parcels = [
+            Parcel(partial(journal_of, make, spaces, use_masks, rows.start))
+            for make, rows in zip(makers, self._shares, strict=True)
+        ]
+        self._names: list[str] = []  # of the observations' arrays; none until a reset
+        self._crew: _Crew | None = None
+        self._running()
+
+    def reset(self, seed: int) -> Arrays:
+        crew = self._running()
+        self._names = list(dict.fromkeys(itertools.chain(*crew.ask("reset", seed))))
+        return {name: crew.arrays[name].copy() for name in self._names}
+
+    def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
+        crew = self._in_episodes()
+        arrays = crew.arrays
+        arrays["action"][...] = actions
+        arrays["waiting"][:] = False if waiting is None else waiting
+        crew.step()
+        success = arrays["success"]
+        return Step(
+            {name: arrays[name].copy() for name in self._names},
+            arrays["reward"].copy(),
+            arrays["terminated"].copy(),
+            arrays["truncated"].copy(),
+            {index: bool(success[index]) for index in (success >= 0).nonzero()[0].tolist()},
+        )
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return journal.joined(self._in_episodes().ask("state_dict"))
+
+    def replay(self, saved: dict[str, Any], observations: Arrays, returns: ndarray) -> bool:
+        names = self.reset(saved["seed"])
+        shares = [
+            (journal.share(saved, rows), {k: observations[k][rows] for k in names}, returns[rows])
+            for rows in self._shares
+        ]
+        return all(self._running().ask_each("replay", shares))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_crew": None}
+        if self._crew and self._crew.is_running:
+            return state | {"_parcels": list(map(Parcel, self._crew.ask("pack")))}
+        return state | {"_names": []} if self._crew else state
+
+    def _running(self) -> "_Crew":
+        if not (self._crew and self._crew.is_running):
+            if self._crew:  # these will be new envs
+                self._names = []
+            self._crew = _Crew(self._parcels, self._shares, Board(self._spaces, self.size))
+        return self._crew
+
+    def _in_episodes(self) -> "_Crew":
+        if not self._names or (self._crew and not self._crew.is_running):
+            raise RecurlError(
+                "The envs' workers have been closed, or belong to the process that this one was "
+                "forked from. Train again to start new workers, on new episodes."
+            )
+        return self._running()
+
+
+class _Crew:
+    """The processes. They stop when this is collected, and when the interpreter exits."""
+
+    def __init__(self, parcels: list[Parcel], shares: list[slice], board: Board) -> None:
+        self.arrays, self._board, self._shares = board.arrays(), board, shares
+        self.arrays["action_mask"][...] = True  # for workers whose envs have none
+        self._pipes: list[Connection] = []
+        self._processes: list[Any] = []
+        self._owner, self._serial = os.getpid(), 0
+        # Unlike `atexit`, this runs before multiprocessing waits for its children, in them too.
+        self.stop = multiprocessing.util.Finalize(
+            self, _stop, (self._pipes, self._processes), exitpriority=10
+        )
+        try:
+            for parcel, rows in zip(parcels, shares, strict=True):
+                self._start(parcel, rows)
+            self.ask("open")
+        except BaseException:
+            self.stop()
+            raise
+
+    @property
+    def is_running(self) -> bool:
+        return self._owner == os.getpid() and self.stop.still_active()
+
+    def step(self) -> None:
+        for index in range(len(self._pipes)):
+            self._send(index, STEP)
+        for index in range(len(self._pipes)):
+            if answer := self._receive(index):
+                raise pickle.loads(answer)[2].error()
+
+    def ask(self, method: str, *arguments: Any) -> list[Any]:
+        return self.ask_each(method, [arguments] * len(self._pipes))
+
+    def ask_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Each worker's result. Answers to a step that an error or Ctrl-C cut short are dropped."""
+        self._serial += 1
+        try:
+            for index, own in enumerate(arguments):
+                self._send(index, pickle.dumps((self._serial, method, own)))
+            answers = [self._answer(index) for index in range(len(self._pipes))]
+        except BaseException:  # half a message may lie in a pipe
+            self.stop()
+            raise
+        for _, failure in answers:
+            if failure:
+                raise failure.error()
+        return [result for result, _ in answers]
+
+    def _start(self, parcel: Parcel, rows: slice) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.util.register_after_fork(ours, type(ours).close)  # or it would never end
+        self._pipes.append(ours)
+        # Not a daemon, so that envs may start processes of their own.
+        process = multiprocessing.Process(
+            target=serve, args=(parcel, self._board, rows, theirs), name="recurl", daemon=False
+        )
+        try:
+            with theirs, _allowed_children():
+                process.start()
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise RecurlError(
+                f"The env cannot be sent to a worker: {error}. Open such things inside the env "
+                "function, or set workers=0."
+            ) from error
+        self._processes.append(process)
+
+    def _answer(self, index: int) -> tuple[Any, Any]:
+        while True:
+            serial, *answer = pickle.loads(raw) if (raw := self._receive(index)) else (None,)
+            if serial == self._serial:
+                return answer[0], answer[1]
+
+    def _send(self, index: int, message: bytes) -> None:
+        try:
+            self._pipes[index].send_bytes(message)
+        except ConnectionError:
+            self._report_death(index)
+
+    def _receive(self, index: int) -> bytes:
+        pipe = self._pipes[index]
+        try:
+            while not pipe.poll(_SECONDS_BETWEEN_CHECKS):
+                if not self._processes[index].is_alive():  # its own children hold the pipe open
+                    raise EOFError
+            return pipe.recv_bytes()
+        except (EOFError, ConnectionError):
+            self._report_death(index)
+
+    def _report_death(self, index: int) -> NoReturn:
+        process, rows = self._processes[index], self._shares[index]
+        self.stop()
+        envs = f"envs {rows.start} to {rows.stop - 1}"
+        advice = "Set workers=0 to see why; -9 often means that memory ran out."
+        if self._serial == 1 and multiprocessing.get_start_method() != "fork":
+            advice = "A script must start workers under `if __name__ == '__main__':`."
+        raise RecurlError(
+            f"The worker of {envs if rows.stop - rows.start > 1 else f'env {rows.start}'} "
+            f"died with exit code {process.exitcode}. {advice}"
+        ) from None
+
+
+def _stop(pipes: list[Connection], processes: list[Any]) -> None:
+    """Lets the workers close their envs, and kills those that take too long."""
+    deadline = time.monotonic() + _SECONDS_TO_CLOSE
+    try:
+        for pipe in pipes:
+            pipe.close()
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+@contextlib.contextmanager
+def _allowed_children() -> Iterator[None]:
+    """A pool's process may have none, lest they be orphaned; ours exit with their parent."""
+    process = multiprocessing.current_process()
+    was_daemon, process.daemon = process.daemon, False
+    try:
+        yield
+    finally:
+        process.daemon = was_daemon

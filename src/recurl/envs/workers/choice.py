@@ -1,0 +1,177 @@
+"""Whether workers would pay, and whether they would leave the result as it is."""
+
+import io
+import itertools
+import logging
+import math
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FunctionType, GeneratorType
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+
+from recurl.envs.batches import SerialEnvs
+from recurl.envs.spaces import Spaces
+
+logger = logging.getLogger("recurl")
+
+_ROUND_TRIP, _EACH_WORKER = 250e-6, 30e-6  # seconds that workers add to a step of all envs
+_LOCK = type(threading.Lock())
+_CLEAR_GAIN = 0.75
+_TRIAL_SECONDS, _TRIAL_STEPS, _TRIAL_PARTS = 0.2, 200, 4
+_MOST_PER_CORE = 4  # for envs that mostly wait
+_HINT_AFTER, _HINT_SHARE = 1.0, 0.6  # seconds in the envs, and their share of all the time
+
+
+def best_count(size: int, seconds: float, busy_seconds: float) -> int:
+    """Workers for `size` envs, one step of which takes `seconds`, `busy_seconds` on a core."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+    def cost(count: int) -> float:
+        slowest = max(math.ceil(size / count) * seconds, size * busy_seconds / cores)
+        return slowest + _ROUND_TRIP + _EACH_WORKER * count
+
+    most = cores * (_MOST_PER_CORE if busy_seconds < seconds / _MOST_PER_CORE else 1)
+    best = min(range(1, min(size, most) + 1), key=cost)
+    return best if cost(best) < _CLEAR_GAIN * size * seconds else 0
+
+
+def measured_count(env: gym.Env, spaces: Spaces, size: int) -> int:
+    """Plays at random in `env`, which is spent by it. 0 if it draws from global generators."""
+    before = _global_generators()
+    try:
+        seconds, busy_seconds = _time_steps(SerialEnvs([env], spaces, True), spaces)
+    except Exception:  # training will meet it too, and say so
+        return 0
+    finally:
+        has_drawn = _marks(_global_generators()) != _marks(before)
+        if has_drawn:
+            _set_global_generators(before)
+    count = best_count(size, seconds, busy_seconds)
+    return stay("it draws from a global generator") if count and has_drawn else count
+
+
+def stay(reason: str) -> int:
+    logger.info("The env stays in this process: %s.", reason)
+    return 0
+
+
+def can_send(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def made_with_effects(
+    make: Callable[[], Any], given: object, env_class: type[Any]
+) -> tuple[gym.Env, bool]:
+    """A new env, and whether making it changed anything that the next one may depend on.
+
+    A counter, a list of seeds or a generator would be at the same place in every worker.
+    """
+
+    def surroundings() -> list[object]:
+        shared = [value for value in vars(env_class).values() if not hasattr(value, "__get__")]
+        for function in (given, env_class.__init__):
+            if isinstance(function, FunctionType):
+                shared += map(function.__globals__.get, function.__code__.co_names)
+        return _marks([make, *shared, *_global_generators()])
+
+    before = surroundings()
+    env = make()
+    return env, surroundings() != before
+
+
+class TimedEnvs(SerialEnvs):
+    """Hints at workers, once, if the envs take most of the time."""
+
+    _began = _seconds = 0.0
+    _steps, _has_hinted = 0, False
+
+    def step(self, *arguments: Any, **keywords: Any) -> Any:
+        start = time.perf_counter()
+        step = super().step(*arguments, **keywords)
+        if not self._steps:
+            self._began = start
+        self._steps += 1
+        self._seconds += time.perf_counter() - start
+        if self._seconds > _HINT_AFTER and not self._has_hinted:
+            share = self._seconds / (time.perf_counter() - self._began)
+            each = self._seconds / self._steps / self.size
+            if share > _HINT_SHARE and best_count(self.size, each, each):
+                self._has_hinted = True
+                logger.warning(
+                    "The envs take %.0f%% of the time. workers='auto' would step them in other "
+                    "processes; workers=0 keeps them here without this hint.",
+                    100 * share,
+                )
+            self._steps, self._seconds = 0, 0.0
+        return step
+
+
+def _time_steps(envs: SerialEnvs, spaces: Spaces) -> tuple[float, float]:
+    """A step's seconds on the clock and on a core, in the least disturbed part of the trial."""
+    rng, observations, times = np.random.default_rng(0), envs.reset(0), []
+    for _ in range(_TRIAL_PARTS):
+        steps, seconds, busy = 0, 0.0, 0.0
+        while steps < _TRIAL_STEPS / _TRIAL_PARTS and seconds < _TRIAL_SECONDS / _TRIAL_PARTS:
+            action = _random_action(spaces, observations.get("action_mask"), rng)
+            clock, core = time.perf_counter(), time.process_time()
+            observations = envs.step(action).observations
+            seconds, busy = seconds + time.perf_counter() - clock, busy + time.process_time() - core
+            steps += 1
+        times.append((seconds / steps, busy / steps))
+    return min(times)
+
+
+def _random_action(spaces: Spaces, mask: Any, rng: np.random.Generator) -> np.ndarray:
+    if spaces.choices is None:
+        return spaces.to_env(rng.uniform(-1, 1, (1, spaces.action_size)))
+    scores = rng.random(spaces.choices.sum()) + (0 if mask is None else mask[0])
+    parts = np.split(scores, spaces.choices.cumsum()[:-1])
+    return spaces.to_env(np.array([[part.argmax() for part in parts]]))
+
+
+def _global_generators() -> list[Any]:
+    torch = sys.modules.get("torch")
+    return [random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()]
+
+
+def _set_global_generators(states: list[Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    if states[2] is not None:
+        torch = sys.modules["torch"]
+        torch.set_rng_state(torch.from_numpy(states[2]))
+
+
+class _Marker(cloudpickle.Pickler):
+    """Describes the usual parts that cannot be pickled, so that the others are still seen."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, GeneratorType):
+            return str, (repr(value.gi_frame and value.gi_frame.f_locals),)
+        if isinstance(value, itertools.count | io.IOBase | _LOCK):
+            return str, (repr(value),)
+        return super().reducer_override(value)
+
+
+def _marks(values: list[Any]) -> list[object]:
+    """Something for each value that changes when the value does."""
+    marks: list[object] = []
+    for value in values:
+        try:
+            _Marker(file := io.BytesIO()).dump(value)
+            marks.append(hash(file.getvalue()))
+        except Exception:
+            marks.append(repr(value))
+    return marks

@@ -1,0 +1,213 @@
+"""A worker: it steps its share of the envs, and answers in shared memory.
+
+The pipe carries an empty message to ask for a step, and another when it is done. Anything else is
+a pickled `(serial number, method, arguments)`, or its answer `(serial number, result, failure)`.
+The worker stops when the pipe is closed.
+"""
+
+import contextlib
+import gc
+import io
+import math
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from recurl.envs.batches import SerialEnvs
+from recurl.envs.checks import BadValue
+from recurl.envs.journal import Journal
+from recurl.envs.spaces import Arrays, Spaces
+
+STEP = b""
+_CACHE_LINE = 64  # bytes
+_SECONDS_AWAKE = 0.003
+_SECONDS_TO_CLOSE = 2.0  # that an orphan's envs get
+
+Columns = Mapping[str, tuple[tuple[int, ...], np.dtype]]
+
+
+class Parcel:
+    """Makes a worker's envs. It is pickled only where it must be, and unpickled only there."""
+
+    def __init__(self, content: Callable[[], Journal] | bytes) -> None:
+        self._content = content
+
+    def open(self) -> Journal:
+        content = self._content
+        return (pickle.loads(content) if isinstance(content, bytes) else content)()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = self._content
+        return Parcel, (content if isinstance(content, bytes) else cloudpickle.dumps(content),)
+
+
+class Board:
+    """Arrays [B, ...] in one block of shared memory, which has no name and so cannot be left."""
+
+    def __init__(self, spaces: Spaces, size: int) -> None:
+        flag, action = ((), np.dtype(bool)), spaces.action
+        self._columns: Columns = {
+            **{leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves},
+            "action_mask": ((0 if spaces.choices is None else int(spaces.choices.sum()),), flag[1]),
+            "action": (action.shape or (), np.dtype(action.dtype)),
+            "reward": ((), np.dtype(float)),
+            "success": ((), np.dtype(np.int8)),
+            **dict.fromkeys(("episode_start", "waiting", "terminated", "truncated"), flag),
+        }
+        self._size = size
+        self._memory = multiprocessing.RawArray("b", sum(map(self._bytes, self._columns)))
+
+    def arrays(self, rows: slice = slice(None)) -> Arrays:
+        arrays, offset = {}, 0
+        for name, (shape, dtype) in self._columns.items():
+            arrays[name] = np.ndarray((self._size, *shape), dtype, self._memory, offset)[rows]
+            offset += self._bytes(name)
+        return arrays
+
+    def _bytes(self, name: str) -> int:
+        shape, dtype = self._columns[name]
+        return -(-self._size * math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+
+
+class Failure(NamedTuple):
+    """An exception on its way to the parent, which may be unable to unpickle it."""
+
+    pickled: bytes
+    summary: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return cls(pickled, summary, "".join(traceback.format_exception(error)).strip())
+
+    def error(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.pickled)
+        except Exception:
+            error = RuntimeError(self.summary)
+        error.add_note(f"In its worker: {self.traceback}")
+        return error
+
+
+def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection) -> None:
+    """A worker's whole life."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides, and may want a checkpoint
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an env's own children
+    gc.freeze()  # searching the objects that a fork inherits would copy them all
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # a fork would wait for ever for its parent's threads
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    worker = _Worker(parcel, board.arrays(rows), rows.start)
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                pipe.send_bytes(worker.answer(pipe.recv_bytes()))
+                _stay_awake(pipe)
+    finally:
+        worker.close()
+
+
+class _Worker:
+    def __init__(self, parcel: Parcel, arrays: Arrays, first: int) -> None:
+        self._parcel, self._arrays, self._first = parcel, arrays, first
+        self._envs: Any = None
+
+    def answer(self, message: bytes) -> bytes:
+        serial, method, arguments = pickle.loads(message) if message else (None, "step", ())
+        try:
+            result = getattr(self, method)(*arguments)
+            return pickle.dumps((serial, result, None)) if message else STEP
+        except BaseException as error:  # sys.exit too
+            if isinstance(error, BadValue):
+                error.index += self._first
+            return pickle.dumps((serial, None, Failure.of(error)))
+
+    def open(self) -> None:
+        self._envs = self._parcel.open()
+
+    def reset(self, seed: int) -> list[str]:
+        """Returns the names of the arrays that these envs fill."""
+        self._seed_global_generators(seed + self._first)
+        return self._publish(self._envs.reset(seed + self._first))
+
+    def step(self) -> None:
+        arrays = self._arrays
+        step = self._envs.step(arrays["action"].copy(), arrays["waiting"])  # an env may keep it
+        self._publish(step.observations)
+        arrays["reward"][:], arrays["success"][:] = step.reward, -1
+        arrays["terminated"][:], arrays["truncated"][:] = step.terminated, step.truncated
+        for index, success in step.success.items():
+            arrays["success"][index] = success
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._envs.state_dict()
+
+    def replay(self, saved: dict[str, Any], *position: Any) -> bool:
+        self._seed_global_generators(saved["seed"])
+        return self._envs.replay(saved, *position)
+
+    def pack(self) -> bytes:
+        """The content of a parcel of these envs as they are now."""
+        envs, file = self._envs, io.BytesIO()
+        _Packer(file).dump(lambda: envs)
+        return file.getvalue()
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+
+    def _publish(self, observations: Arrays) -> list[str]:
+        for name, array in observations.items():
+            self._arrays[name][...] = array
+        return list(observations)
+
+    def _seed_global_generators(self, seed: int) -> None:
+        """Or envs that draw from them would be alike in all forks, and unlike from run to run."""
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed)
+
+
+class _Packer(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Connection):  # its number would mean another file in another process
+            raise TypeError("An env that holds a pipe cannot be copied.")
+        return super().reducer_override(value)
+
+
+def journal_of(envs: Callable[[], list[Any]], spaces: Spaces, masks: bool, first: int) -> Journal:
+    return Journal(SerialEnvs(envs(), spaces, masks, first), spaces)
+
+
+def _stay_awake(pipe: Connection) -> None:
+    """Waits a little without sleeping: waking a core can take longer than a step, in a VM."""
+    if sys.platform != "win32":
+        deadline = time.perf_counter() + _SECONDS_AWAKE
+        while not pipe.poll() and time.perf_counter() < deadline:
+            os.sched_yield()
+
+
+def _exit_with_parent(parent_id: int) -> None:
+    """Even if the parent was killed, an env hangs, and other forks hold the parent's pipes."""
+    parent: Any = multiprocessing.parent_process()
+    while parent.is_alive() and os.getppid() == parent_id:
+        parent.join(0.25)
+    time.sleep(_SECONDS_TO_CLOSE)
+    os._exit(1)
