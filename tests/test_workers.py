@@ -165,8 +165,8 @@ def test_a_run_resumes_exactly_and_frees_its_folder(tmp_path):
     whole = recurl.PPO(Walk, **SMALL).learn(400)
     recurl.train(recurl.PPO(Walk, workers=2, **SMALL), tmp_path / "run", steps=100)
     first = recurl.resume(tmp_path / "run", env=Walk, steps=200)
-    resumed = recurl.resume(tmp_path / "run", env=Walk, steps=400)
-    assert first.settings.workers == 2
+    resumed = recurl.resume(tmp_path / "run", env=Walk, steps=400, workers=3)
+    assert (first.settings.workers, resumed.settings.workers) == (2, 3)
     assert_same_weights(resumed, whole)
 
 

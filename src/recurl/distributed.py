@@ -73,11 +73,13 @@ class _Group(Ranks):
         first = self.gather(saving.snapshot(agent) if self.rank == 0 else None)[0]
         own = saving.describe(agent)
         for name, value in first["settings"].items():
-            if name not in ("seed", "device") and own["settings"].get(name) != value:
+            if name not in ("seed", "device", "workers") and own["settings"].get(name) != value:
                 raise RecurlError(f"Rank {self.rank} and rank 0 differ in the setting {name}.")
         agent.close()
         own_envs = self._columns(envs)
-        collector = agent.make_collector(maker, agent.rng, len(own_envs))
+        collector = agent.make_collector(
+            maker, agent.rng, len(own_envs), int(agent.settings.workers)
+        )
         agent.collector = _AllRanks(self, collector, int(own_envs[0]))
         agent.ranks, agent.tracker, agent.reward_scale.returns = self, _Tracker(self), None
         saving.restore(agent, first)

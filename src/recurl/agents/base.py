@@ -66,7 +66,9 @@ class Agent(Learner):
         with self._seeded() as seed, tuning.one_thread(), noise.Initializing(seed):
             self.build()
         self.eval()
-        self.collector: Source | None = self.make_collector(maker, self.rng) if maker else None
+        self.collector: Source | None = None
+        if maker:
+            self.collector = self.make_collector(maker, self.rng, workers=int(settled.workers))
 
     # What an algorithm may change.
 
@@ -177,9 +179,13 @@ class Agent(Learner):
         networks = (module for module in self.network.modules() if isinstance(module, Network))
         return next(network for network in networks if "action" in network.heads)
 
-    def make_collector(self, maker: EnvMaker, rng: np.random.Generator, size: int = 0) -> Collector:
+    def make_collector(
+        self, maker: EnvMaker, rng: np.random.Generator, size: int = 0, workers: int = 0
+    ) -> Collector:
         settings = self.settings
-        envs = maker.open(size or settings.num_envs, settings.trial_episodes, settings.action_masks)
+        envs = maker.open(
+            size or settings.num_envs, settings.trial_episodes, settings.action_masks, workers
+        )
         return Collector(envs, self.spaces, rng)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -16,7 +16,7 @@ WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
 }
 WITH_REPLAY = {"buffer_size", "bptt_length", "burn_in", "stored_state", "action_masks"}
 WHILE_LIVE = WITH_WEIGHTS | {
-    *("device", "seed", "env_kwargs", "num_envs", "trial_episodes", "action_masks"),
+    *("device", "seed", "env_kwargs", "num_envs", "workers", "trial_episodes", "action_masks"),
     *("attention_window", "test_epsilon", "priority_exponent"),
 }
 

@@ -40,7 +40,9 @@ def configure(
         settings = dataclasses.replace(settings, num_envs=maker.size)
     _check_weights_fit(settings)
     _check_rollout_fits(settings, maker.spaces)
-    return settings, maker.spaces, maker
+    wanted = settings.workers if "workers" in given or settings.workers else None
+    workers = maker.plan_workers(wanted, settings.num_envs)
+    return dataclasses.replace(settings, workers=workers), maker.spaces, maker
 
 
 def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> dict[str, Any]:
@@ -53,7 +55,7 @@ def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> di
     if is_made or not is_own:
         keywords["env_kwargs"] = {}
     if is_made:
-        del keywords["num_envs"]
+        del keywords["num_envs"], keywords["workers"]
     return keywords
 
 

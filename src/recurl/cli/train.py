@@ -65,6 +65,8 @@ def main(argv: Sequence[str]) -> int:
     from recurl.runs.run import Run
 
     show_notices()
+    if not seeds and os.environ.get("WORLD_SIZE", "1") == "1":  # or the cores are taken
+        given.setdefault("workers", "auto")
     make_agent = functools.partial(_agent_class(algorithm), env, **given)
     if seeds:
         from recurl.cli.seeds import train_all

@@ -63,7 +63,7 @@ def _identity(record: Record) -> dict[str, Any]:
     return {key: value for key, value in record.config.items() if key not in _INCIDENTAL}
 
 
-_INCIDENTAL = {"seed", *describe(Plan)}
+_INCIDENTAL = {"seed", "workers", *describe(Plan)}
 
 
 def _label(record: Record, everyone: list[Record]) -> str:

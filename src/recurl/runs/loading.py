@@ -28,7 +28,7 @@ from recurl.storage import trees
 logger = logging.getLogger("recurl")
 
 _SLACK = 2**20  # weights; a network this small is built in no time
-_SETTLED_ON_LOADING = ("device", "env_kwargs", "num_envs")
+_SETTLED_ON_LOADING = ("device", "env_kwargs", "num_envs", "workers")
 
 
 def load(

@@ -33,6 +33,12 @@ class Settings:
 
     env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as key=value")
     num_envs: int = setting(16, "envs stepped side by side", least=1, most=65536)
+    workers: int | str = setting(
+        0,
+        "processes that step the envs; auto, recurl train's default, measures",
+        least=0,
+        words=("auto",),
+    )
     rollout_length: int = setting(64, "steps of each env between updates", least=1)
     trial_episodes: int = setting(1, "episodes that make one trial, sharing memory", least=1)
     action_masks: bool = setting(True, "obey the env's action mask, if it offers one")

@@ -28,6 +28,7 @@ class Rule:
     above: float | None = None
     most: float | None = None
     choices: Sequence[str] = ()
+    words: Sequence[str] = ()  # that may stand in place of a number
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
@@ -75,12 +76,15 @@ def convert(name: str, value: Any, hint: Any, rule: Rule) -> Any:
     is_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
     if (is_none and type(None) in allowed) or (callable(value) and Callable in allowed):
         return None if is_none else value
+    if isinstance(value, str) and value.strip().lower() in rule.words:
+        return value.strip().lower()
     if allowed[0] not in _READERS:
         return value
     expected, read = _READERS[allowed[0]]
     try:
         result = read(value)
     except (TypeError, ValueError, KeyError, OverflowError):
+        expected = " or ".join([expected, *rule.words])
         raise RecurlError(f"{name} must be {expected}, not {value!r:.80}.") from None
     if rule.choices:
         result = result.strip().lower()
