@@ -20,6 +20,7 @@ from recurl.envs import journal
 from recurl.envs.batches import Step
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.workers.process import STEP, Board, Parcel, journal_of, serve
+from recurl.envs.workers.waiting import Vigil, cores
 from recurl.errors import RecurlError
 
 _SECONDS_TO_CLOSE = 5.0
@@ -123,13 +124,15 @@ class _Crew:
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
         self._owner, self._serial = os.getpid(), 0
+        has_cores = len(shares) <= cores()
+        self._vigil = Vigil(has_cores)
         # Unlike `atexit`, this runs before multiprocessing waits for its children, in them too.
         self.stop = multiprocessing.util.Finalize(
             self, _stop, (self._pipes, self._processes), exitpriority=10
         )
         try:
             for parcel, rows in zip(parcels, shares, strict=True):
-                self._start(parcel, rows)
+                self._start(parcel, rows, Vigil(has_cores and rows != shares[-1]))
             self.ask("open")
         except BaseException:
             self.stop()
@@ -142,9 +145,11 @@ class _Crew:
     def step(self) -> None:
         for index in range(len(self._pipes)):
             self._send(index, STEP)
-        for index in range(len(self._pipes)):
-            if answer := self._receive(index):
-                raise pickle.loads(answer)[2].error()
+        last = self._receive(len(self._pipes) - 1)
+        for index, pipe in enumerate(self._pipes[:-1]):
+            self._vigil.keep(pipe)
+            _raise_failure(self._receive(index))
+        _raise_failure(last)
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
         return self.ask_each(method, [arguments] * len(self._pipes))
@@ -164,13 +169,16 @@ class _Crew:
                 raise failure.error()
         return [result for result, _ in answers]
 
-    def _start(self, parcel: Parcel, rows: slice) -> None:
+    def _start(self, parcel: Parcel, rows: slice, vigil: Vigil) -> None:
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.util.register_after_fork(ours, type(ours).close)  # or it would never end
         self._pipes.append(ours)
         # Not a daemon, so that envs may start processes of their own.
         process = multiprocessing.Process(
-            target=serve, args=(parcel, self._board, rows, theirs), name="recurl", daemon=False
+            target=serve,
+            args=(parcel, self._board, rows, theirs, vigil),
+            name="recurl",
+            daemon=False,
         )
         try:
             with theirs, _allowed_children():
@@ -215,6 +223,11 @@ class _Crew:
             f"The worker of {envs if rows.stop - rows.start > 1 else f'env {rows.start}'} "
             f"died with exit code {process.exitcode}. {advice}"
         ) from None
+
+
+def _raise_failure(answer: bytes) -> None:
+    if answer != STEP:
+        raise pickle.loads(answer)[2].error()
 
 
 def _stop(pipes: list[Connection], processes: list[Any]) -> None:

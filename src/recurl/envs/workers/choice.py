@@ -4,7 +4,6 @@ import io
 import itertools
 import logging
 import math
-import os
 import random
 import sys
 import threading
@@ -19,6 +18,7 @@ import numpy as np
 
 from recurl.envs.batches import SerialEnvs
 from recurl.envs.spaces import Spaces
+from recurl.envs.workers import waiting
 
 logger = logging.getLogger("recurl")
 
@@ -32,7 +32,7 @@ _HINT_AFTER, _HINT_SHARE = 1.0, 0.6  # seconds in the envs, and their share of a
 
 def best_count(size: int, seconds: float, busy_seconds: float) -> int:
     """Workers for `size` envs, one step of which takes `seconds`, `busy_seconds` on a core."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = waiting.cores()
 
     def cost(count: int) -> float:
         slowest = max(math.ceil(size / count) * seconds, size * busy_seconds / cores)

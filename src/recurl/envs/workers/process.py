@@ -29,10 +29,10 @@ from recurl.envs.batches import SerialEnvs
 from recurl.envs.checks import BadValue
 from recurl.envs.journal import Journal
 from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.workers.waiting import Vigil
 
 STEP = b""
 _CACHE_LINE = 64  # bytes
-_SECONDS_AWAKE = 0.003
 _SECONDS_TO_CLOSE = 2.0  # that an orphan's envs get
 
 Columns = Mapping[str, tuple[tuple[int, ...], np.dtype]]
@@ -105,7 +105,7 @@ class Failure(NamedTuple):
         return error
 
 
-def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection) -> None:
+def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection, vigil: Vigil) -> None:
     """A worker's whole life."""
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides, and may want a checkpoint
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an env's own children
@@ -118,7 +118,7 @@ def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 pipe.send_bytes(worker.answer(pipe.recv_bytes()))
-                _stay_awake(pipe)
+                vigil.keep(pipe)
     finally:
         worker.close()
 
@@ -194,14 +194,6 @@ class _Packer(cloudpickle.Pickler):
 
 def journal_of(envs: Callable[[], list[Any]], spaces: Spaces, masks: bool, first: int) -> Journal:
     return Journal(SerialEnvs(envs(), spaces, masks, first), spaces)
-
-
-def _stay_awake(pipe: Connection) -> None:
-    """Waits a little without sleeping: waking a core can take longer than a step, in a VM."""
-    if sys.platform != "win32":
-        deadline = time.perf_counter() + _SECONDS_AWAKE
-        while not pipe.poll() and time.perf_counter() < deadline:
-            os.sched_yield()
 
 
 def _exit_with_parent(parent_id: int) -> None:
