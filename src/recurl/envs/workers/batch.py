@@ -20,7 +20,7 @@ from recurl.envs import journal
 from recurl.envs.batches import Step
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.workers.process import STEP, Board, Parcel, journal_of, serve
-from recurl.envs.workers.waiting import Vigil, cores
+from recurl.envs.workers.waiting import Watch, cores
 from recurl.errors import RecurlError
 
 _SECONDS_TO_CLOSE = 5.0
@@ -122,17 +122,16 @@ class _Crew:
         self.arrays, self._board, self._shares = board.arrays(), board, shares
         self.arrays["action_mask"][...] = True  # for workers whose envs have none
         self._pipes: list[Connection] = []
+        self._watches: list[Watch] = []
         self._processes: list[Any] = []
         self._owner, self._serial = os.getpid(), 0
-        has_cores = len(shares) <= cores()
-        self._vigil = Vigil(has_cores)
         # Unlike `atexit`, this runs before multiprocessing waits for its children, in them too.
         self.stop = multiprocessing.util.Finalize(
             self, _stop, (self._pipes, self._processes), exitpriority=10
         )
         try:
             for parcel, rows in zip(parcels, shares, strict=True):
-                self._start(parcel, rows, Vigil(has_cores and rows != shares[-1]))
+                self._start(parcel, rows, may_spin=len(shares) <= cores() and rows != shares[-1])
             self.ask("open")
         except BaseException:
             self.stop()
@@ -146,8 +145,7 @@ class _Crew:
         for index in range(len(self._pipes)):
             self._send(index, STEP)
         last = self._receive(len(self._pipes) - 1)
-        for index, pipe in enumerate(self._pipes[:-1]):
-            self._vigil.keep(pipe)
+        for index in range(len(self._pipes) - 1):
             _raise_failure(self._receive(index))
         _raise_failure(last)
 
@@ -169,14 +167,15 @@ class _Crew:
                 raise failure.error()
         return [result for result, _ in answers]
 
-    def _start(self, parcel: Parcel, rows: slice, vigil: Vigil) -> None:
+    def _start(self, parcel: Parcel, rows: slice, may_spin: bool) -> None:
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.util.register_after_fork(ours, type(ours).close)  # or it would never end
         self._pipes.append(ours)
+        self._watches.append(Watch(ours, may_spin))
         # Not a daemon, so that envs may start processes of their own.
         process = multiprocessing.Process(
             target=serve,
-            args=(parcel, self._board, rows, theirs, vigil),
+            args=(parcel, self._board, rows, theirs, may_spin),
             name="recurl",
             daemon=False,
         )
@@ -203,12 +202,11 @@ class _Crew:
             self._report_death(index)
 
     def _receive(self, index: int) -> bytes:
-        pipe = self._pipes[index]
         try:
-            while not pipe.poll(_SECONDS_BETWEEN_CHECKS):
+            while not self._watches[index].wait(_SECONDS_BETWEEN_CHECKS):
                 if not self._processes[index].is_alive():  # its own children hold the pipe open
                     raise EOFError
-            return pipe.recv_bytes()
+            return self._pipes[index].recv_bytes()
         except (EOFError, ConnectionError):
             self._report_death(index)
 

@@ -29,7 +29,7 @@ from recurl.envs.batches import SerialEnvs
 from recurl.envs.checks import BadValue
 from recurl.envs.journal import Journal
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.workers.waiting import Vigil
+from recurl.envs.workers.waiting import Watch
 
 STEP = b""
 _CACHE_LINE = 64  # bytes
@@ -105,7 +105,7 @@ class Failure(NamedTuple):
         return error
 
 
-def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection, vigil: Vigil) -> None:
+def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection, may_spin: bool) -> None:
     """A worker's whole life."""
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides, and may want a checkpoint
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an env's own children
@@ -113,12 +113,12 @@ def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection, vigil: Vi
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # a fork would wait for ever for its parent's threads
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    worker = _Worker(parcel, board.arrays(rows), rows.start)
+    worker, watch = _Worker(parcel, board.arrays(rows), rows.start), Watch(pipe, may_spin)
     try:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 pipe.send_bytes(worker.answer(pipe.recv_bytes()))
-                vigil.keep(pipe)
+                watch.wait(0)
     finally:
         worker.close()
 
