@@ -1,11 +1,15 @@
 """PPO's steps a second with worker processes and without, on an env that computes for a while.
 
 python benchmarks/workers.py [--milliseconds 0.3] [--workers 2]
+
+The env computes for that much CPU time; and then does a fixed amount of arithmetic that took as
+long at the start. The two differ where a core slows down when its neighbour is busy.
 """
 
 import argparse
 import statistics
 import time
+from functools import partial
 
 import gymnasium as gym
 
@@ -19,15 +23,21 @@ def compute(rounds):
     return total
 
 
-class Slow(gym.Wrapper):
-    """CartPole and a fixed amount of arithmetic, which takes longer if a core is shared."""
+def compute_for(milliseconds):
+    end = time.thread_time() + milliseconds / 1000
+    while time.thread_time() < end:
+        compute(50)
 
-    def __init__(self, rounds):
+
+class Slow(gym.Wrapper):
+    """CartPole, with a call of `work` in each step."""
+
+    def __init__(self, work):
         super().__init__(gym.make("CartPole-v1", disable_env_checker=True))
-        self.rounds = rounds
+        self.work = work
 
     def step(self, action):
-        compute(self.rounds)
+        self.work()
         return self.env.step(action)
 
 
@@ -50,20 +60,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--milliseconds", type=float, default=0.3, help="of each env step")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=5000, help="of each timing")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=4000, help="of each timing")
+    parser.add_argument("--repeats", type=int, default=9)
     args = parser.parse_args()
 
-    kwargs = {"rounds": rounds_for(args.milliseconds)}
-    agents = [recurl.PPO(Slow, env_kwargs=kwargs, workers=n, seed=0) for n in (0, args.workers)]
-    for agent in agents:
-        agent.learn(2000)  # compiles, or loads, the kernels
-    timings = [[speed(agent, args.steps) for agent in agents] for _ in range(args.repeats)]
-    for agent, speeds in zip(agents, zip(*timings, strict=True), strict=True):
-        print(f"workers={agent.settings.workers}: {statistics.median(speeds):,.0f} steps/s")
-        agent.close()
-    ratios = sorted(shared / alone for alone, shared in timings)
-    print(f"{statistics.median(ratios):.2f} times, from {ratios[0]:.2f} to {ratios[-1]:.2f}")
+    works = {
+        "fixed CPU time": partial(compute_for, args.milliseconds),
+        "fixed arithmetic": partial(compute, rounds_for(args.milliseconds)),
+    }
+    for name, work in works.items():
+        agents = [recurl.PPO(partial(Slow, work), workers=n, seed=0) for n in (0, args.workers)]
+        for agent in agents:
+            agent.learn(2000)  # compiles, or loads, the kernels
+        timings = [[speed(agent, args.steps) for agent in agents] for _ in range(args.repeats)]
+        alone, shared = map(statistics.median, zip(*timings, strict=True))
+        ratios = sorted(pair[1] / pair[0] for pair in timings)
+        print(
+            f"{name}: {alone:,.0f} steps/s with no workers, {shared:,.0f} with {args.workers}; "
+            f"{statistics.median(ratios):.2f} times, from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+        )
+        for agent in agents:
+            agent.close()
 
 
 if __name__ == "__main__":
