@@ -13,7 +13,7 @@ from torch import nn
 import recurl
 from recurl import RecurlError, algorithms
 from recurl.agents import stock_ppo
-from recurl.ops.means import total_loss
+from recurl.losses import masked_mean
 from recurl.settings.common import CORES
 from tests.envs import CueRecall, Scripted
 from tests.forms import FORMS
@@ -125,7 +125,7 @@ def test_the_compiled_loss_has_autograds_gradient(env, shared, clip, value, entr
     batch = sequences.columns(torch.from_numpy(columns))
     terms = agent.losses(batch)
     expected = torch.autograd.grad(
-        total_loss(list(terms.values()), batch.valid), [*agent.parameters()]
+        masked_mean(sum(terms.values()), batch.valid), [*agent.parameters()]
     )
     size = max(gradient.abs().max() for gradient in expected)
     for parameter, wanted in zip(agent.parameters(), expected, strict=True):

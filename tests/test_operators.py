@@ -10,10 +10,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from recurl.agents.optim import Adam, descend
+from recurl.losses import masked_mean
 from recurl.networks.layers import MLP, Dueling
 from recurl.ops import network
 from recurl.ops.categorical import FORBIDDEN, score
-from recurl.ops.means import masked_means, total_loss
+from recurl.ops.means import masked_means, mean_loss
 
 widths = st.sampled_from([1, 2, 4, 5, 9, 64, 70, 130])
 flags = st.booleans()
@@ -22,7 +23,7 @@ flags = st.booleans()
 def is_compiled(output):
     node = output.grad_fn
     node = node.next_functions[0][0] if node.name() == "ViewBackward0" else node
-    return node.name() in ("_CompiledBackward", "_TotalBackward", "_WithGradientBackward")
+    return node.name() in ("_CompiledBackward", "_WithGradientBackward")
 
 
 def in_float64(mlp):
@@ -116,7 +117,7 @@ def test_second_derivatives_through_all_operators():
     action, valid = torch.randint(4, (20, 2, 1)), torch.rand(20, 2) < 0.7
 
     def curvature(module, x):
-        loss = total_loss(score([4], action, module(x)), valid)
+        loss = masked_mean(sum(score([4], action, module(x))), valid)
         slopes = torch.autograd.grad(loss, [*module.parameters()], create_graph=True)
         return torch.autograd.grad(sum(s.square().sum() for s in slopes), [*module.parameters()])
 
@@ -165,10 +166,10 @@ def test_means_count_only_valid_steps(dtype):
     valid = torch.tensor([[True, False], [True, True]])
     a = torch.tensor([[1, torch.nan], [2, 6]], dtype=dtype, requires_grad=True)
     b = torch.tensor([[3, torch.inf], [0, 0]], dtype=dtype, requires_grad=True)
-    total, means = total_loss([a, b], valid), masked_means([a, b], valid)
-    assert is_compiled(total) == (dtype is torch.float32)
-    assert (total.item(), means) == (4, [3, 1])
-    (6 * total).backward()
+    loss, means = mean_loss([a, b], valid, 6)
+    assert torch.is_tensor(loss) == (dtype is torch.float64)
+    assert means == masked_means([a, b], valid) == [3, 1]
+    loss.backward()
     assert a.grad.tolist() == b.grad.tolist() == [[2, 0], [2, 2]]
     assert masked_means([a, a > 1], valid) == pytest.approx([3, 2 / 3])
     assert masked_means([a], torch.zeros_like(valid)) == [0]

@@ -208,11 +208,11 @@ class _Tracker(Tracker):
         self._group = group
         self._steps: defaultdict[str, list[int]] = defaultdict(list)
 
-    def add(self, valid: Tensor | None = None, /, **values: Tensor | float) -> Metrics:
+    def add_means(self, means: Metrics, valid: Tensor | None) -> None:
         steps = 1 if valid is None else int(valid.sum())
-        for name in values:
+        for name in means:
             self._steps[name].append(steps)
-        return super().add(valid, **values)
+        super().add_means(means, valid)
 
     def latest(self, name: str) -> float:
         return self._agree(self._means[name][-1:], self._steps[name][-1:])[0]

@@ -20,7 +20,7 @@ from recurl.networks.distributions import Distribution
 from recurl.networks.network import Network, SideBySide, make_network
 from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
-from recurl.ops.means import total_loss
+from recurl.ops.means import Loss, mean_loss
 from recurl.settings import Settings
 
 
@@ -118,8 +118,8 @@ class Learner(nn.Module):
         """`optimize` on all of `batch`, with the graph of only about `rows` rows held at once."""
         length, columns = batch.valid.shape
         parts = map(batch.columns, torch.arange(columns).split(max(1, rows // length)))
-        total = batch.valid.sum()
-        losses = (self._reduce(self.losses(p), p.valid) * (p.valid.sum() / total) for p in parts)
+        total = max(1, int(batch.valid.sum()))
+        losses = (self._reduce(self.losses(p), p.valid, int(p.valid.sum()) / total) for p in parts)
         self._descend(losses, self.optimizer, batch.valid)
 
     # The rest of recurl.
@@ -144,18 +144,21 @@ class Learner(nn.Module):
     def _update(self, rollout: Trajectory) -> None:
         self.update(rollout)
 
-    def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor) -> Tensor:
+    def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor, weight: float = 1.0) -> Loss:
         terms = losses.values() if isinstance(losses, Mapping) else [None]
         if not all(isinstance(term, Tensor) and term.shape == valid.shape for term in terms):
             raise RecurlError(
                 f"losses must return a dict of unreduced tensors, each [T, B] = {list(valid.shape)}"
                 "; optimize takes their mean. Spread a single number with .expand_as(batch.valid)."
             )
-        self.tracker.add(valid, **{f"{name}_loss": term for name, term in losses.items()})
-        return total_loss(list(losses.values()), valid)
+        loss, means = mean_loss(list(losses.values()), valid, weight)
+        self.tracker.add_means(
+            {f"{name}_loss": x for name, x in zip(losses, means, strict=True)}, valid
+        )
+        return loss
 
     def _descend(
-        self, losses: Iterable[Tensor], optimizer: Adam | torch.optim.Optimizer, valid: Tensor
+        self, losses: Iterable[Loss], optimizer: Adam | torch.optim.Optimizer, valid: Tensor
     ) -> None:
         fraction = scheduled(1.0, self.settings.learning_rate_schedule, self.progress)
         average = self.ranks.averager(valid)

@@ -30,18 +30,22 @@ class Tracker:
         else:
             means = masked_means(list(values.values()), valid)  # type: ignore[arg-type]
         named = dict(zip(values, means, strict=True))
-        for name, mean in named.items():
-            self._means[name].append(mean)
+        self.add_means(named, valid)
         return named
+
+    def add_means(self, means: Metrics, valid: Tensor | None) -> None:
+        """Records what are means over the `valid` steps already."""
+        for name, mean in means.items():
+            self._means[name].append(mean)
 
     def latest(self, name: str) -> float:
         """The value last added under `name` in this update."""
         return self._means[name][-1]
 
     def add_episodes(self, episodes: Iterable[Episode]) -> None:
-        for episode in episodes:
-            self.episodes += 1
-            self.recent.append(episode)
+        episodes = list(episodes)
+        self.episodes += len(episodes)
+        self.recent += episodes
 
     def has_reached(self, target: float | None) -> bool:
         """Whether the mean return of the last 20 episodes is at least `target`."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from recurl.errors import RecurlError
 from recurl.ops import descent
+from recurl.ops.means import Loss
 
 _LACKING = ("weight_decay", "amsgrad", "maximize", "momentum", "learning_rate")
 _SAVED = ("lr", "initial_lr", "scheduled_lr", "betas", "eps")
@@ -40,7 +41,11 @@ class Adam:
         _check_options(group)
         self.param_groups.append(self.defaults | group | {"params": owned})
         self._state += [
-            (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
+            (
+                torch.zeros_like(p),
+                torch.zeros_like(p),
+                torch.zeros((), dtype=torch.float32, device=p.device),
+            )
             for p in owned
         ]
 
@@ -81,7 +86,7 @@ def _check_options(group: dict[str, Any]) -> None:
 
 def descend(
     optimizer: Adam | torch.optim.Optimizer,
-    losses: Iterable[Tensor],
+    losses: Iterable[Loss],
     fraction: float,
     max_norm: float | None,
     average: Callable[[list[Tensor]], None] | None = None,

@@ -5,6 +5,7 @@ Inputs are a flat dict: the observation's leaves, and "prev_action", "prev_rewar
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from recurl.envs.spaces import Leaf, Spaces, codes
 from recurl.networks.normalization import Moments
-from recurl.ops.network import held
+from recurl.ops.backend import is_traced
 from recurl.ops.program import Opaque, has_hooks, is_stock
 from recurl.ops.rollout import ONE_HOT, SCALED, STANDARDIZED, Feature
 from recurl.ops.standardize import standardize
@@ -126,9 +127,10 @@ class _Standardize(_Step):
         # Subtract in the observation's own precision, or a large offset would round the rest away.
         self.dtype = torch.float32 if np.can_cast(dtype, np.float32) else torch.float64
         self.untrained_deviation = 255.0 if pooled and dtype == np.uint8 else 1.0
+        self._known: Any = None, None
 
     def forward(self, x: Tensor) -> Tensor:
-        return standardize(x.reshape(-1, *self.shape), *held(self.constants))
+        return standardize(x.reshape(-1, *self.shape), *self.constants())
 
     def update(self, x: Tensor, rows: Tensor) -> None:
         if self.pooled:
@@ -142,7 +144,15 @@ class _Standardize(_Step):
         return Feature(STANDARDIZED, math.prod(self.shape), *constants)
 
     def constants(self) -> tuple[Tensor, Tensor]:
-        """The mean and the deviation."""
+        """The mean and the deviation, computed again only once the statistics have changed."""
+        if is_traced():
+            return self._constants()
+        key = [buffer.numpy().tobytes() for buffer in self.moments.buffers(recurse=False)]
+        if self._known[0] != key:
+            self._known = key, self._constants()
+        return self._known[1]
+
+    def _constants(self) -> tuple[Tensor, Tensor]:
         mean, deviation = self.moments.mean, self.moments.deviation(self.untrained_deviation)
         return mean.to(self.dtype, copy=True), deviation.to(self.dtype)
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+_PLAIN, _FLOAT, _STRIDED = (Tensor, nn.Parameter), torch.float32, torch.strided
+
 
 @functools.cache
 def available() -> bool:
@@ -62,9 +64,13 @@ def in_float32() -> Any:
 def accepts(*tensors: Tensor) -> bool:
     """Whether the kernels can take these tensors: plain, float32 and on the CPU."""
     for tensor in tensors:
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        if (
+            type(tensor) not in _PLAIN
+            or tensor.dtype is not _FLOAT
+            or tensor.layout is not _STRIDED
+        ):
             return False
-        if tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        if not tensor.is_cpu:
             return False
     return not is_traced() and available()
 

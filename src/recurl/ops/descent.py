@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +14,9 @@ def clip_norm(gradients: list[Tensor], max_norm: float) -> float:
     """Scales `gradients` down to a joint norm of `max_norm`; returns the norm that they had."""
     if not gradients:
         return 0.0
-    if (records := _records([(gradient,) for gradient in gradients])) is not None:
-        return cpu.optim.clip_norm(records[0], len(records), max_norm)
+    if _lie_in_memory(gradients):
+        records = cpu.optim.Trained.array([(g.numel(), g.data_ptr()) for g in gradients])
+        return cpu.optim.clip_norm(records, len(records), max_norm)
     norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist())
     if max_norm < norm < math.inf:
         torch._foreach_mul_(gradients, max_norm / norm)
@@ -26,8 +26,14 @@ def clip_norm(gradients: list[Tensor], max_norm: float) -> float:
 def adam(rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], eps: float) -> None:
     """A step for each row of gradient, weight, its two moments, and its count of steps."""
     gradients, weights, means, squares, steps = map(list, zip(*rows, strict=True))
-    if (records := _records(rows)) is not None:
-        cpu.optim.adam(records[0], len(records), rate, *betas, eps)
+    # The moments were made like the weight, which may have been given other data since.
+    fit = all(
+        g.shape == w.shape == m.shape and m.dtype is w.dtype and m.is_cpu for g, w, m, *_ in rows
+    )
+    if fit and _lie_in_memory(gradients + weights) and all(map(Tensor.is_contiguous, means)):
+        table = [(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows]
+        size = sum(entry[0] for entry in table)
+        cpu.optim.take_step(cpu.optim.Trained.array(table), size, rate, *betas, eps)
         torch.autograd.graph.increment_version(weights)
         return
     with torch.no_grad():
@@ -44,13 +50,7 @@ def adam(rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], 
         )
 
 
-def _records(rows: Sequence[Sequence[Tensor]]) -> Any:
-    """What the kernels take, or None unless they can take all these tensors."""
-    tensors = [tensor for row in rows for tensor in row]
-    if not (backend.can_use_kernel(*tensors) and all(map(Tensor.is_contiguous, tensors))):
-        return None
-    # A tensor that is known to be all zeros may have no memory, and so the address 0.
-    table = [(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows]
-    if not all(map(all, table)) or any(len(set(map(Tensor.numel, row[:4]))) > 1 for row in rows):
-        return None
-    return cpu.optim.Trained.array(table)
+def _lie_in_memory(tensors: list[Tensor]) -> bool:
+    """For the kernels. A tensor that is known to be all zeros may have the address 0."""
+    is_plain = backend.can_use_kernel(*tensors) and all(map(Tensor.is_contiguous, tensors))
+    return is_plain and all(map(Tensor.data_ptr, tensors))

@@ -5,7 +5,7 @@ in the list. Whatever is not exactly what the kernels compute raises `Opaque`, a
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -81,7 +81,7 @@ class Program:
             raise Opaque
         kind = type(module)
         if kind is nn.Linear:
-            return self.dense(x, module.weight, module.bias)  # type: ignore[arg-type]
+            return self.dense(x, *_weight_and_bias(module))
         if kind is nn.Sequential:
             return self.sequence(module, x)  # type: ignore[arg-type]
         if kind is nn.Identity:
@@ -117,3 +117,13 @@ def is_stock(thing: object, *methods: str) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def _weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """Through its attributes only if need be, which is slow."""
+    own = module._parameters
+    return (
+        (own["weight"], own["bias"])
+        if own.keys() == {"weight", "bias"}
+        else (module.weight, module.bias)
+    )

@@ -52,7 +52,7 @@ class Kernel:
         self.__name__ = f"{function.__module__}.{function.__name__}"
         self.compiled = _compile(function, (kinds, result))
         self.address: int = self.compiled.address
-        self._function = ctypes.CFUNCTYPE(c_type(result), *map(c_type, kinds))(self.address)
+        self.function = ctypes.CFUNCTYPE(c_type(result), *map(c_type, kinds))(self.address)
         llvmlite.binding.add_symbol(self.__name__, self.address)
 
         @primitive(self, lambda *_: result(*kinds), *[numba.types.Type] * len(kinds))
@@ -62,7 +62,7 @@ class Kernel:
             return builder.call(callee, args)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._function(*itertools.starmap(as_word, zip(arguments, self._kinds, strict=True)))
+        return self.function(*itertools.starmap(as_word, zip(arguments, self._kinds, strict=True)))
 
 
 @functools.cache

@@ -1,10 +1,16 @@
 """Gradient clipping and Adam over all of a network's tensors, in one call each."""
 
+import ctypes
 import math
+from typing import Annotated, Any
 
+from recurl.ops.cpu import tuning
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.pointers import Floats, Record
 from recurl.ops.cpu.simd import LANES, flush, fma, load_part, sqrt, store_part, total, vector
+from recurl.ops.cpu.threads import share_out
+
+_WEIGHTS_PER_SHARE = 16_000
 
 
 class Trained(Record):
@@ -14,6 +20,16 @@ class Trained(Record):
     means: Floats
     squares: Floats
     steps: Floats
+
+
+class Step(Record):
+    tensors: Annotated[Any, Trained]
+    count: int
+    shares: int
+    rate: float
+    beta1: float
+    beta2: float
+    eps: float
 
 
 @Kernel
@@ -40,22 +56,43 @@ def clip_norm(tensors: Trained, count: int, max_norm: float) -> float:
 
 
 @Kernel
-def adam(tensors: Trained, count: int, rate: float, beta1: float, beta2: float, eps: float) -> None:
-    """A step of Adam (Kingma and Ba 2015), which counts itself in `steps`, t.
+def count_step(tensors: Trained, count: int) -> None:
+    for index in range(count):
+        (tensors + index).steps[0] += 1
+
+
+@Kernel
+def adam(step: Step, share: int) -> None:
+    """Step t of Adam (Kingma and Ba 2015), on a share of each tensor.
 
     m = beta1 m + (1 - beta1) g;   v = beta2 v + (1 - beta2) g^2
     weight -= rate m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
     """
-    for index in range(count):
-        own = tensors + index
-        own.steps[0] += 1
-        step_size, correction = rate / (1 - beta1 ** own.steps[0]), 1 / (1 - beta2 ** own.steps[0])
-        for i in range(0, own.size, LANES):
-            left = own.size - i
-            g = load_part(own.gradient + i, left)
-            m = flush(fma(beta1, load_part(own.means + i, left), (1 - beta1) * g))
-            v = flush(fma(beta2, load_part(own.squares + i, left), (1 - beta2) * g * g))
-            store_part(own.means + i, left, m)
-            store_part(own.squares + i, left, v)
-            step = step_size * m / (sqrt(v * correction) + eps)
-            store_part(own.weight + i, left, load_part(own.weight + i, left) - step)
+    beta1, beta2, eps = step.beta1, step.beta2, step.eps
+    for index in range(step.count):
+        own = step.tensors + index
+        size, weight, gradient, means, squares = (
+            own.size,
+            own.weight,
+            own.gradient,
+            own.means,
+            own.squares,
+        )
+        rate, correction = step.rate / (1 - beta1 ** own.steps[0]), 1 / (1 - beta2 ** own.steps[0])
+        vectors = (size + LANES - 1) // LANES
+        for at in range(vectors * share // step.shares, vectors * (share + 1) // step.shares):
+            i, left = at * LANES, size - at * LANES
+            g = load_part(gradient + i, left)
+            m = flush(fma(beta1, load_part(means + i, left), (1 - beta1) * g))
+            v = flush(fma(beta2, load_part(squares + i, left), (1 - beta2) * g * g))
+            store_part(means + i, left, m)
+            store_part(squares + i, left, v)
+            change = rate * m / (sqrt(v * correction) + eps)
+            store_part(weight + i, left, load_part(weight + i, left) - change)
+
+
+def take_step(tensors: Any, size: int, *settings: float) -> None:
+    """On an array of `Trained` with `size` numbers in all. The `settings` are those of a `Step`."""
+    shares = max(1, min(size // _WEIGHTS_PER_SHARE, tuning.thread_count()))
+    count_step(tensors, len(tensors))
+    share_out(adam, Step(ctypes.addressof(tensors), len(tensors), shares, *settings), shares)

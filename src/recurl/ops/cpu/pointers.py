@@ -98,12 +98,16 @@ class Record(_Structure, metaclass=_RecordClass):
 
 def as_word(value: Any, kind: Any) -> Any:
     """A number as it is; the address of a tensor, an array or a record; 0 for None."""
+    if type(value) is int:
+        return value
+    if isinstance(value, _IN_MEMORY):
+        return ctypes.addressof(value)
     if isinstance(value, Tensor):
         fits, address = value.is_cpu and value.is_contiguous(), value.data_ptr()
     elif isinstance(value, ndarray):
         fits, address = value.flags.c_contiguous, value.ctypes.data
     else:
-        return ctypes.addressof(value) if isinstance(value, _IN_MEMORY) else value or 0
+        return value or 0
     if not (fits and _ITEMS.get(value.dtype) == kind.item.name):
         raise TypeError(f"A kernel takes a contiguous {kind.item} array on the CPU here.")
     return address

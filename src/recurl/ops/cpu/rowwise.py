@@ -1,8 +1,18 @@
 """Small loops over rows, where PyTorch's several calls each would add up."""
 
 from recurl.ops.cpu.jit import Kernel, inline
-from recurl.ops.cpu.pointers import Bytes, Floats
-from recurl.ops.cpu.simd import LANES, Vector, clip, fma, load_part, store_part
+from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Table
+from recurl.ops.cpu.simd import (
+    LANES,
+    Vector,
+    clip,
+    fma,
+    load_part,
+    store_part,
+    total,
+    vector,
+    zero_unless_above,
+)
 from recurl.ops.standardize import KNEE, LIMIT, SLOPE
 
 
@@ -24,13 +34,23 @@ def standardize(
 
 
 @Kernel
-def masked_sum(values: Floats, mask: Bytes, size: int) -> float:
-    """Of `values` where `mask` is set; no NaN leaks in."""
-    even = odd = 0.0  # two, as each addition waits for the one before
-    for i in range(0, size - 1, 2):
-        even += values[i] if mask[i] else 0.0
-        odd += values[i + 1] if mask[i + 1] else 0.0
-    return even + odd + (values[size - 1] if size % 2 and mask[size - 1] else 0.0)
+def masked_means(
+    values: Table, count: int, mask: Bytes, size: int, shares: Floats, means: Doubles
+) -> None:
+    """Of each of `values` [size] where `mask` is set; no NaN leaks in. Also writes `shares`."""
+    steps = 0
+    for i in range(size):
+        steps += mask[i]
+    share = 1 / max(steps, 1)
+    for i in range(size):
+        shares[i] = share if mask[i] else 0.0
+    for k in range(count):
+        sums = vector(0)
+        for i in range(0, size, LANES):
+            sums += zero_unless_above(
+                load_part(values[k] + i, size - i), load_part(shares + i, size - i), 0
+            )
+        means[k] = total(sums) / max(steps, 1)
 
 
 @Kernel

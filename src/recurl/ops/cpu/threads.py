@@ -27,13 +27,14 @@ class _Team(Record):
 
 def share_out(kernel: Kernel, job: Record, shares: int) -> None:
     """Calls `kernel(job, share)` for each of `shares`, which must not depend on each other."""
-    team = _Team(0, shares, kernel.address, ctypes.addressof(job))
     threads = tuning.thread_count() if shares > 1 else 1
     if threads > 1 and (fork := _openmp_fork()):
+        team = _Team(0, shares, kernel.address, ctypes.addressof(job))
         # Always the whole team: OpenMP would stop the threads that a smaller one leaves out.
         fork(_work.address, ctypes.addressof(team), threads, 0)
     else:
-        _work(team)
+        for share in range(shares):
+            kernel.function(ctypes.addressof(job), share)
 
 
 @functools.cache
