@@ -119,7 +119,9 @@ def test_the_compiled_loss_has_autograds_gradient(env, shared, clip, value, entr
         return
     assert stock_ppo.applies(shaken(agent))
     columns = np.random.permutation(sequences.valid.shape[1])[:40]
-    means, gradient = stock_ppo.compiled_loss(agent, sequences)(columns)
+    compiled = stock_ppo.compiled_loss(agent, sequences, 41)
+    gradient = stock_ppo.weigh(agent, compiled, sequences.valid.shape[1])
+    means = compiled(columns)
     gradient.backward()
 
     batch = sequences.columns(torch.from_numpy(columns))
@@ -136,13 +138,14 @@ def test_the_compiled_loss_has_autograds_gradient(env, shared, clip, value, entr
 
 
 @pytest.mark.parametrize("core", ["gru", "lru"])
+@pytest.mark.parametrize("is_learned", [False, True])
 @pytest.mark.parametrize("target_kl", [None, 1e-4])
-def test_whole_updates_equal_the_readable_ones(core, target_kl):
+def test_whole_updates_equal_the_readable_ones(core, is_learned, target_kl):
     class Readable(recurl.PPO):
         def update(self, rollout):
             super().update(rollout)
 
-    given = {"core": core, "target_kl": target_kl, "learn_initial_state": True, "seed": 0}
+    given = {"core": core, "target_kl": target_kl, "learn_initial_state": is_learned, "seed": 0}
     agents = [
         cls("recurl/PendulumNoVel-v0", num_envs=3, epochs=2, **given)
         for cls in (recurl.PPO, Readable)

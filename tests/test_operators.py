@@ -21,9 +21,7 @@ flags = st.booleans()
 
 
 def is_compiled(output):
-    node = output.grad_fn
-    node = node.next_functions[0][0] if node.name() == "ViewBackward0" else node
-    return node.name() in ("_CompiledBackward", "_WithGradientBackward")
+    return output.grad_fn.name() in ("_CompiledBackward", "_WithGradientBackward")
 
 
 def in_float64(mlp):
@@ -66,7 +64,9 @@ def test_a_layers_gradients_do_not_depend_on_the_thread_count(width):
 def test_a_dueling_head_equals_its_equation(width, size):
     head, x = Dueling(MLP(width, [7], size), width, [5]), torch.randn(9, 5, width).requires_grad_()
     output, plain = (
-        network.feed_forward(lambda p, at: p.output("q", p.module(head, at)), x)["q"],
+        network.compile(lambda p, at: p.output("q", p.module(head, at)), x)(x, {}, {}, None)[0][
+            "q"
+        ],
         copy.deepcopy(head).double(),
     )
     assert is_compiled(output)

@@ -21,6 +21,7 @@ from recurl.networks.network import Network, SideBySide, make_network
 from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.means import Loss, mean_loss
+from recurl.ops.network import forget
 from recurl.settings import Settings
 
 
@@ -129,6 +130,7 @@ class Learner(nn.Module):
         if self.settings.normalize_rewards:
             self.reward_scale.update(rollout.reward, rollout.first, rollout.valid)
         self.train()
+        forget()
         try:
             if holds_weights:
                 self.pass_over(rollout)
@@ -136,6 +138,7 @@ class Learner(nn.Module):
                 self._update(rollout.to(self.device))
         finally:
             self.eval()
+            forget()
         # Only now, so that the learner saw the observations exactly as the actor did.
         self.preprocessor.update(rollout.inputs, rollout.valid)
         self.steps += int(rollout.valid.sum())

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -15,6 +16,7 @@ from recurl.experience.replay import EpisodeReplay, Replay, WindowReplay
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
+from recurl.ops.program import is_stock
 from recurl.returns import n_step_returns
 from recurl.settings import OffPolicySettings
 from recurl.settings.ram import require_memory
@@ -122,15 +124,35 @@ class OffPolicy(Agent):
 
     def remember(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
         """The core's output [T, B, H] over a sample; no gradient reaches the burn-in rows."""
+        return self._after_burn_in(network.remember, network, batch, features)
+
+    def _after_burn_in(
+        self,
+        unroll: Callable[..., tuple[Tensor, State]],
+        network: Network,
+        batch: Trajectory,
+        features: Tensors,
+    ) -> Tensor:
         columns, burn_in = batch.first.shape[1], self.replay.burn_in
         state: State = batch.state or network.initial_state(columns)
         if not burn_in:
-            return network.remember(features, state, batch.first)[0]
+            return unroll(features, state, batch.first)[0]
         early = {name: value[: burn_in * columns] for name, value in features.items()}
         late = {name: value[burn_in * columns :] for name, value in features.items()}
         with torch.no_grad():
-            warm_up, state = network.remember(early, state, batch.first[:burn_in])
-        return torch.cat([warm_up, network.remember(late, state, batch.first[burn_in:])[0]])
+            warm_up, state = unroll(early, state, batch.first[:burn_in])
+        return torch.cat([warm_up, unroll(late, state, batch.first[burn_in:])[0]])
+
+    def action_outputs(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
+        """The "action" head's output [T, B, size] over a sample: `remember`, and then the head."""
+        if not is_stock(self, "remember"):
+            return network.read(self.remember(network, batch, features), features)["action"]
+
+        def unroll(*arguments: Any) -> tuple[Tensor, State]:
+            outputs, state = network(*arguments)
+            return outputs["action"], state
+
+        return self._after_burn_in(unroll, network, batch, features)
 
     def returns(self, batch: Trajectory, value: Tensor, bonus: Tensor | None = None) -> Tensor:
         """n-step returns of the scaled rewards, given each row's `value` [T, B].

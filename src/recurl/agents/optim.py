@@ -1,7 +1,7 @@
 """Taking a gradient step."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -55,12 +55,25 @@ class Adam:
                 parameter.grad = None
 
     def step(self) -> None:
+        for group in self._groups():
+            descent.adam(*group)
+
+    def repeater(self, max_norm: float | None) -> Callable[[], float] | None:
+        """What clips, steps and returns the norm, while each `grad` stays the same tensor.
+
+        It checks nothing anew, and so is quicker. None if it would not be.
+        """
+        groups = list(self._groups())
+        step = descent.repeater(*groups[0], max_norm or math.inf) if len(groups) == 1 else None
+        return step and (lambda: _finite(step()))
+
+    def _groups(self) -> Iterator[tuple[list[Any], float, Any, float]]:
         states = iter(self._state)
         for group in self.param_groups:
             _check_options(group)
             pairs = [(parameter, next(states)) for parameter in group["params"]]
-            if rows := [(p.grad, p, *state) for p, state in pairs if p.grad is not None]:
-                descent.adam(rows, float(group["lr"]), group["betas"], group["eps"])
+            if rows := [(g, p, *state) for p, state in pairs if (g := p.grad) is not None]:
+                yield rows, float(group["lr"]), group["betas"], group["eps"]
 
     def state_dict(self) -> dict[str, Any]:
         groups = [
@@ -102,14 +115,18 @@ def descend(
     if average is not None:
         average([parameter for group in groups for parameter in group["params"]])
     gradients = [g for group in groups for p in group["params"] if (g := p.grad) is not None]
-    norm = descent.clip_norm(gradients, math.inf if max_norm is None else max_norm)
+    norm = _finite(descent.clip_norm(gradients, max_norm or math.inf))
+    schedule(optimizer, fraction)
+    optimizer.step()
+    return norm
+
+
+def _finite(norm: float) -> float:
     if not math.isfinite(norm):
         raise RecurlError(
             "The gradient is not finite, so no step was taken and the weights stand. "
             "Lower learning_rate, keep normalisation on, or check your own modules."
         )
-    schedule(optimizer, fraction)
-    optimizer.step()
     return norm
 
 

@@ -56,7 +56,7 @@ class QLearning(OffPolicy):
 
     def action_values(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
         """`network`'s values [T, B, size], from an unroll of its own."""
-        return network.read(self.remember(network, batch, features), features)["action"]
+        return self.action_outputs(network, batch, features)
 
     def taken(self, q: Tensor, batch: Trajectory) -> Tensor:
         """The value [T, B] of each action taken; 0 where none was, as that one may be masked."""

@@ -7,11 +7,9 @@ import functools
 import inspect
 import sys
 import zlib
-from collections.abc import Callable
 from typing import Any
 
-from numpy import ndarray
-
+from recurl.agents.optim import Adam
 from recurl.agents.schedules import scheduled
 from recurl.experience.trajectory import Trajectory, column_groups
 from recurl.networks.distributions import Categorical, Gaussian
@@ -21,6 +19,7 @@ from recurl.ops.program import is_stock
 
 _MODULE = "recurl.algorithms.ppo"
 _CHECKSUM = 1439356845  # of the source that this file was written for
+_TERMS = "policy_loss", "value_loss", "entropy_loss"
 _STANDS_FOR = (
     "update",
     "losses",
@@ -38,16 +37,27 @@ def update(agent: Any, rollout: Trajectory) -> bool:
     if not applies(agent):
         return False
     settings, sequences = agent.settings, agent.sequences_with_targets(rollout)
-    gradient_of = compiled_loss(agent, sequences)
-    columns = sequences.valid.shape[1]
+    columns, optimizer = sequences.valid.shape[1], agent.optimizer
+    loss = compiled_loss(agent, sequences, -(-columns // settings.minibatches))
+    gradient: Any = None
+    step_again = None
     for group in column_groups(columns, settings.minibatches, settings.epochs, agent.rng):
-        (kl, clipped, entropy, policy, error), gradient = gradient_of(group)
-        agent.tracker.add(kl=kl, clip_fraction=clipped, entropy=entropy)
+        if (
+            not step_again
+        ):  # what is computed from the weights, as a learned initial state is, moves
+            gradient = weigh(agent, loss, columns)
+        kl, clipped, entropy, policy, error = loss(group)
+        agent.tracker.add_means({"kl": kl, "clip_fraction": clipped, "entropy": entropy}, None)
         if settings.target_kl and kl > 1.5 * settings.target_kl:
             break
-        value, bonus = settings.value_coef * error, -settings.entropy_coef * entropy
-        agent.tracker.add(policy_loss=policy, value_loss=value, entropy_loss=bonus)
-        agent._descend([gradient], agent.optimizer, sequences.valid)
+        terms = policy, settings.value_coef * error, -settings.entropy_coef * entropy
+        agent.tracker.add_means(dict(zip(_TERMS, terms, strict=True)), None)
+        if step_again:
+            agent.tracker.add_means({"gradient_norm": step_again()}, None)
+            continue
+        agent._descend([gradient], optimizer, sequences.valid)
+        if gradient.is_direct and type(optimizer) is Adam and is_stock(optimizer, "step"):
+            step_again = optimizer.repeater(settings.max_grad_norm)
     return True
 
 
@@ -74,29 +84,27 @@ def is_unedited() -> bool:
         return False
 
 
-def compiled_loss(agent: Any, sequences: Trajectory) -> Callable[[ndarray], Any]:
-    """Columns of `sequences` -> the means of the loss's parts, and its gradient."""
+def compiled_loss(agent: Any, sequences: Trajectory, width: int) -> Any:
+    """At most `width` columns of `sequences` -> the means of the loss's parts. See `weigh`."""
     settings, features, shape = agent.settings, agent.features(sequences), sequences.valid.shape
     whole: Any = as_one_program(agent.network)
-    mask, initial = features.get("action_mask"), agent.network.initial_state(shape[1])
+    mask = features.get("action_mask")
     given = clipped_loss.Sequences(
         whole[0].joined(features).unflatten(0, shape),
-        *(sequences.first, sequences.valid, sequences.action),
+        *(sequences.state, sequences.first, sequences.valid, sequences.action),
         None if mask is None else mask.unflatten(0, shape),
         *(sequences.extras[name] for name in ("log_prob", "advantage", "target")),
     )
-    loss = clipped_loss.on(given, sequences.state, getattr(agent.distribution, "counts", None))
     clip = scheduled(settings.clip_range, settings.clip_range_schedule, agent.progress)
-    is_derived = not all(tensor.is_leaf for tensor in (*whole[1].weights, *initial.values()))
+    coefficients = clip, settings.value_coef, settings.entropy_coef
+    counts = getattr(agent.distribution, "counts", None)
+    return clipped_loss.on(given, counts, _log_std(agent), width, coefficients)
 
-    def gradient_of(columns: ndarray) -> Any:
-        nonlocal whole, initial
-        if is_derived:  # from the weights, as a learned initial state is; so it moves with them
-            whole, initial = as_one_program(agent.network), agent.network.initial_state(shape[1])
-        coefficients = clip, settings.value_coef, settings.entropy_coef
-        return loss(whole[1], initial, _log_std(agent), columns, *coefficients)
 
-    return gradient_of
+def weigh(agent: Any, loss: Any, columns: int) -> clipped_loss.Gradient:
+    """Gives `loss` the agent's weights; returns what its calls will leave their gradient in."""
+    whole: Any = as_one_program(agent.network)
+    return loss.use(whole[1], agent.network.initial_state(columns))
 
 
 def _log_std(agent: Any) -> Any:

@@ -4,14 +4,13 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from recurl.agents.off_policy import OffPolicy, Target
 from recurl.agents.optim import Adam
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
-from recurl.networks.layers import MLP
+from recurl.networks.layers import MLP, Ensemble
 from recurl.networks.network import Network
 from recurl.settings import SACSettings
 
@@ -22,12 +21,11 @@ class Critic(nn.Module):
     def __init__(self, network: Network, action_size: int, sizes: tuple[int, ...]) -> None:
         super().__init__()
         self.network = network
-        self.twins = nn.ModuleList(MLP(network.memory_size + action_size, sizes, 1) for _ in "12")
+        self.twins = Ensemble(MLP(network.memory_size + action_size, sizes, 1) for _ in "12")
 
-    def forward(self, memory: Tensor, action: Tensor) -> Tensor:
-        """[T, B, H], [T, B, K] -> both values [2, T, B]."""
-        x = torch.cat([memory, action], -1)
-        return torch.stack([twin(x).squeeze(-1) for twin in self.twins])
+    def forward(self, memory: Tensor, action: Tensor, learns: bool = True) -> Tensor:
+        """[T, B, H], [T, B, K] -> both values [2, T, B]; unless it `learns`, at fixed weights."""
+        return self.twins(torch.cat([memory, action], -1), learns).squeeze(-1)
 
 
 class SAC(OffPolicy):
@@ -76,8 +74,8 @@ class SAC(OffPolicy):
 
     def losses(self, batch: Trajectory) -> dict[str, Tensor]:
         features, alpha = self.features(batch), self.log_alpha.detach().exp()
-        policy = self.network.read(self.remember(self.network, batch, features), features)
-        action, log_prob = self.distribution.rsample(policy["action"])
+        policy = self.action_outputs(self.network, batch, features)
+        action, log_prob = self.distribution.rsample(policy)
 
         with torch.no_grad():
             target = self.target.module
@@ -85,9 +83,7 @@ class SAC(OffPolicy):
             returns = self.returns(batch, target_q, bonus=-alpha * log_prob)
         memory = self.remember(self.critic.network, batch, features)
         q = self.critic(memory, batch.action)
-
-        fixed = {k: v.detach() for k, v in self.critic.twins.named_parameters("twins")}
-        policy_q = functional_call(self.critic, fixed, (memory.detach(), action)).amin(0)
+        policy_q = self.critic(memory.detach(), action, learns=False).amin(0)
 
         entropy = -log_prob.detach()
         wanted = self.settings.target_entropy * self.spaces.action_size

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from recurl.ops.network import feed_forward
 from recurl.ops.program import Layer, Opaque, Program
@@ -36,6 +38,25 @@ class MLP(nn.Sequential):
 
     def _alone(self, program: Program, x: int) -> None:
         program.output("y", program.sequence(self, x))
+
+
+class Ensemble(nn.ModuleList):
+    """Modules of one output size, side by side on the same input."""
+
+    def forward(self, x: Tensor, learns: bool = True) -> Tensor:
+        """[..., D] -> [len(self), ..., size]. Unless it `learns`, its weights get no gradient."""
+        if outputs := feed_forward(self._alone, x, learns):
+            return torch.stack(list(outputs.values()))
+        if learns:
+            return torch.stack([member(x) for member in self])
+        weights = [{k: v.detach() for k, v in member.named_parameters()} for member in self]
+        return torch.stack(
+            [functional_call(*pair, (x,)) for pair in zip(self, weights, strict=True)]
+        )
+
+    def _alone(self, program: Program, x: int) -> None:
+        for index, member in enumerate(self):
+            program.output(str(index), program.module(member, x))
 
 
 class Dueling(nn.Module):

@@ -14,6 +14,7 @@ class Sequences(NamedTuple):
     """All that the loss reads, [T, B, ...]."""
 
     x: Tensor  # the program's input
+    state: State
     first: Tensor
     valid: Tensor
     action: Tensor
@@ -28,17 +29,26 @@ class Gradient(NamedTuple):
 
     pairs: list[tuple[Tensor, Tensor]]
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether the gradients simply become the `grad` of their tensors."""
+        tensors = [tensor for tensor, _ in self.pairs]
+        return all(map(_takes_directly, tensors)) and len(set(map(id, tensors))) == len(tensors)
+
     def backward(self) -> None:
         by_autograd = []
         for tensor, gradient in self.pairs:
-            has_hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
-            if tensor.is_leaf and tensor.grad is None and not has_hooks:
+            if _takes_directly(tensor) and tensor.grad is None:
                 tensor.grad = gradient
             else:
                 by_autograd.append((tensor, gradient))
         if by_autograd:
             tensors, gradients = zip(*by_autograd, strict=True)
             torch.autograd.backward(tensors, gradients)
+
+
+def _takes_directly(tensor: Tensor) -> bool:
+    return tensor.is_leaf and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def accepts(compiled: Compiled, parameters: int, log_std: Tensor | None) -> bool:
@@ -52,6 +62,5 @@ def accepts(compiled: Compiled, parameters: int, log_std: Tensor | None) -> bool
     )
 
 
-def on(sequences: Sequences, state: State, counts: list[int] | None) -> Any:
-    """The loss on any columns of `sequences`. `counts` are the choices' sizes; None: a Gaussian."""
-    return cpu.minibatches.ClippedLoss(sequences, state, counts)
+def on(sequences: Sequences, *arguments: Any) -> Any:
+    return cpu.minibatches.ClippedLoss(sequences, *arguments)

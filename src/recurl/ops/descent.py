@@ -1,7 +1,8 @@
 """Gradient clipping and Adam's step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,14 +27,8 @@ def clip_norm(gradients: list[Tensor], max_norm: float) -> float:
 def adam(rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], eps: float) -> None:
     """A step for each row of gradient, weight, its two moments, and its count of steps."""
     gradients, weights, means, squares, steps = map(list, zip(*rows, strict=True))
-    # The moments were made like the weight, which may have been given other data since.
-    fit = all(
-        g.shape == w.shape == m.shape and m.dtype is w.dtype and m.is_cpu for g, w, m, *_ in rows
-    )
-    if fit and _lie_in_memory(gradients + weights) and all(map(Tensor.is_contiguous, means)):
-        table = [(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows]
-        size = sum(entry[0] for entry in table)
-        cpu.optim.take_step(cpu.optim.Trained.array(table), size, rate, *betas, eps)
+    if step := _compiled(rows, rate, betas, eps):
+        cpu.optim.take_step(step)
         torch.autograd.graph.increment_version(weights)
         return
     with torch.no_grad():
@@ -48,6 +43,42 @@ def adam(rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], 
             eps=eps,
             maximize=False,
         )
+
+
+def repeater(
+    rows: Sequence[Sequence[Tensor]],
+    rate: float,
+    betas: Sequence[float],
+    eps: float,
+    max_norm: float,
+) -> Callable[[], float] | None:
+    """`clip_norm`, and `adam` if the norm is finite, while these tensors stay where they are."""
+    if not (step := _compiled(rows, rate, betas, eps)):
+        return None
+    weights = [row[1] for row in rows]
+
+    def repeat() -> float:
+        if math.isfinite(norm := cpu.optim.clip_norm.function(step.tensors, step.count, max_norm)):
+            cpu.optim.take_step(step)
+            torch.autograd.graph.increment_version(weights)
+        return norm
+
+    return repeat
+
+
+def _compiled(
+    rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], eps: float
+) -> Any:
+    # The moments were made like the weight, which may have been given other data since.
+    for gradient, weight, means, *_ in rows:
+        is_alike = gradient.shape == weight.shape == means.shape and means.dtype is weight.dtype
+        if not (is_alike and means.is_cpu and means.is_contiguous()):
+            return None
+    if not _lie_in_memory([tensor for row in rows for tensor in row[:2]]):
+        return None
+    return cpu.optim.step_on(
+        [(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows], rate, *betas, eps
+    )
 
 
 def _lie_in_memory(tensors: list[Tensor]) -> bool:

@@ -7,11 +7,12 @@ returns None.
 import contextlib
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recurl.errors import RecurlError
 from recurl.ops import backend, cpu
@@ -23,9 +24,12 @@ Describe = Callable[[Program, int], object]
 
 _ACTIVATIONS = {RELU: torch.relu, SIGMOID: torch.sigmoid, TANH: torch.tanh}
 _LEAST_ROWS = 32  # for fewer, PyTorch runs a few dense layers as quickly
+_MOST_RECALLED = 32
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _FEW_ROWS = 4  # for no more, laying the weights out costs more than using them
 
 _held: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("held", default=None)
+_recalled: dict[Any, "_Recalled"] = {}
 
 
 @contextlib.contextmanager
@@ -57,16 +61,65 @@ def compile(
     return held(_described, describe, tensors[0].shape[-1])
 
 
-def feed_forward(describe: Describe, x: Tensor) -> dict[str, Tensor] | None:
-    """The outputs [..., size] of a program without memory on x [..., D]; None as for `compile`."""
-    if not (backend.accepts(x) and x.shape[:-1].numel() >= _LEAST_ROWS):
+def recall(describe: Describe, *tensors: Tensor) -> "Compiled | None":
+    """`compile` for a method of a module that is called again and again, as in an update.
+
+    Until `forget`, the module is described anew only if a part, a hook or a weight was replaced.
+    """
+    if _held.get() is not None or backend.is_watched() or not backend.accepts(*tensors):
+        return compile(describe, *tensors)
+    known = _recalled.get(key := (describe, tensors[0].shape[-1]))
+    if known and known.is_current():
+        return known.compiled
+    compiled = _described(*key)
+    if len(_recalled) > _MOST_RECALLED:
+        forget()
+    if compiled and (known := _Recalled(describe.__self__, compiled)).has_only_parameters:  # type: ignore[attr-defined]
+        compiled.keeps_weights, _recalled[key] = False, known
+    return compiled
+
+
+def forget() -> None:
+    _recalled.clear()
+
+
+class _Recalled:
+    def __init__(self, module: nn.Module, compiled: "Compiled") -> None:
+        parts, self.compiled = [vars(part) for part in module.modules()], compiled
+        self._sized = [*parts, *(part[name] for part in parts for name in _HOOKS)]
+        self._holders = [
+            part[name].values() for part in parts for name in ("_modules", "_parameters")
+        ]
+        self._held = list(itertools.chain(*self._holders))  # so that their ids stay theirs
+        self._marks = self._mark()
+        self.has_only_parameters = set(map(id, compiled.weights)) <= set(map(id, self._held))
+
+    def is_current(self) -> bool:
+        return self._mark() == self._marks
+
+    def _mark(self) -> list[int]:
+        parts, addresses = (
+            itertools.chain(*self._holders),
+            map(Tensor.data_ptr, self.compiled.weights),
+        )
+        return [*map(len, self._sized), *map(id, parts), *addresses]
+
+
+def feed_forward(describe: Describe, x: Tensor, learns: bool = True) -> dict[str, Tensor] | None:
+    """The outputs [..., size] of a module without memory on x [..., D]; None as for `recall`.
+
+    Unless it `learns`, its weights get no gradient.
+    """
+    if (
+        backend.is_traced()
+        or x.shape[:-1].numel() < _LEAST_ROWS
+        or not (compiled := recall(describe, x))
+    ):
         return None
-    if not (compiled := compile(describe, x)):
-        return None
-    if x.requires_grad and not all(weight.requires_grad for weight in compiled.weights):
+    if x.requires_grad and not all(weight.requires_grad for weight in compiled.weights[:1]):
         x = x.clone()  # a frozen layer of PyTorch's keeps no input, so the caller may change it
-    outputs, _ = compiled(x.reshape(1, -1, x.shape[-1]), {}, {}, None)
-    return {name: y.view(*x.shape[:-1], -1) for name, y in outputs.items()}
+    weights = compiled.weights if learns else [weight.detach() for weight in compiled.weights]
+    return compiled.run(weights, x, [], None)[0]
 
 
 def _described(describe: Describe, width: int) -> "Compiled | None":
@@ -84,27 +137,34 @@ class Compiled:
     def __init__(self, program: Program) -> None:
         self.layout = cpu.network.lay_out(tuple(program.layers))
         self.weights = [weight.contiguous() for weight in program.weights]
-        self._packed: Any = None
+        self.keeps_weights = True  # once they are packed
+        self._packed: Tensor | None = None
 
     def __call__(
         self, x: Tensor, state: Tensors, initial: Tensors, first: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         """x [T, B, D], first [T, B] -> each output [T, B, size], and the last state."""
-        layout = self.layout
-        parts = [states[name] for states in (state, initial) for name in layout.states]
-        inputs = [*self.weights, *[tensor.contiguous() for tensor in (x, *parts)]]
-        first = None if first is None else first.contiguous()
+        parts = [states[name] for states in (state, initial) for name in self.layout.states]
+        return self.run(self.weights, x, parts, first)
+
+    def run(
+        self, weights: list[Tensor], x: Tensor, states: list[Tensor], first: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
+        """Without `states`, x may have any leading axes."""
+        layout, inputs = self.layout, [*weights, *[part.contiguous() for part in (x, *states)]]
+        first = first.contiguous() if states and first is not None else None
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             results = _WithGradient.apply(layout, first, *inputs)
         else:
-            packed = self.packed(int(x.shape[:2].numel() > _FEW_ROWS))
-            results, _ = cpu.network.forward(packed, inputs, first)
+            packing = int(x.shape[:-1].numel() > _FEW_ROWS)
+            packed = self.packed() if packing and self.keeps_weights else None
+            results, _ = cpu.network.forward(layout, inputs, first, packing, packed)
         after = dict(zip(layout.states, results, strict=False))
         return dict(zip(layout.outputs, results[len(after) :], strict=True)), after
 
-    def packed(self, packing: int = 1) -> Any:
-        if self._packed is None or self._packed.packing < packing:
-            self._packed = cpu.network.Packed.of(self.layout, self.weights, packing)
+    def packed(self) -> Tensor:
+        if self._packed is None:
+            self._packed = cpu.network.pack(self.layout, self.weights, 1)
         return self._packed
 
 
@@ -113,30 +173,26 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layout: Any, first: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
-        packed = cpu.network.Packed.of(layout, inputs[: len(layout.weights)], 2)
-        results, tape = cpu.network.forward(packed, inputs, first)
+        results, tape = cpu.network.forward(layout, inputs, first, 2)
         ctx.layout, ctx.first = layout, None if first is None else first.clone()
         ctx.shapes = [tensor.shape for tensor in inputs]
         # Saved as tensors, so that autograd frees them and notices a change in place. One head's
         # optimiser may step before another head's backward, though: so theirs go unchecked.
         ctx.unchecked = {i: inputs[i] for i in layout.in_one_head}
-        ctx.save_for_backward(packed.memory, tape, *[inputs[i] for i in layout.saved])
-        ctx.mark_non_differentiable(*[results[i] for i in layout.counters])
+        ctx.save_for_backward(tape, *[inputs[i] for i in layout.saved])
+        if layout.counters:
+            ctx.mark_non_differentiable(*[results[i] for i in layout.counters])
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
-        layout, (memory, tape, *saved) = ctx.layout, ctx.saved_tensors
+        layout, (tape, *saved) = ctx.layout, ctx.saved_tensors
         known = dict(zip(layout.saved, saved, strict=True)) | ctx.unchecked
         inputs = [known.get(i) for i in range(len(ctx.shapes))]
         if (given := backend.gradients_for_kernel(d_results)) is not None:
-            packed, needs = cpu.network.Packed(layout, memory, 2), ctx.needs_input_grad[2:]
-            return (
-                None,
-                None,
-                *cpu.network.backward(packed, tape, inputs, ctx.shapes, ctx.first, needs, given),
-            )
+            arguments = tape, inputs, ctx.shapes, ctx.first, ctx.needs_input_grad[2:], given
+            return None, None, *cpu.network.backward(layout, *arguments)
         if layout.states:
             raise RecurlError(
                 "The compiled kernels have no second derivative. For create_graph=True, "

@@ -46,10 +46,11 @@ class Loss(Record):
     clip_range: float
     value_coef: float
     entropy_coef: float
-    weight: float  # of a valid step in the mean
+    valid_steps: Integers  # of each column
     scratch: Floats  # [groups, 2 * parameters + 3, LANES]
     sums: Doubles  # [groups, sums_size], over the valid steps
     sums_size: int
+    totals: Floats  # the means, and then the gradient of `log_std`
 
 
 @inline
@@ -124,7 +125,7 @@ def _gaussian(loss: Loss, given: Floats, count: int, x: Floats, scores: Floats) 
 
 
 @Kernel
-def _steps(loss: Loss, given: Floats, count: int, x: Floats, sums: Doubles) -> None:
+def _steps(loss: Loss, given: Floats, count: int, x: Floats, sums: Doubles, weight: float) -> None:
     """Replaces the heads' outputs in x by their gradients; the value's is row 2 * parameters."""
     value = x + 2 * loss.parameters.width * LANES
     scores, valid = value + LANES, _field(loss, given, VALID, count)
@@ -148,9 +149,9 @@ def _steps(loss: Loss, given: Floats, count: int, x: Floats, sums: Doubles) -> N
     sums[POLICY] -= total(if_less(clipped, gain, clipped, gain))
     sums[VALUE] += total(error * error)
 
-    store(value, error * (2 * loss.value_coef * loss.weight))
-    d_log_prob = if_less(clipped, gain, 0, gain * -loss.weight)
-    d_entropy = valid * (-loss.entropy_coef * loss.weight)
+    store(value, error * (2 * loss.value_coef * weight))
+    d_log_prob = if_less(clipped, gain, 0, gain * -weight)
+    d_entropy = valid * (-loss.entropy_coef * weight)
     if loss.counts:
         _categorical_backward(loss, given, count, x, d_log_prob, d_entropy)
     for k in range(0 if loss.counts else loss.entries):
@@ -160,7 +161,7 @@ def _steps(loss: Loss, given: Floats, count: int, x: Floats, sums: Doubles) -> N
 
 
 @inline
-def _shard(loss: Loss, shard: Shard, x: Floats, sums: Doubles) -> None:
+def _shard(loss: Loss, shard: Shard, x: Floats, sums: Doubles, weight: float) -> None:
     size, pitch, steps = loss.parameters.width, loss.parameters.pitch, loss.job.steps
     heads, d_heads = values(shard, loss.parameters), gradients(shard, loss.parameters)
     value, d_value = values(shard, loss.value), gradients(shard, loss.value)
@@ -173,7 +174,7 @@ def _shard(loss: Loss, shard: Shard, x: Floats, sums: Doubles) -> None:
                 x[2 * size * LANES + i] = value[row * LANES]
                 for j in range(size):
                     x[j * LANES + i] = heads[row * pitch + j]
-            _steps(loss, given + start, count, x, sums)
+            _steps(loss, given + start, count, x, sums, weight)
             for i in range(count):
                 row = (start + i) * shard.width + b
                 clear(d_heads + row * pitch, size)
@@ -183,10 +184,19 @@ def _shard(loss: Loss, shard: Shard, x: Floats, sums: Doubles) -> None:
                     d_heads[row * pitch + j] = x[j * LANES + i]
 
 
+@inline
+def _weight(loss: Loss) -> float:
+    """Of a valid step in the mean."""
+    steps = 0
+    for b in range(loss.job.count):
+        steps += loss.valid_steps[loss.job.columns[b]]
+    return 1 / max(steps, 1)
+
+
 @Kernel
 def gradient(loss: Loss, group: int) -> None:
     """Forward, the loss and backward, for a group's shards."""
-    job, shard = loss.job, new_shard()
+    job, shard, weight = loss.job, new_shard(), _weight(loss)
     start, stop = shards_of(job, group)
     x, sums = (
         loss.scratch + group * (2 * loss.parameters.width + 3) * LANES,
@@ -196,5 +206,16 @@ def gradient(loss: Loss, group: int) -> None:
     for index in range(start, stop):
         open_shard(shard, job, group, index)
         run_layers(shard, job.layers, job.layer_count)
-        _shard(loss, shard, x, sums)
+        _shard(loss, shard, x, sums, weight)
         run_layers(shard, job.backward, job.backward_count)
+
+
+@Kernel
+def add_up(loss: Loss, share: int) -> None:
+    """Moves the groups' sums into `totals`."""
+    for i in range(LOG_STD + loss.entries):
+        result = 0.0
+        for group in range(loss.job.groups):
+            result += loss.sums[group * loss.sums_size + i]
+            loss.sums[group * loss.sums_size + i] = 0
+        loss.totals[i] = result * _weight(loss) if i < LOG_STD else result

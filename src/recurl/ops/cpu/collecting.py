@@ -138,13 +138,15 @@ class Collecting:
         work = steps_per_call * B * layout.sums_size
         groups = max(1, min(tuning.thread_count(), work // _WORK_PER_THREAD, B // 2))
         division = min(_WIDEST_SHARD, -(-B // groups)), groups
-        jobs = [network.divided(compiled.packed(), 1, B, division) for _ in range(2)]
-        slots = network.floats(groups * jobs[0].slots_size)
+        jobs = [network.new_job(layout, 1, B, 1, division) for _ in range(2)]
+        slots, scratch = (
+            network.floats(groups, n) for n in (jobs[0].slots_size, jobs[0].scratch_size)
+        )
         for job, after in zip(
             jobs, (state, [torch.empty_like(part) for part in state]), strict=True
         ):
             job.set(values=[*compiled.weights, None, *state, *initial, *after, *heads])
-            job.set(slots=slots, first=first)
+            job.set(slots=slots, scratch=scratch, first=first, packed=compiled.packed())
         return jobs
 
 

@@ -3,9 +3,10 @@
 The division depends on the shapes alone, so the result is the same on any number of threads.
 """
 
+import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,56 +21,54 @@ from recurl.ops.cpu.threads import share_out
 
 _CACHED_FLOATS = 150_000  # what stays in a core's own cache
 _WORK_PER_GROUP = 500_000  # multiply-adds forward; below this, a thread costs more than it saves
-_ROWS_PER_SUM = 128  # for fewer, a group's own sums cost more than its products
+_ROWS_PER_SUM = 256  # for fewer, a group's own sums cost too much beside its products
 _MOST_GROUPS = 8
 _WEIGHTS_PER_SHARE = 16_000
 
 
-class Packed(NamedTuple):
+def pack(layout: Layout, weights: Sequence[Tensor], packing: int) -> Tensor:
     """A copy of a program's weights, as `Job.packing` describes it."""
-
-    layout: Layout
-    memory: Tensor
-    packing: int
-
-    @classmethod
-    def of(cls, layout: Layout, weights: Sequence[Tensor], packing: int) -> "Packed":
-        packed = cls(layout, floats(layout.packed_sizes[packing]), packing)
-        job = packed.job()
-        job.set(values=list(weights))
-        share_out(passes.pack, job, job.shares)
-        return packed
-
-    def job(self) -> Job:
-        """With its weights, and no columns yet."""
-        layout, job = self.layout, Job()
-        job.set(layers=layout.forward, weights=layout.weights, packed=self.memory)
-        job.layer_count, job.weight_count = len(layout.forward), len(layout.weights)
-        job.packing, job.column_stride = self.packing, 1
-        most = layout.packed_sizes[self.packing > 0] // _WEIGHTS_PER_SHARE
-        job.shares = max(1, min(most, tuning.thread_count()))
-        return job
+    job, packed = new_job(layout, 1, 1, packing), floats(layout.packed_sizes[packing])
+    job.set(packed=packed, values=list(weights))
+    share_out(passes.pack, job, job.shares)
+    return packed
 
 
 def forward(
-    packed: Packed, inputs: Sequence[Tensor], first: Tensor | None
+    layout: Layout,
+    inputs: Sequence[Tensor],
+    first: Tensor | None,
+    packing: int,
+    packed: Tensor | None = None,
 ) -> tuple[list[Tensor], Tensor]:
-    """The states after and the outputs; and, if `packed` serves backward, the tape."""
-    layout, learns = packed.layout, packed.packing == 2
+    """The states after and the outputs; and the tape, which serves backward if `packing` is 2.
+
+    Unless the weights come `packed`, they are packed into the tape.
+    """
     x, *states = inputs[layout.input :]
-    T, B, _ = x.shape
+    T, B = _steps_and_columns(layout, x.shape)
     check(layout, x, states, first)
     results = [torch.empty_like(part) for part in states[: len(layout.states)]]
-    results += [floats(T, B, width) for width in layout.outputs.values()]
-    job = divided(packed, T, B, division(layout, T, B, learns))
-    tape = floats((-(-B // job.shard_width) if learns else job.groups) * job.slots_size)
-    job.set(slots=tape, keeps_tape=learns, values=[*inputs, *results], first=first)
+    results += [floats(*x.shape[:-1], width) for width in layout.outputs.values()]
+    job = new_job(layout, T, B, packing)
+    slots = (-(-B // job.shard_width) if job.keeps_tape else job.groups) * job.slots_size
+    tape = floats(
+        slots
+        + job.groups * job.scratch_size
+        + (layout.packed_sizes[packing] if packed is None else 0)
+    )
+    table = _addresses([*inputs, *results])
+    _place(job, tape, table, first)
+    if packed is None:
+        share_out(passes.pack, job, job.shares)
+    else:
+        job.packed = packed.data_ptr()
     share_out(passes.forward, job, job.groups)
     return results, tape
 
 
 def backward(
-    packed: Packed,
+    layout: Layout,
     tape: Tensor,
     inputs: Sequence[Tensor | None],
     shapes: Sequence[torch.Size],
@@ -78,10 +77,10 @@ def backward(
     d_results: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradient of each of `forward`'s inputs that `needs` one, and that `d_results` reach."""
-    T, B, _ = shapes[packed.layout.input]
-    job = divided(packed, T, B, division(packed.layout, T, B, True))
-    job.set(slots=tape, keeps_tape=True, values=list(inputs), first=first)
-    gradients = add_backward(job, packed.layout, shapes, needs, d_results)
+    T, B = _steps_and_columns(layout, shapes[layout.input])
+    job, table = new_job(layout, T, B, 2), _addresses(inputs)
+    _place(job, tape, table, first)
+    gradients = add_backward(job, layout, shapes, needs, d_results)
     share_out(passes.backward, job, job.groups)
     share_out(passes.add_up, job, job.shares)
     return gradients
@@ -95,52 +94,77 @@ def add_backward(
     d_results: Sequence[Tensor | None] | None,
 ) -> list[Tensor | None]:
     """Gives `job` what a backward pass takes; returns the tensors that will get its gradients."""
-    given = None if d_results is None else tuple(d is not None for d in d_results)
+    given = None if d_results is None else tuple([d is not None for d in d_results])
     layers, reached = layout.backward(needs, given)
     gradients: list[Tensor | None] = [None] * len(needs)
-    for index in reached:  # those of states are added to
+    for index in reached:
         gradient = gradients[index] = floats(*shapes[index])
-        if index > layout.input:
+        if index > layout.input:  # those of states are added to
             gradient.zero_()
-    job.backward_count, job.sums_size = len(layers), layout.sums_size
-    job.set(backward=layers, gradients=[*gradients, *(d_results or [None] * len(layout.states))])
+    memory = floats(job.groups * (job.slots_size + job.sums_size))
     job.set(
-        slot_gradients=floats(job.groups, job.slots_size), sums=floats(job.groups, job.sums_size)
+        slot_gradients=memory, gradients=[*gradients, *(d_results or [None] * len(layout.states))]
     )
+    job.sums = job.slot_gradients + 4 * job.groups * job.slots_size
+    job.backward, job.backward_count = ctypes.addressof(layers), len(layers)
     return gradients
 
 
-def divided(packed: Packed, steps: int, columns: int, division: tuple[int, int]) -> Job:
-    """A job on all the columns of arrays [steps, columns, ...], in shards and groups."""
-    layout, job = packed.layout, packed.job()
-    job.steps, job.step_stride, job.count = steps, columns, columns
-    job.set(columns=_indices(columns))
-    job.shard_width, job.groups = division
-    job.slots_size = (steps + 1) * job.shard_width * layout.row_size + LANES
-    if size := layout.scratch_size(steps):
-        job.set(scratch=floats(job.groups, size), scratch_size=size)
+def new_job(layout: Layout, steps: int, columns: int, packing: int, division: Any = None) -> Job:
+    """On all the columns of arrays [steps, columns, ...], with no memory yet.
+
+    A `division` is a shard's width and the number of groups.
+    """
+    template = _template(layout, steps, columns, packing, division)
+    job = Job.from_buffer_copy(template)
+    job.template, job.shares = template, min(job.shares, tuning.thread_count())
     return job
 
 
-@functools.lru_cache(256)
-def division(layout: Layout, steps: int, columns: int, learns: bool) -> tuple[int, int]:
-    """A shard's width, and the number of groups."""
+@functools.lru_cache(128)
+def _template(layout: Layout, steps: int, columns: int, packing: int, division: Any) -> Job:
+    job = Job.of(layers=layout.forward, layer_count=len(layout.forward), packing=packing)
+    job.set(weights=layout.weights, weight_count=len(layout.weights), sums_size=layout.sums_size)
+    job.set(steps=steps, step_stride=columns, column_stride=1, keeps_tape=packing == 2)
+    job.set(count=columns, columns=torch.arange(columns, device="cpu"))
+    job.shard_width, job.groups = division or _division(layout, steps, columns, packing == 2)
+    job.shares = max(1, layout.packed_sizes[packing > 0] // _WEIGHTS_PER_SHARE)
+    job.slots_size = (steps + 1) * job.shard_width * layout.row_size + LANES
+    job.scratch_size = layout.scratch_size(steps)
+    return job
+
+
+def _division(layout: Layout, steps: int, columns: int, learns: bool) -> tuple[int, int]:
     rows, is_large = steps * columns, layout.sums_size > _CACHED_FLOATS
     groups = min(rows * layout.sums_size // _WORK_PER_GROUP, _MOST_GROUPS)
     if learns or is_large:
         groups = min(groups, rows // (_ROWS_PER_SUM if learns else 16))
+    groups -= groups % 2  # so that two threads have as many each
     # Every step of a shard reads all the weights, so large ones want wide shards.
-    width = max(
-        32 if is_large else 4, min(256, _CACHED_FLOATS // layout.row_size) // steps // 4 * 4
-    )
-    width = min(width, -(-columns // 2) if groups > 1 else columns)
-    return max(1, width), max(1, min(groups, -(-columns // max(1, width))))
+    cached_rows = min(256, _CACHED_FLOATS // layout.row_size)
+    width = max(-(-256 // steps), 32) if is_large else max(4, cached_rows // steps // 4 * 4)
+    width = max(1, min(width, -(-columns // 2) if groups > 1 else columns))
+    return width, max(1, min(groups, -(-columns // width)))
+
+
+def _steps_and_columns(layout: Layout, shape: torch.Size) -> tuple[int, int]:
+    """Without memory, every row is a column of its own."""
+    return (shape[0], shape[1:-1].numel()) if layout.states else (1, shape[:-1].numel())
+
+
+def _place(job: Job, tape: Tensor, table: Any, first: Tensor | None) -> None:
+    """The tape holds the slots, the scratch and the packed weights, in that order."""
+    shards = -(-job.count // job.shard_width) if job.keeps_tape else job.groups
+    job.slots, job.values = tape.data_ptr(), ctypes.addressof(table)
+    job.scratch = job.slots + 4 * shards * job.slots_size
+    job.packed = job.scratch + 4 * job.groups * job.scratch_size
+    job.first = 0 if first is None else first.data_ptr()
 
 
 def check(layout: Layout, x: Tensor, states: Sequence[Tensor], first: Tensor | None) -> None:
     """An error unless the input, the states and `first` fit the program."""
-    T, B, D = x.shape
-    fits = layout.layers[0].width == D and T > 0 and x.dtype is torch.float32 and x.is_cpu
+    T, B = _steps_and_columns(layout, x.shape)
+    fits = layout.layers[0].width == x.shape[-1] and T > 0 and x.dtype is torch.float32 and x.is_cpu
     for part, size in zip(states, [*layout.states.values()] * 2, strict=True):
         fits = fits and part.dtype is torch.float32 and part.is_cpu and part.numel() == B * size
     if layout.states:
@@ -152,10 +176,8 @@ def check(layout: Layout, x: Tensor, states: Sequence[Tensor], first: Tensor | N
         )
 
 
-def floats(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+floats = functools.partial(torch.empty, dtype=torch.float32, device=torch.device("cpu"))
 
 
-@functools.lru_cache(16)
-def _indices(count: int) -> Tensor:
-    return torch.arange(count, device="cpu")
+def _addresses(tensors: Sequence[Tensor | None]) -> Any:
+    return (ctypes.c_int64 * len(tensors))(*[0 if x is None else x.data_ptr() for x in tensors])

@@ -1,6 +1,5 @@
 """Gradient clipping and Adam over all of a network's tensors, in one call each."""
 
-import ctypes
 import math
 from typing import Annotated, Any
 
@@ -91,8 +90,14 @@ def adam(step: Step, share: int) -> None:
             store_part(weight + i, left, load_part(weight + i, left) - change)
 
 
-def take_step(tensors: Any, size: int, *settings: float) -> None:
-    """On an array of `Trained` with `size` numbers in all. The `settings` are those of a `Step`."""
-    shares = max(1, min(size // _WEIGHTS_PER_SHARE, tuning.thread_count()))
-    count_step(tensors, len(tensors))
-    share_out(adam, Step(ctypes.addressof(tensors), len(tensors), shares, *settings), shares)
+def step_on(table: list[tuple[int, ...]], *settings: float) -> Step:
+    """From the fields of each `Trained`, and the rate, betas and eps."""
+    shares = min(sum([row[0] for row in table]) // _WEIGHTS_PER_SHARE, tuning.thread_count())
+    step = Step(0, len(table), max(1, shares), *settings)
+    step.set(tensors=Trained.array(table))
+    return step
+
+
+def take_step(step: Step) -> None:
+    count_step.function(step.tensors, step.count)
+    share_out(adam, step, step.shares)
