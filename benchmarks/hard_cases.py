@@ -14,6 +14,9 @@ from workloads import recurl_agent
 
 import recurl
 
+IMAGE_SETTINGS = dict(core="lstm", hidden_size=128, encoder_sizes=(512,), head_sizes=())
+IMAGE_SETTINGS |= dict(num_envs=8, rollout_length=64, epochs=2, minibatches=4)
+
 
 class Frames(gym.Env):
     """Noise of the size of an Atari frame, at almost no cost."""
@@ -44,8 +47,7 @@ def wide_layers():
 
 def images():
     """Both sides: Mnih et al.'s CNN, Linear 512, LSTM 128; 8 envs, 64 steps, 2 epochs of 4."""
-    layers = dict(core="lstm", hidden_size=128, encoder_sizes=(512,), head_sizes=())
-    agent = recurl.PPO(Frames, num_envs=8, rollout_length=64, epochs=2, minibatches=4, **layers)
+    agent = recurl.PPO(Frames, **IMAGE_SETTINGS)
     network = dict(lstm_hidden_size=128, shared_lstm=True, enable_critic_lstm=False, net_arch=[])
     sizes = dict(n_steps=64, batch_size=128, n_epochs=2)
     envs = DummyVecEnv([Frames] * 8)
