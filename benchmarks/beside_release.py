@@ -58,7 +58,7 @@ JOBS = {
     "sac": lambda: update(recurl.SAC(Robot, **SAC_SETTINGS)),
     "drqn": lambda: update(recurl.DRQN(masked_cartpole)),
     "r2d2": lambda: update(recurl.R2D2(masked_cartpole)),
-    "reinforce": lambda: update(recurl.REINFORCE(masked_cartpole, learning_rate=0)),
+    "reinforce": lambda: update(recurl.REINFORCE(masked_cartpole, learning_rate=0, seed=0)),
     "images": lambda: update(recurl.PPO(Frames, **IMAGE_SETTINGS)),
     "own-encoder": lambda: update(recurl_agent(*A, encoder=nn.Linear(4, A.width))),
     "same-step-autoreset": lambda: update(recurl_agent(*A, env=vector_env(A.envs))),
@@ -119,7 +119,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         if not args.source:
             archive = subprocess.check_output(["git", "archive", args.commit, "src"], cwd=ROOT)
-            tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(folder, filter="data")
         compare([ROOT / "src", args.source or Path(folder, "src")], args)
 
 

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import recurl
 from recurl import RecurlError, algorithms
@@ -54,7 +55,7 @@ def shaken(agent):
 
 def assert_same_rollouts(agent):
     readable = copy.deepcopy(agent)
-    readable.collector._collect_fused = lambda *_: None
+    readable.preprocessor.register_forward_hook(lambda *_: None)  # which takes it to PyTorch
     agent.collector.advance = None  # so that it must take the compiled path
     for _ in range(3):
         found, expected = (vars(collect(one)) for one in (agent, readable))
@@ -84,6 +85,28 @@ def test_a_rollout_of_every_kind_of_policy(name, is_compiled, trial_episodes, ne
     more = {"shared_core": False} if name == "ppo" else {}
     agent = algorithms.by_name(name)(env, trial_episodes=trial_episodes, **network | more)
     assert_same_rollouts(shaken(agent))
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.booleans(), st.integers(1, 2), st.sampled_from([1, 6]), NETWORKS)
+def test_predict_equals_the_policys_step_in_pytorch(is_masked, trial_episodes, batch, network):
+    torch.manual_seed(0)
+    env = Masked if is_masked else functools.partial(CueRecall, 2, **FORMS["Box action"])
+    agent = shaken(recurl.PPO(env, trial_episodes=trial_episodes, **network))
+    policy, state = agent.test_policy(True, None), None
+    expected = policy.initial_state(batch) | policy.nothing_carried(batch)
+    for t in range(6):
+        x, reward, start = (
+            torch.randn(batch, 6),
+            torch.randn(batch),
+            torch.rand(batch) < 0.3 + (t == 0),
+        )
+        mask = {"action_mask": torch.eye(3)[torch.randint(3, [batch])] == 0} if is_masked else {}
+        action, state = agent.predict(x, state, start, True, reward=reward, **mask)
+        with FlopCounterMode(display=False):  # which sees PyTorch's operators, so they run
+            chosen, expected = policy.step({"obs": x} | mask, expected, start, reward)
+        torch.testing.assert_close(state, expected, atol=1e-4, rtol=1e-4)
+        np.testing.assert_allclose(action, agent.spaces.to_env(chosen.detach().numpy()), atol=1e-3)
 
 
 @pytest.mark.parametrize(

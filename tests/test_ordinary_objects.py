@@ -33,7 +33,8 @@ def fine_tuned(agent):
 
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("batch", [1, 9])
-def test_the_actor_follows_changes_that_leave_no_trace(core, batch):
+@pytest.mark.parametrize("in_place", [True, False])
+def test_the_actor_follows_changes_that_leave_no_trace(core, batch, in_place):
     agent, other = (recurl.PPO(PENDULUM, core=core, **small(seed=seed)) for seed in range(2))
     actor = agent.actor()
     before = play(actor, batch)
@@ -41,7 +42,7 @@ def test_the_actor_follows_changes_that_leave_no_trace(core, batch):
     for ours, theirs in zip(
         agent.state_dict(keep_vars=True).values(), other.state_dict().values(), strict=True
     ):
-        ours.data = theirs.clone()
+        ours.data = ours.data.copy_(theirs) if in_place else theirs.clone()
     np.testing.assert_array_equal(play(actor, batch), play(other.actor(), batch))
     assert not np.allclose(play(actor, batch), before)
 

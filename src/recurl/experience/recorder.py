@@ -34,43 +34,44 @@ class Recorder:
         self._stride, self._capacity = stride, rows
         self._arrays: dict[tuple[str, str], ndarray] = {}  # by field, and by name within it
         self._lengths = np.zeros(envs, np.int64)
-        self._rows = 0  # of the longest column
-        self._is_level = True  # all columns are that long
+        self._everyone = np.ones(envs, bool)
+        self._present: list[ndarray] = []  # for each row
         self._states: list[State] = []
 
     def add(self, row: Row, state: State, present: ndarray | None = None) -> None:
         """Appends `row`, which was read from `state`, to the columns that are `present`."""
-        is_level = self._is_level = self._is_level and (present is None or bool(present.all()))
-        present = np.ones(len(self._lengths), bool) if present is None else present
-        if not self._rows or self._stride:
+        present = self._everyone if present is None else present
+        if not self._present or self._stride:
             self._keep(state, present)
-        env = slice(None) if is_level else np.flatnonzero(present)
-        self._write(row, self._rows if is_level else self._lengths[env], env)
+        self._write(row, present)
         self._lengths += present
-        self._rows = self._rows + 1 if is_level else int(self._lengths.max())
 
     def finish(self, last: Row) -> Trajectory:
         """`last` holds the observations that the next rollout starts with."""
-        padding = np.arange(self._rows + 1)[:, None] >= self._lengths
-        self._write(last, *padding.nonzero())
-        arrays = {key: array[: len(padding)] for key, array in self._arrays.items()}
+        self._write(last, self._everyone)
+        lengths, rows = self._lengths, len(self._present)
+        padding = np.arange(lengths.max() + 1)[:, None] >= lengths
+        index: Any = slice(rows)
+        if rows - 1 > lengths.min():
+            order = np.argsort(~np.stack(self._present), 0, kind="stable")
+            index = np.where(padding, rows - 1, order[: len(padding)]), np.arange(len(lengths))
+        arrays = {key: array[index] for key, array in self._arrays.items()}
         states = {k: torch.stack([state[k] for state in self._states]) for k in self._states[0]}
         return as_trajectory(arrays, padding, states, self._stride)
 
-    def _write(self, row: Row, time: int | ndarray, env: slice | ndarray) -> None:
-        if self._rows == self._capacity:
-            self._capacity *= 2
-            self._arrays = {
-                k: np.concatenate([v, np.empty_like(v)]) for k, v in self._arrays.items()
-            }
+    def _write(self, row: Row, present: ndarray) -> None:
+        arrays, time = self._arrays, len(self._present)
         for field, values in zip(Row._fields, row, strict=True):
-            named: Any = values if isinstance(values, dict) else {"": values}
-            for name, value in named.items():
-                if (field, name) not in self._arrays:
-                    self._arrays[field, name] = np.empty(
+            named: Any = values.items() if isinstance(values, dict) else [("", values)]
+            for name, value in named:
+                if (array := arrays.get((field, name))) is None:
+                    array = arrays[field, name] = np.empty(
                         (self._capacity, *value.shape), value.dtype
                     )
-                self._arrays[field, name][time, env] = value[env]
+                elif time == len(array):
+                    array = arrays[field, name] = np.concatenate([array, np.empty_like(array)])
+                array[time] = value
+        self._present.append(present)
 
     def _keep(self, state: State, present: ndarray) -> None:
         """Stores the state of the columns whose next row begins a piece."""

@@ -12,7 +12,6 @@ from recurl.envs.spaces import Spaces
 from recurl.ops import categorical
 from recurl.ops.categorical import FORBIDDEN, by_choice
 from recurl.ops.noise import normal_like
-from recurl.ops.program import Opaque
 from recurl.ops.rollout import CATEGORICAL, EPSILON_GREEDY, GAUSSIAN, SQUASHED_GAUSSIAN, Sampling
 
 
@@ -29,9 +28,9 @@ class Distribution(nn.Module):
         """The random numbers [*shape, N] that so many draws take."""
         raise NotImplementedError
 
-    def as_sampling(self, epsilon: float | ndarray | None) -> Sampling:
-        """`sample`, for the kernel that collects a rollout."""
-        raise Opaque
+    def as_sampling(self, epsilon: float | ndarray | None) -> Sampling | None:
+        """`sample`, for the kernel that collects a rollout; None if that cannot draw so."""
+        return None
 
     def mode(self, parameters: Tensor) -> Tensor:
         """[B, size] -> the likeliest action [B, K]."""

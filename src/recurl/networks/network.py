@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -60,9 +59,7 @@ class Network(nn.Module):
 
     def step(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
         """features [B, ...], first [B] -> each head's output [B, size], and the next state."""
-        if found := self._in_one_call(
-            self.as_layers, features, state, first[None], network.compile
-        ):
+        if found := self._in_one_call(self.as_layers, features, state, first[None]):
             outputs, state = _masked(found[0], features), found[1]
         else:
             memory, state = self._step(self.encoder(features), state, first)
@@ -93,10 +90,9 @@ class Network(nn.Module):
         features: Tensors,
         state: State,
         first: Tensor,
-        find: Any = network.recall,
     ) -> tuple[Tensors, State] | None:
         like = torch.empty(0, getattr(self.encoder, "joined_size", 0), device=self.device)
-        compiled = find(describe, like, *state.values())
+        compiled = network.recall(describe, like, *state.values())
         if compiled is None or first.ndim != 2 or first.dtype is not torch.bool:
             return None
         initial = network.held(self.initial_state, first.shape[1])

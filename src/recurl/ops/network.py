@@ -7,16 +7,16 @@ returns None.
 import contextlib
 import contextvars
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recurl.errors import RecurlError
 from recurl.ops import backend, cpu
 from recurl.ops.program import RELU, SIGMOID, TANH, Layer, Opaque, Program
+from recurl.ops.watch import Watch
 
 Tensors = dict[str, Tensor]
 Describe = Callable[[Program, int], object]
@@ -25,11 +25,10 @@ Describe = Callable[[Program, int], object]
 _ACTIVATIONS = {RELU: torch.relu, SIGMOID: torch.sigmoid, TANH: torch.tanh}
 _LEAST_ROWS = 32  # for fewer, PyTorch runs a few dense layers as quickly
 _MOST_RECALLED = 32
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_FEW_ROWS = 4  # for no more, laying the weights out costs more than using them
+FEW_ROWS = 4  # for no more, laying the weights out costs more than using them
 
 _held: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("held", default=None)
-_recalled: dict[Any, "_Recalled"] = {}
+_recalled: dict[Any, tuple[Watch, "Compiled"]] = {}
 
 
 @contextlib.contextmanager
@@ -40,6 +39,10 @@ def holding_weights(cache: dict[Any, Any]) -> Iterator[None]:
         yield
     finally:
         _held.reset(token)
+
+
+def is_holding_weights() -> bool:
+    return _held.get() is not None
 
 
 def held(make: Callable[..., Any], *arguments: Any) -> Any:
@@ -66,43 +69,22 @@ def recall(describe: Describe, *tensors: Tensor) -> "Compiled | None":
 
     Until `forget`, the module is described anew only if a part, a hook or a weight was replaced.
     """
-    if _held.get() is not None or backend.is_watched() or not backend.accepts(*tensors):
+    if is_holding_weights() or backend.is_watched() or not backend.accepts(*tensors):
         return compile(describe, *tensors)
-    known = _recalled.get(key := (describe, tensors[0].shape[-1]))
-    if known and known.is_current():
-        return known.compiled
-    compiled = _described(*key)
+    watch, compiled = _recalled.get(key := (describe, tensors[0].shape[-1]), (None, None))
+    if watch and watch.is_current():
+        return compiled
     if len(_recalled) > _MOST_RECALLED:
         forget()
-    if compiled and (known := _Recalled(describe.__self__, compiled)).has_only_parameters:  # type: ignore[attr-defined]
-        compiled.keeps_weights, _recalled[key] = False, known
+    if compiled := _described(*key):
+        watch = Watch(describe.__self__)  # type: ignore[attr-defined]
+        if watch.holds(compiled.weights):  # none is computed from the others
+            compiled.keeps_weights, _recalled[key] = False, (watch, compiled)
     return compiled
 
 
 def forget() -> None:
     _recalled.clear()
-
-
-class _Recalled:
-    def __init__(self, module: nn.Module, compiled: "Compiled") -> None:
-        parts, self.compiled = [vars(part) for part in module.modules()], compiled
-        self._sized = [*parts, *(part[name] for part in parts for name in _HOOKS)]
-        self._holders = [
-            part[name].values() for part in parts for name in ("_modules", "_parameters")
-        ]
-        self._held = list(itertools.chain(*self._holders))  # so that their ids stay theirs
-        self._marks = self._mark()
-        self.has_only_parameters = set(map(id, compiled.weights)) <= set(map(id, self._held))
-
-    def is_current(self) -> bool:
-        return self._mark() == self._marks
-
-    def _mark(self) -> list[int]:
-        parts, addresses = (
-            itertools.chain(*self._holders),
-            map(Tensor.data_ptr, self.compiled.weights),
-        )
-        return [*map(len, self._sized), *map(id, parts), *addresses]
 
 
 def feed_forward(describe: Describe, x: Tensor, learns: bool = True) -> dict[str, Tensor] | None:
@@ -156,7 +138,7 @@ class Compiled:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             results = _WithGradient.apply(layout, first, *inputs)
         else:
-            packing = int(x.shape[:-1].numel() > _FEW_ROWS)
+            packing = int(x.shape[:-1].numel() > FEW_ROWS)
             packed = self.packed() if packing and self.keeps_weights else None
             results, _ = cpu.network.forward(layout, inputs, first, packing, packed)
         after = dict(zip(layout.states, results, strict=False))

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from numpy import ndarray
 
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.ops import cpu
-from recurl.ops.network import Compiled
+from recurl.ops import backend, cpu
+from recurl.ops.network import Compiled, is_holding_weights
 from recurl.ops.state import State
 
 DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -33,26 +34,44 @@ class Sampling(NamedTuple):
     spread: ndarray | float = 0.0  # each entry's deviation; epsilon; the bounds of a log deviation
 
 
-class FrozenPolicy(NamedTuple):
+class FrozenNetwork(NamedTuple):
     features: dict[str, Feature]  # by input, in the order of the network's
     network: Compiled
     initial: State
+
+
+class FrozenPolicy(NamedTuple):
+    frozen: FrozenNetwork
     sampling: Sampling
     noise: Callable[..., ndarray]  # (*shape) -> [*shape, numbers for one draw]
 
 
 def accepts(policy: FrozenPolicy, spaces: Spaces, inputs: Arrays) -> bool:
     """Whether the kernel takes these inputs and actions."""
-    dtypes = [spaces.action.dtype, *(array.dtype for array in inputs.values())]
     size = spaces.action_size * (2 if policy.sampling.kind == SQUASHED_GAUSSIAN else 1)
     return (
-        all(str(dtype) in DTYPES for dtype in dtypes)
-        and inputs.keys() - {"action_mask"} == policy.features.keys()
+        _takes(policy.frozen, inputs)
+        and str(spaces.action.dtype) in DTYPES
         and (spaces.choices is None) == (policy.sampling.kind >= GAUSSIAN)
-        and policy.network.layout.outputs.get("action")
+        and policy.frozen.network.layout.outputs.get("action")
         == (size if spaces.choices is None else spaces.choices.sum())
     )
 
 
 def collecting(*arguments: Any) -> Any:
     return cpu.collecting.Collecting(*arguments)
+
+
+def may_step() -> bool:
+    """Whether a kernel may take a single step, for weights that may have changed since the last."""
+    return not (torch.is_grad_enabled() or is_holding_weights()) and backend.can_use_kernel()
+
+
+def stepper(frozen: FrozenNetwork | None, like: Arrays) -> Any:
+    """A function that steps `frozen` on inputs `like` these; None if there is no such kernel."""
+    return cpu.stepping.Stepper(frozen, like) if frozen and _takes(frozen, like) else None
+
+
+def _takes(frozen: FrozenNetwork, inputs: Arrays) -> bool:
+    are_known = all(array.dtype.name in DTYPES for array in inputs.values())
+    return are_known and inputs.keys() - {"action_mask"} == frozen.features.keys()

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from recurl.cores.base import State
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.networks.distributions import Distribution
-from recurl.networks.network import Network, SideBySide, as_one_program
+from recurl.networks.network import Network, SideBySide
 from recurl.networks.preprocessing import Preprocessor, Tensors
+from recurl.ops import rollout
 from recurl.ops.backend import in_float32
 from recurl.ops.network import holding_weights
-from recurl.ops.program import Opaque, has_hooks, is_stock
-from recurl.ops.rollout import FrozenPolicy
+from recurl.ops.program import has_hooks, is_stock
+from recurl.policy import compiled
 
 PREV_ACTION = "recurl/prev_action"
 EPISODES = "recurl/episodes"  # begun in the current trial
@@ -124,6 +125,12 @@ class Policy(nn.Module):
 
     def forward(self, inputs: Tensors, memory: State, first: Tensor) -> tuple[Tensors, State]:
         """Inputs [B, ...] as a rollout stores them -> the heads' outputs, and the next memory."""
+        if rollout.may_step():
+            found = compiled.step(
+                self.preprocessor, self.network, _arrays(inputs), memory, first.numpy()
+            )
+            if found:
+                return {name: torch.from_numpy(x) for name, x in found[0].items()}, found[1]
         features, device = self.preprocessor(inputs, first), self.network.device
         if device.type != "cpu":
             features, first = {k: v.to(device) for k, v in features.items()}, first.to(device)
@@ -131,6 +138,10 @@ class Policy(nn.Module):
 
     def read(self, inputs: Arrays, memory: State, first: ndarray) -> tuple[Arrays, State]:
         """`forward` on arrays, for many steps in a row: it is valid until the weights change."""
+        if (key := ("stepper", len(first))) not in self._laid_out:
+            self._laid_out[key] = rollout.stepper(self._frozen_network(len(first)), inputs)
+        if (stepper := self._laid_out[key]) and (found := stepper(inputs, memory, first, True)):
+            return found
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
         with torch.no_grad(), in_float32(), holding_weights(self._laid_out):
             outputs, memory = self(tensors, memory, torch.from_numpy(first))
@@ -142,23 +153,22 @@ class Policy(nn.Module):
             return self.distribution.mode(torch.from_numpy(outputs["action"])).numpy()
         return self.chooser(outputs)
 
-    @torch.no_grad()
-    def frozen(self, batch: int) -> FrozenPolicy | None:
+    def frozen(self, batch: int) -> rollout.FrozenPolicy | None:
         """As data, for a batch of envs, until the weights change; None unless it is all stock."""
-        sampler, is_plain = self.chooser, is_stock(self, "read", "forward") and not has_hooks(self)
-        if not (
-            is_plain and isinstance(sampler, Sampler) and is_stock(sampler.distribution, "sample")
-        ):
+        sampler = self.chooser
+        if not (isinstance(sampler, Sampler) and is_stock(sampler.distribution, "sample")):
             return None
-        if not (whole := as_one_program(self.network)):
+        if not (is_stock(self, "read") and (frozen := self._frozen_network(batch))):
             return None
-        try:
-            features = self.preprocessor.as_features(whole[0].vectors)
-            sampling = sampler.distribution.as_sampling(sampler.epsilon)
-        except Opaque:
-            return None
+        sampling = sampler.distribution.as_sampling(sampler.epsilon)
         noise = functools.partial(sampler.distribution.noise, sampler.rng)
-        return FrozenPolicy(features, whole[1], self.initial_state(batch), sampling, noise)
+        return sampling and rollout.FrozenPolicy(frozen, sampling, noise)
+
+    def _frozen_network(self, batch: int) -> rollout.FrozenNetwork | None:
+        if has_hooks(self) or not is_stock(self, "forward"):
+            return None
+        with in_float32():
+            return compiled.freeze(self.preprocessor, self.network, batch)
 
     def _replace(self, *, choose: Choose) -> Self:
         """The same policy, choosing in another way."""

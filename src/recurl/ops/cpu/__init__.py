@@ -5,13 +5,10 @@ Only `recurl.ops.backend` decides whether kernels run.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from recurl.ops.cpu import categorical, collecting, minibatches, network, optim, rowwise  # noqa: F401
+from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("categorical", "collecting", "minibatches", "network", "optim", "rowwise"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

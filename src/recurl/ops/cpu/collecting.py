@@ -9,7 +9,8 @@ from numpy import ndarray
 
 from recurl.envs.batches import Native
 from recurl.envs.spaces import Spaces, codes
-from recurl.ops.cpu import network, rollout, tuning
+from recurl.ops.cpu import features, network, rollout, tuning
+from recurl.ops.cpu.features import as_bytes
 from recurl.ops.cpu.threads import share_out
 from recurl.ops.rollout import DTYPES, FrozenPolicy
 from recurl.ops.state import State
@@ -51,12 +52,14 @@ class Collecting:
         }
         job, glance = self._jobs(length if envs.entry else 1)
         self._groups, self._record = job.groups, rollout.Rollout.of(job=job, glance=glance)
-        record, inputs = self._record, self._inputs()
+        record, answers = self._record, self._answers()
+        inputs = {name: rows for (field, name), rows in self.arrays.items() if field == "inputs"}
+        record.set(reading=features.reading(job, policy.frozen.features, inputs))
         kept = [
             (v.data_ptr(), self.stored[k].data_ptr(), v[0].numel()) for k, v in self.state.items()
         ]
         record.set(envs=B, length=length, stride=stride, actions=self._actions(noise))
-        record.set(inputs=inputs, input_count=len(inputs), ended=self.ended, failed=self.failed)
+        record.set(answers=answers, answer_count=len(answers), ended=self.ended, failed=self.failed)
         record.set(kept=rollout.Kept.array(kept), kept_count=len(kept))
         record.set(returns=self.returns, lengths=self.lengths, success=self.success)
         record.set(step_envs=envs.entry, envs_data=envs.data, success_answer=envs.success)
@@ -77,27 +80,23 @@ class Collecting:
         array[-1] = 0
         return array
 
-    def _inputs(self) -> Any:
-        leaves, records, column = {leaf.name: leaf for leaf in self._spaces.leaves}, [], 0
-        for name, feature in self._policy.features.items():
-            rows, leaf = self.arrays["inputs", name], leaves.get(name)
-            size, low, high = rows[0, 0].size, None, None
-            if leaf and not isinstance(leaf.space, Box):
-                counts, start = codes(leaf.space)
-                low, high = start.astype(float), (start + counts - 1).astype(float)
-            elif leaf and leaf.dtype.kind == "f":
-                low, high = (np.full(size, sign * np.finfo(float).max) for sign in (-1, 1))
-            answer = self._envs.observations.get(name)
-            assert answer is None or (answer.dtype, answer.shape) == (rows.dtype, rows.shape[1:])
-            record = rollout.Input.of(rows=_bytes(rows), dtype=DTYPES.index(rows.dtype.name))
-            record.set(answer=None if answer is None else _bytes(answer), low=low, high=high)
-            record.set(size=size, bytes=size * rows.itemsize, is_history=leaf is None)
-            record.set(shift=np.full(size, np.ravel(feature.shift), float), kind=feature.kind)
-            record.set(divisor=np.full(size, np.ravel(feature.divisor), float), column=column)
-            records.append(record)
-            column += feature.width
-        self._input_records = records  # which own their arrays
-        return rollout.Input.array(records)
+    def _answers(self) -> Any:
+        spaces, self._owners = {leaf.name: leaf.space for leaf in self._spaces.leaves}, []
+        for name in self._envs.observations.keys() - {"action_mask"}:
+            rows, answer = self.arrays["inputs", name], self._envs.observations[name]
+            assert (answer.dtype, answer.shape) == (rows.dtype, rows.shape[1:])
+            record = rollout.Answer.of(answer=as_bytes(answer), rows=as_bytes(rows))
+            record.set(
+                dtype=DTYPES.index(rows.dtype.name), size=answer[0].size, bytes=answer[0].nbytes
+            )
+            if rows.dtype.kind == "f":
+                largest = np.full(record.size, np.finfo(float).max)
+                record.set(low=-largest, high=largest)
+            elif name in spaces and not isinstance(space := spaces[name], Box):
+                counts, start = codes(space)
+                record.set(low=start.astype(float), high=(start + counts - 1).astype(float))
+            self._owners.append(record)
+        return rollout.Answer.array(self._owners)
 
     def _actions(self, noise: ndarray) -> Any:
         spaces, sampling, for_env = self._spaces, self._policy.sampling, self._envs.actions
@@ -115,7 +114,7 @@ class Collecting:
         record.set(
             spread=np.resize(np.array(sampling.spread, float), max(entries, len(for_env), 2))
         )
-        record.set(for_env=_bytes(for_env), dtype=DTYPES.index(for_env.dtype.name))
+        record.set(for_env=as_bytes(for_env), dtype=DTYPES.index(for_env.dtype.name))
         record.set(to_env=np.stack(to_env, 1).astype(float))
         record.set(masks=self.arrays.get(("inputs", "action_mask")))
         record.set(mask_answer=self._envs.observations.get("action_mask"))
@@ -124,12 +123,12 @@ class Collecting:
         return record
 
     def _jobs(self, steps_per_call: int) -> list[Any]:
-        compiled, B = self._policy.network, self._shape[1]
+        compiled, B = self._policy.frozen.network, self._shape[1]
         layout, first = compiled.layout, self.arrays["first", ""]
         state = [self.state[name] for name in layout.states]
-        initial = [self._policy.initial[name].contiguous() for name in layout.states]
-        features = network.floats(1, B, sum(part.width for part in self._policy.features.values()))
-        network.check(layout, features, [*state, *initial], torch.from_numpy(first[:1]))
+        initial = [self._policy.frozen.initial[name].contiguous() for name in layout.states]
+        x = network.floats(1, B, sum(part.width for part in self._policy.frozen.features.values()))
+        network.check(layout, x, [*state, *initial], torch.from_numpy(first[:1]))
         heads = [
             torch.from_numpy(self._rows("extras", k, np.float32, n))
             for k, n in layout.outputs.items()
@@ -148,8 +147,3 @@ class Collecting:
             job.set(values=[*compiled.weights, None, *state, *initial, *after, *heads])
             job.set(slots=slots, scratch=scratch, first=first, packed=compiled.packed())
         return jobs
-
-
-def _bytes(array: ndarray) -> ndarray:
-    assert array.flags.c_contiguous
-    return array.reshape(-1).view(np.int8)

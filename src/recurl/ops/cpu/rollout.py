@@ -8,31 +8,26 @@ import math
 from typing import Annotated, Any
 
 from recurl.ops.categorical import FORBIDDEN
+from recurl.ops.cpu.features import Reading, step_shard
 from recurl.ops.cpu.jit import Kernel, inline
-from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
+from recurl.ops.cpu.passes import new_shard, open_shard, shards_of
 from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Integers, Record, call
-from recurl.ops.cpu.records import Job, Shard, values
-from recurl.ops.cpu.rowwise import squashed
+from recurl.ops.cpu.records import Job, Shard
 from recurl.ops.cpu.scalars import read, write
-from recurl.ops.cpu.simd import LANES, clear, copy, load_part, store_part
-from recurl.ops.rollout import CATEGORICAL, EPSILON_GREEDY, GAUSSIAN, ONE_HOT, STANDARDIZED
+from recurl.ops.cpu.simd import copy
+from recurl.ops.rollout import CATEGORICAL, EPSILON_GREEDY, GAUSSIAN
 
 
-class Input(Record):
-    """One of the rollout's inputs, and the features that it becomes."""
+class Answer(Record):
+    """One of the envs' observations [envs, size], and its rows in the rollout."""
 
+    answer: Bytes
     rows: Bytes
-    answer: Bytes  # null for the previous action and reward
     dtype: int
-    size: int  # numbers for each env
-    bytes: int
-    low: Doubles  # what an answer may hold
+    size: int
+    bytes: int  # for each env
+    low: Doubles  # what it may hold; or null
     high: Doubles
-    kind: int
-    column: int  # of its first feature
-    shift: Doubles
-    divisor: Doubles
-    is_history: bool
 
 
 class Kept(Record):
@@ -65,14 +60,15 @@ class Actions(Record):
 
 class Rollout(Record):
     job: Annotated[Any, Job]  # one step, which moves the state on in place
+    reading: Annotated[Any, Reading]
     glance: Annotated[Any, Job]  # the same for the last row, after which the state is dropped
     envs: int
     length: int
     stride: int
     start: int  # the rows that this call reads
     stop: int
-    inputs: Annotated[Any, Input]
-    input_count: int
+    answers: Annotated[Any, Answer]
+    answer_count: int
     kept: Annotated[Any, Kept]
     kept_count: int
     actions: Annotated[Any, Actions]
@@ -98,15 +94,14 @@ class Rollout(Record):
 def _take_observation(rollout: Rollout, t: int, env: int) -> bool:
     """Into row t; false if it is not finite, outside its space, or allows no action."""
     row, actions = t * rollout.envs + env, rollout.actions
-    for index in range(rollout.input_count):
-        given = rollout.inputs + index
-        if given.answer:
-            answer, target = given.answer + env * given.bytes, given.rows + row * given.bytes
-            for i in range(given.bytes):
-                target[i] = answer[i]
-            for i in range(given.size if given.low else 0):
-                if not given.low[i] <= read(answer, given.dtype, i) <= given.high[i]:
-                    return False
+    for index in range(rollout.answer_count):
+        given = rollout.answers + index
+        answer, target = given.answer + env * given.bytes, given.rows + row * given.bytes
+        for i in range(given.bytes):
+            target[i] = answer[i]
+        for i in range(given.size if given.low else 0):
+            if not given.low[i] <= read(answer, given.dtype, i) <= given.high[i]:
+                return False
     if actions.masks:
         answer, target = (
             actions.mask_answer + env * actions.size,
@@ -154,24 +149,6 @@ def _record(rollout: Rollout, t: int, env: int) -> bool:
 
 
 @Kernel
-def _write_features(rollout: Rollout, row: int, features: Floats) -> None:
-    clear(features, rollout.job.layers.output.width)
-    for index in range(rollout.input_count):
-        given = rollout.inputs + index
-        if given.is_history and rollout.job.first[row]:
-            continue  # nothing of the last episode may come in this way either
-        numbers, target = given.rows + row * given.bytes, features + given.column
-        for i in range(given.size):
-            x = read(numbers, given.dtype, i) - given.shift[i]
-            if given.kind == ONE_HOT:
-                target[int(x)] = 1
-            else:
-                target[i] = x / given.divisor[i]
-        for j in range(0, given.size if given.kind == STANDARDIZED else 0, LANES):
-            store_part(target + j, given.size - j, squashed(load_part(target + j, given.size - j)))
-
-
-@Kernel
 def _choose(actions: Actions, row: int, env: int) -> None:
     """`Distribution.sample` from the noise that was drawn, and `Spaces.to_env`."""
     parameters, noise = (
@@ -206,17 +183,13 @@ def _choose(actions: Actions, row: int, env: int) -> None:
 
 @inline
 def _act(rollout: Rollout, shard: Shard, t: int) -> None:
-    job, actions, slot = rollout.job, rollout.actions, rollout.job.layers.output
-    shard.time, shard.job = t, rollout.glance if t == rollout.length else job
-    for b in range(shard.width):
-        env = shard.columns[b]
-        _write_features(rollout, t * rollout.envs + env, values(shard, slot) + b * slot.pitch)
-        for index in range(
-            rollout.kept_count if t < rollout.length and t % rollout.stride == 0 else 0
-        ):
-            kept, row = rollout.kept + index, t // rollout.stride * rollout.envs + env
-            copy(kept.now + env * kept.size, kept.stored + row * kept.size, kept.size)
-    run_layers(shard, job.layers + 1, job.layer_count - 1)
+    actions, stores = rollout.actions, t < rollout.length and t % rollout.stride == 0
+    shard.time, shard.job = t, rollout.glance if t == rollout.length else rollout.job
+    for index in range(rollout.kept_count if stores else 0):
+        kept, env = rollout.kept + index, shard.columns[0]
+        row = t // rollout.stride * rollout.envs + env
+        copy(kept.now + env * kept.size, kept.stored + row * kept.size, shard.width * kept.size)
+    step_shard(rollout.reading, shard)
     for b in range(shard.width):
         row = t * rollout.envs + shard.columns[b]
         for j in range(row * actions.size, (row + 1) * actions.size if actions.masks else 0):
