@@ -14,7 +14,7 @@ from torch import nn
 import recurl
 from recurl import RecurlError
 from recurl.networks.layers import MLP
-from recurl.ops import network
+from recurl.ops import cpu, network
 from recurl.ops.cpu import matmul, rowwise
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.simd import LANES
@@ -34,9 +34,7 @@ def python(code, cwd=None, **environment):
 @torch.no_grad()
 def by_kernel(layer, x, is_packed=True):
     compiled = network.compile(lambda p, at: p.output("y", p.module(layer, at)), x)
-    if is_packed:
-        compiled.packed()
-    return compiled(x[None], {}, {}, None)[0]["y"][0]
+    return cpu.network.forward(compiled.layout, [*compiled.weights, x], None, int(is_packed))[0][0]
 
 
 @given(sizes, sizes, sizes, st.booleans())
