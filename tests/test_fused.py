@@ -1,8 +1,9 @@
-"""The compiled rollout and PPO's compiled loss, against the readable code that defines them."""
+"""The compiled rollout and the compiled losses, against the readable code that defines them."""
 
 import copy
 import functools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import recurl
 from recurl import RecurlError, algorithms
-from recurl.agents import stock_ppo
+from recurl.agents import stock, stock_ppo
+from recurl.agents.stock_sac import StockStep
 from recurl.losses import masked_mean
 from recurl.settings.common import CORES
 from tests.envs import CueRecall, Scripted
@@ -180,15 +182,80 @@ def test_whole_updates_equal_the_readable_ones(core, is_learned, target_kl):
     torch.testing.assert_close(*map(weights, agents), atol=2e-4, rtol=0)
 
 
-def test_the_compiled_loss_was_written_for_this_ppo_py():
-    """If you have changed the loss, change ops/cpu/clipped.py to match; then the checksum."""
-    assert stock_ppo.is_unedited()
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_the_compiled_losses_were_written_for_these_files(name):
+    """If you have changed a loss, change its kernel in ops/cpu to match; then the checksum."""
+    algorithms.by_name(name)
+    assert stock.is_unedited(name)
+
+
+class Arm(CueRecall):
+    """Actions of any size, and episodes that end in both ways."""
+
+    def __init__(self, entries):
+        super().__init__(3)
+        self.action_space = gym.spaces.Box(-1, 1, (entries,))
+
+    def step(self, action):
+        observation, *_ = self.reset()
+        ends = self.np_random.random(2) < 0.1
+        return observation, float(action.sum()), *map(bool, ends), {}
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(
+    st.sampled_from(["gru", "lstm", "mingru", "none"]),
+    st.sampled_from([1, 6, 17]),
+    st.sampled_from([None, 1, 9]),
+    st.sampled_from([0, 3]),
+    st.integers(1, 4),
+    st.sampled_from([(), (5, 7)]),
+    st.sampled_from([1, 40]),
+)
+def test_sacs_compiled_losses_have_autograds_gradient(
+    core, entries, length, burn_in, n, sizes, batch
+):
+    torch.manual_seed(0)
+    window = {"bptt_length": length, "burn_in": burn_in, "n_step": n, "batch_size": batch}
+    layers = {"core": core, "hidden_size": 11, "critic_sizes": sizes, "prev_action": True}
+    agent = recurl.SAC(
+        lambda: Arm(entries), learning_starts=999, gamma=0.9, seed=0, **window, **layers
+    )
+    sample = shaken(agent.learn(200)).replay.sample(batch, agent.rng)
+    agent.network.heads["action"][-1].bias.data[entries:] += 4 * torch.randn(entries)  # clamps some
+    torch.manual_seed(1)
+    metrics, means, gradient = StockStep.of(agent).gradient(sample)
+
+    torch.manual_seed(1)
+    terms = {name: masked_mean(term, sample.valid) for name, term in agent.losses(sample).items()}
+    expected = torch.autograd.grad(sum(terms.values()), [weight for weight, _ in gradient.pairs])
+    assert len(expected) == sum(weight.requires_grad for weight in agent.parameters())
+    for (_, found), wanted in zip(gradient.pairs, expected, strict=True):
+        torch.testing.assert_close(found, wanted, atol=2e-4 * wanted.abs().max() + 2e-5, rtol=0)
+    logged = {name: agent.tracker.latest(name) for name in metrics}
+    logged |= {f"{name}_loss": term.item() for name, term in terms.items()}
+    assert metrics | means == pytest.approx(logged, 1e-3, 1e-4)
+
+
+def test_sacs_whole_updates_equal_the_readable_ones():
+    class Readable(recurl.SAC):
+        def learn_from(self, batch):
+            super().learn_from(batch)
+
+    given = {"learning_starts": 1, "num_envs": 4, "bptt_length": 5, "seed": 0}
+    agents = [cls(lambda: Arm(2), **given) for cls in (recurl.SAC, Readable)]
+    assert [StockStep.of(agent) is not None for agent in agents] == [True, False]
+    ours, theirs = (next(agent.updates(1)) for agent in agents)
+    assert list(ours) == list(theirs)
+    assert agents[0].gradient_steps > 2
+    assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-4)
+    torch.testing.assert_close(*map(weights, agents), atol=5e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        lambda agent, patch: patch.setattr(stock_ppo, "is_unedited", lambda: False),
+        lambda agent, patch: patch.setattr(stock, "is_unedited", lambda name: False),
         lambda agent, patch: patch.setattr(recurl.PPO, "losses", lambda self, batch: {}),
         lambda agent, patch: patch.setattr(agent, "optimize", lambda *_: None),
         lambda agent, patch: patch.setattr(agent.distribution, "score", lambda *_: None),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.agents.base import Agent
+from recurl.agents.stock_sac import StockStep
 from recurl.cores.base import State
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
@@ -70,12 +71,17 @@ class OffPolicy(Agent):
         replay.add(self._for_replay(rollout))
         if replay.transitions < settings.learning_starts:
             return
-        for _ in range(before, replay.transitions // settings.train_every):
-            self.gradient_step()
+        steps = range(before, replay.transitions // settings.train_every)
+        compiled = StockStep.of(self) if steps else None
+        for _ in steps:
+            self._step_with(compiled) if compiled else self.gradient_step()
 
     def gradient_step(self) -> None:
+        self._step_with(self.learn_from)
+
+    def _step_with(self, learn_from: Callable[[Trajectory], None]) -> None:
         settings = self.settings
-        self.learn_from(self.replay.sample(settings.batch_size, self.rng).to(self.device))
+        learn_from(self.replay.sample(settings.batch_size, self.rng).to(self.device))
         self.gradient_steps += 1
         if self.gradient_steps.item() % settings.target_interval == 0:
             self.target.follow(settings.target_rate)

@@ -3,33 +3,19 @@
 `algorithms/ppo.py` is the definition. Tests, and the audit of an agent, hold this to it.
 """
 
-import functools
-import inspect
-import sys
-import zlib
 from typing import Any
 
 from recurl.agents.optim import Adam
 from recurl.agents.schedules import scheduled
+from recurl.agents.stock import runs_stock
 from recurl.experience.trajectory import Trajectory, column_groups
 from recurl.networks.distributions import Categorical, Gaussian
 from recurl.networks.network import as_one_program
 from recurl.ops import clipped_loss
 from recurl.ops.program import is_stock
 
-_MODULE = "recurl.algorithms.ppo"
-_CHECKSUM = 1439356845  # of the source that this file was written for
 _TERMS = "policy_loss", "value_loss", "entropy_loss"
-_STANDS_FOR = (
-    "update",
-    "losses",
-    "optimize",
-    "evaluate_actions",
-    "unroll",
-    "features",
-    "minibatches_of",
-    "mean_kl",
-)
+_STANDS_FOR = "update", "evaluate_actions", "unroll", "minibatches_of", "mean_kl"
 
 
 def update(agent: Any, rollout: Trajectory) -> bool:
@@ -62,26 +48,14 @@ def update(agent: Any, rollout: Trajectory) -> bool:
 
 
 def applies(agent: Any) -> bool:
-    homes = {getattr(method, "__module__", "") for method in (agent.update, agent.losses)}
     return (
-        homes == {_MODULE}
+        runs_stock(agent, "ppo", *_STANDS_FOR)
         and agent.ranks.size == 1
-        and is_stock(agent, *_STANDS_FOR)
         and type(agent.distribution) in (Categorical, Gaussian)
         and is_stock(agent.distribution, "score")
-        and is_unedited()
         and (whole := as_one_program(agent.network)) is not None
         and clipped_loss.accepts(whole[1], agent.distribution.size, _log_std(agent))
     )
-
-
-@functools.cache
-def is_unedited() -> bool:
-    """People edit ppo.py where it is installed, and what they write there must run."""
-    try:
-        return zlib.crc32(inspect.getsource(sys.modules[_MODULE]).encode()) == _CHECKSUM
-    except OSError:
-        return False
 
 
 def compiled_loss(agent: Any, sequences: Trajectory, width: int) -> Any:

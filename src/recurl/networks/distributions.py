@@ -13,6 +13,7 @@ from recurl.ops import categorical
 from recurl.ops.categorical import FORBIDDEN, by_choice
 from recurl.ops.noise import normal_like
 from recurl.ops.rollout import CATEGORICAL, EPSILON_GREEDY, GAUSSIAN, SQUASHED_GAUSSIAN, Sampling
+from recurl.ops.soft_loss import LOG_STD
 
 
 class Distribution(nn.Module):
@@ -150,8 +151,6 @@ class Gaussian(Distribution):
 class SquashedGaussian(Distribution):
     """tanh of a Gaussian. The parameters are its mean, then its log spread, for each entry."""
 
-    _LOG_STD = (-5.0, 1.0)
-
     def __init__(self, entries: int) -> None:
         super().__init__()
         self.entries, self.size = entries, 2 * entries
@@ -159,13 +158,13 @@ class SquashedGaussian(Distribution):
     def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
         mean, log_std = parameters[:, : self.entries], parameters[:, self.entries :]
         noise = self.noise(rng, len(mean))
-        return np.tanh(mean + np.exp(log_std.clip(*self._LOG_STD)) * noise)
+        return np.tanh(mean + np.exp(log_std.clip(*LOG_STD)) * noise)
 
     def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
         return rng.standard_normal((*shape, self.entries), np.float32)
 
     def as_sampling(self, epsilon: float | ndarray | None) -> Sampling:
-        return Sampling(SQUASHED_GAUSSIAN, np.array(self._LOG_STD))
+        return Sampling(SQUASHED_GAUSSIAN, np.array(LOG_STD))
 
     def mode(self, parameters: Tensor) -> Tensor:
         return parameters[..., : self.entries].tanh()
@@ -186,7 +185,7 @@ class SquashedGaussian(Distribution):
 
     def _split(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = parameters.chunk(2, -1)
-        return mean, log_std.clamp(*self._LOG_STD)
+        return mean, log_std.clamp(*LOG_STD)
 
     def _log_prob(self, unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
         # log(1 - tanh(u)^2), in a form that stays finite where tanh rounds to 1

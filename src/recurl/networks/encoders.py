@@ -11,6 +11,7 @@ from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.layers import MLP, initialized
 from recurl.networks.preprocessing import Preprocessor, Tensors, channel_axis
+from recurl.ops.backend import is_traced
 
 
 class Encoder(nn.Module):
@@ -111,7 +112,11 @@ class CNN(nn.Module):
         self.output_size = self.layers(image).numel()
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.layers(self._channels_first(image)).flatten(1)
+        image = self._channels_first(image)
+        if image.is_cpu and not is_traced():  # oneDNN would reorder any other layout at each layer
+            pixels = image.permute(0, 2, 3, 1)
+            image = pixels.flatten().view(pixels.shape).permute(0, 3, 1, 2)
+        return self.layers(image).flatten(1)
 
     def _channels_first(self, image: Tensor) -> Tensor:
         if len(self.shape) == 2:

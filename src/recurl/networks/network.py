@@ -70,15 +70,15 @@ class Network(nn.Module):
         """From the encoder's `joined` features to an output for each head, before the mask."""
         if not (self.heads and is_stock(self, "remember", "read")):
             raise Opaque
-        self._head_layers(program, self._trunk_layers(program, x))
+        self._head_layers(program, self.memory_as_layers(program, x))
 
-    def _trunk_layers(self, program: Program, x: int) -> int:
+    def memory_as_layers(self, program: Program, x: int) -> int:
         if has_hooks(self.encoder) or not is_stock(self.encoder, "forward"):
             raise Opaque
         return program.module(self.core, program.module(self.encoder.mlp, x))
 
     def _memory_layers(self, program: Program, x: int) -> None:
-        program.output("memory", self._trunk_layers(program, x))
+        program.output("memory", self.memory_as_layers(program, x))
 
     def _head_layers(self, program: Program, x: int) -> None:
         for name, head in self.heads.items():
@@ -196,16 +196,25 @@ class SideBySide(nn.ModuleDict):
         return list(self.items())  # type: ignore[arg-type]
 
 
+def plain_encoder(*networks: nn.Module) -> Encoder | None:
+    """The first one's encoder, if all `joined` the same features, with no weight on the way."""
+    first, *_ = encoders = [getattr(one, "encoder", None) for one in networks]
+    if type(first) is not Encoder:
+        return None
+    return (
+        first
+        if all(type(e) is Encoder and not e.images and e.vectors == first.vectors for e in encoders)
+        else None
+    )
+
+
 def as_one_program(whole: Network | SideBySide) -> tuple[Encoder, network.Compiled] | None:
     """All of `whole` as data, and an encoder whose `joined` features are its input.
 
     None unless it has only stock parts, and no weight before that input.
     """
     parts = list(whole.values()) if isinstance(whole, SideBySide) else [whole]
-    first, *_ = encoders = [getattr(part, "encoder", None) for part in parts]
-    if not isinstance(first, Encoder) or not is_stock(whole, "step"):
-        return None
-    if any(type(e) is not Encoder or e.images or e.vectors != first.vectors for e in encoders):
+    if not ((first := plain_encoder(*parts)) and is_stock(whole, "step")):
         return None
     like = torch.empty(0, first.joined_size, device=whole.device)
     compiled = network.compile(lambda program, x: program.module(whole, x), like)

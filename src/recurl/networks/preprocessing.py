@@ -140,7 +140,7 @@ class _Standardize(_Step):
         self.moments.update(x.reshape(-1, *self.moments.mean.shape))
 
     def as_feature(self) -> Feature:
-        constants = (x.expand(self.shape).numpy() for x in self.constants())
+        constants = (x.numpy() for x in self.constants())
         return Feature(STANDARDIZED, math.prod(self.shape), *constants)
 
     def constants(self) -> tuple[Tensor, Tensor]:
@@ -149,7 +149,7 @@ class _Standardize(_Step):
             return self._constants()
         key = [buffer.numpy().tobytes() for buffer in self.moments.buffers(recurse=False)]
         if self._known[0] != key:
-            self._known = key, self._constants()
+            self._known = key, tuple(x.expand(self.shape).contiguous() for x in self._constants())
         return self._known[1]
 
     def _constants(self) -> tuple[Tensor, Tensor]:

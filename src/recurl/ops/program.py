@@ -46,6 +46,7 @@ class Program:
         self.layers = [Layer("input", (), width)]
         self.weights: list[Tensor] = []
         self.prefix = ""  # of the names of the states that are added
+        self.learns = True  # whether the weights that are added get a gradient
 
     def width(self, x: int) -> int:
         return self.layers[x].width
@@ -57,7 +58,7 @@ class Program:
             states = tuple(part._replace(name=self.prefix + part.name) for part in layer.states)
             layer = layer._replace(states=states)
         self.layers.append(layer)
-        self.weights += weights
+        self.weights += weights if self.learns else [weight.detach() for weight in weights]
         return len(self.layers) - 1
 
     def dense(self, x: int, weight: Tensor, bias: Tensor | None) -> int:

@@ -15,6 +15,7 @@ from recurl.ops.cpu.simd import LANES
 # A layer's kernels are compiled when a program first has one.
 _MODULES = dict.fromkeys(["input", "output", "dense"], "dense")
 _MODULES |= {"norm": "blocks", "gated": "blocks", "blend": "scans", "rotation": "scans"}
+_MODULES |= {"constant": "joining", "join": "joining", "squash": "soft"}
 
 
 def padded(width: int) -> int:
@@ -65,7 +66,8 @@ class Layout:
         owned = [self._inputs_of(i) for i in range(len(self.layers))]
         wanted: list[bool] = []
         for layer, own in zip(self.layers, owned, strict=True):
-            wanted.append(any(needs[i] for i in own) or any(wanted[i] for i in layer.inputs))
+            passes_on = layer.kind != "constant" and any(wanted[i] for i in layer.inputs)
+            wanted.append(passes_on or any(needs[i] for i in own))
         flags = given or (False,) * len(self.states) + (True,) * len(self.outputs)
         names = dict(zip(self.outputs, flags[len(self.states) :], strict=True))
         written: set[int] = set()

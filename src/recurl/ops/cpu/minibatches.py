@@ -56,27 +56,15 @@ class ClippedLoss:
             part[name].contiguous() for part in (self._state, initial) for name in layout.states
         ]
         network.check(layout, self._x.transpose(0, 1), states, self._first.T)
-        inputs, job = (
-            [*compiled.weights, self._x, *states],
-            network.new_job(layout, T, len(self._columns), 2),
-        )
-        job.set(values=[*inputs, *map(torch.empty_like, states[: len(layout.states)])])
-        job.set(columns=self._columns, step_stride=1, column_stride=T, first=self._first)
-        job.set(packed=network.floats(layout.packed_sizes[2]), keeps_tape=False)
-        job.set(slots=network.floats(job.groups, job.slots_size))
-        job.set(scratch=network.floats(job.groups, job.scratch_size))
-        # The loss reads and writes the heads' slots, in place of the layers for the outputs.
-        job.set(layers=layout.trunk, layer_count=len(layout.trunk))
-        needs = tuple(tensor.requires_grad for tensor in inputs)
-        gradients = network.add_backward(job, layout, [x.shape for x in inputs], needs, None)
-
+        inputs = [*compiled.weights, self._x, *states]
+        job, pairs = network.job_round_a_loss(layout, inputs, self._first, T, len(self._columns))
+        job.set(columns=self._columns, step_stride=1, column_stride=T)
         heads = {x.name: layout.slots[x.inputs[0]] for x in layout.layers if x.kind == "output"}
         sums = np.zeros((job.groups, len(self._totals) + 8))  # each on cache lines of its own
         scratch = np.zeros((job.groups, 2 * layout.outputs["action"] + 3, LANES), np.float32)
         self._job = job
         self._loss.set(job=job, parameters=heads["action"], value=heads["value"])
         self._loss.set(sums=sums, sums_size=sums.shape[1], scratch=scratch)
-        pairs = [(x, d) for x, d in zip(inputs, gradients, strict=True) if d is not None]
         if self._log_std is not None and self._log_std.requires_grad:
             pairs.append((self._log_std, torch.from_numpy(self._totals[clipped.LOG_STD :])))
         return Gradient(pairs)

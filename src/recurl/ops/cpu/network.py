@@ -80,13 +80,13 @@ def backward(
     T, B = _steps_and_columns(layout, shapes[layout.input])
     job, table = new_job(layout, T, B, 2), _addresses(inputs)
     _place(job, tape, table, first)
-    gradients = add_backward(job, layout, shapes, needs, d_results)
+    gradients = _add_backward(job, layout, shapes, needs, d_results)
     share_out(passes.backward, job, job.groups)
     share_out(passes.add_up, job, job.shares)
     return gradients
 
 
-def add_backward(
+def _add_backward(
     job: Job,
     layout: Layout,
     shapes: Sequence[torch.Size],
@@ -108,6 +108,23 @@ def add_backward(
     job.sums = job.slot_gradients + 4 * job.groups * job.slots_size
     job.backward, job.backward_count = ctypes.addressof(layers), len(layers)
     return gradients
+
+
+def job_round_a_loss(
+    layout: Layout, inputs: list[Tensor], first: Tensor, steps: int, columns: int
+) -> tuple[Job, list[tuple[Tensor, Tensor]]]:
+    """For a kernel that reads and writes the outputs' slots between forward and backward.
+
+    Also returns the `inputs` that get a gradient, each with the tensor that it is left in.
+    """
+    job, states = new_job(layout, steps, columns, 2), inputs[layout.input + 1 :]
+    job.set(values=[*inputs, *map(torch.empty_like, states[: len(layout.states)])], first=first)
+    job.set(layers=layout.trunk, layer_count=len(layout.trunk), keeps_tape=False)
+    job.set(packed=floats(layout.packed_sizes[2]), slots=floats(job.groups, job.slots_size))
+    job.set(scratch=floats(job.groups, job.scratch_size))
+    needs = tuple(tensor.requires_grad for tensor in inputs)
+    gradients = _add_backward(job, layout, [x.shape for x in inputs], needs, None)
+    return job, [(x, d) for x, d in zip(inputs, gradients, strict=True) if d is not None]
 
 
 def new_job(layout: Layout, steps: int, columns: int, packing: int, division: Any = None) -> Job:

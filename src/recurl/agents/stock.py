@@ -1,0 +1,30 @@
+"""Whether an agent runs one of recurl's algorithms just as it was written."""
+
+import functools
+import inspect
+import sys
+import zlib
+
+from recurl.ops.program import is_stock
+
+_CHECKSUMS = {
+    "ppo": 1439356845,
+    "sac": 3020472554,
+}  # of the files that the compiled losses were written for
+
+
+def runs_stock(agent: object, algorithm: str, step: str, *methods: str) -> bool:
+    """Whether its `losses` and `step` are that algorithm's, and these `methods` are unchanged."""
+    homes = {getattr(getattr(agent, name, None), "__module__", "") for name in ("losses", step)}
+    is_ours = homes == {f"recurl.algorithms.{algorithm}"} and is_unedited(algorithm)
+    return is_ours and is_stock(agent, "losses", step, "optimize", "features", *methods)
+
+
+@functools.cache
+def is_unedited(algorithm: str) -> bool:
+    """People edit an algorithm's file where it is installed, and what they write there must run."""
+    try:
+        source = inspect.getsource(sys.modules[f"recurl.algorithms.{algorithm}"])
+    except OSError:
+        return False
+    return zlib.crc32(source.encode()) == _CHECKSUMS[algorithm]
