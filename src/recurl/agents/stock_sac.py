@@ -10,6 +10,7 @@ import torch
 
 from recurl.agents.optim import Adam
 from recurl.agents.stock import runs_stock
+from recurl.cores.base import State
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
 from recurl.networks.network import plain_encoder
@@ -82,7 +83,8 @@ class StockStep:
         """The metrics, the mean of each loss, and the gradient of their sum."""
         agent, settings, burn_in = self._agent, self._agent.settings, self._agent.replay.burn_in
         features, (_, columns) = agent.features(batch), batch.valid.shape
-        x, state = agent.network.encoder.joined(features).unflatten(0, batch.valid.shape), {}
+        x = agent.network.encoder.joined(features).unflatten(0, batch.valid.shape)
+        state: State = {}
         with torch.no_grad():
             for prefix, one in self._networks.items() if burn_in else ():
                 early = {name: value[: burn_in * columns] for name, value in features.items()}
