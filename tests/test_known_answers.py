@@ -40,6 +40,34 @@ def test_two_episodes_in_one_window(algorithm, mode):
     assert values(agent, batch)[0][:4] == [1, 3, 10, 30]
 
 
+@on_policy
+def test_two_episodes_through_predict(algorithm):
+    agent, state, sums = summing_agent(algorithm, Scripted([1])), None, []
+    for observation, start in (1, True), (2, False), (10, True), (20, False):
+        _, state = agent.predict(np.float32([observation]), state, start)
+        sums.append(state["sum"].item())
+    assert sums == [1, 3, 10, 30]
+
+
+@on_policy
+@every_mode
+def test_advantage_statistics_leave_out_padding(algorithm, mode):
+    short, long = Scripted([0], rewards=[[7]]), Scripted([0] * 4, rewards=[[1, 2, 3, 4]])
+    settings = (
+        {"normalize_advantages": True, "rollout_length": 4}
+        if algorithm in ACTOR_CRITICS
+        else {"rollout_length": 1}
+    )
+    agent = summing_agent(algorithm, vector(mode, lambda: short, lambda: long), gamma=0, **settings)
+    batches = batches_of(agent)
+    assert not all(batch.valid.all() for batch in batches)
+    found = {x for b in batches for column in real(b.extras["advantage"], b) for x in column}
+    sevens = agent.steps - 4  # with gamma 0 and values of 0, an advantage is its step's reward
+    rewards = np.array([1, 2, 3, 4] + [7] * sevens)
+    expected = (np.unique(rewards) - rewards.mean()) / rewards.std()
+    assert sorted(found) == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
 def test_start_flags_of_any_dtype(dtype):
     state = {"sum": torch.tensor([[5.0], [6.0], [7.0], [8.0]])}

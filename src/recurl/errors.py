@@ -22,6 +22,8 @@ def unknown(
     if synonym.endswith("."):
         return RecurlError(f"{message} {synonym}")
     exact = [word for word in (str(name).removesuffix("s"), synonym) if word in names]
+    if synonym and not exact:  # a name that only looks alike would mislead
+        return RecurlError(f"{message} Its counterpart, {synonym}, does not apply here.")
     nearest = exact or difflib.get_close_matches(str(name).lower(), names, n=1)
     if nearest:
         message += f" Did you mean {names[nearest[0]]!r}?"

@@ -21,7 +21,11 @@ V1 = observe.HERE / "v1"
 
 # Each setting that came after the release, and what a version 1 file that lacks it means: the value
 # that gives the released behaviour, whatever today's default is.
-MEANT_WHEN_ABSENT = {"workers": 0}
+MEANT_WHEN_ABSENT = {
+    "workers": 0,
+    "activation": "relu",
+    "attention_heads": None,
+}
 
 each_run = pytest.mark.parametrize("name", RUNS)
 

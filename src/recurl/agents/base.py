@@ -17,6 +17,7 @@ from recurl.agents.borrowing import Borrowing, holds_a_pipe
 from recurl.agents.configure import configure, runs_users_code
 from recurl.agents.learner import Learner
 from recurl.agents.metrics import Metrics
+from recurl.agents.reach import LateRewards
 from recurl.agents.seeding import seeded
 from recurl.cores.base import State
 from recurl.envs.maker import EnvLike, EnvMaker
@@ -62,6 +63,7 @@ class Agent(Learner):
             Borrowing(),
             tuning.Threads(),
         )
+        self._late_rewards = LateRewards()
         tuning.keep_freed_memory()
         with self._seeded() as seed, tuning.one_thread(), noise.Initializing(seed):
             self.build()
@@ -158,7 +160,7 @@ class Agent(Learner):
         core = self.policy_network.core
         compiled = self.device.type == "cpu" and backend.available()
         acting = "compiled" if compiled else "PyTorch operators"
-        if compiled and (self.settings.encoder is not None or callable(self.settings.core)):
+        if compiled and (self.settings.encoder is not None or self.settings.has_own_core):
             acting += ", apart from your own modules"
         return f"{type(core).__name__} core on {self.device}: {core.backend}; acting: {acting}"
 
@@ -228,6 +230,7 @@ class Agent(Learner):
             rollout = self.collect(collector)
             self._borrowing.note_training(self.env_maker)
             self.tracker.add_episodes(collector.take_episodes())
+            self._late_rewards.look(rollout, self.tracker.recent, self.settings)
             # Once the target is reached, one more update might spoil these weights.
             return self._learn(rollout, holds_weights=self.tracker.has_reached(target))
 

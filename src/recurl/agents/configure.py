@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 import secrets
 from collections.abc import Mapping
@@ -9,13 +10,18 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 import torch
+from gymnasium.vector import VectorEnv
 
+from recurl.cores import Transformer
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.settings import Settings
 from recurl.settings.presets import preset
 from recurl.settings.ram import require_memory
+from recurl.settings.sizes import for_fewer_envs
+
+logger = logging.getLogger("recurl")
 
 S = TypeVar("S", bound=Settings)
 
@@ -24,20 +30,24 @@ def configure(
     settings_class: type[S], algorithm: str, env: EnvLike | Spaces, given: Mapping[str, Any]
 ) -> tuple[S, Spaces, EnvMaker | None]:
     """Complete settings, the env's spaces, and its maker unless `env` is only the spaces."""
-    settings = settings_class.from_mapping(preset(env, algorithm).settings | dict(given))
+    tuned = preset(env, algorithm).settings
+    settings = settings_class.from_mapping(tuned | dict(given))
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
         _check_weights_fit(settings)
         return settings, env, None
+    _warn_of_unused(settings)
     maker = EnvMaker(env, settings.env_kwargs)
     if maker.size is not None:
-        if "num_envs" in given and settings.num_envs != 1 and isinstance(env, gym.Env):
+        if "num_envs" in given and settings.num_envs != 1 and _is_one_env(env):
             raise RecurlError(
                 f"num_envs is {settings.num_envs}, but one env was passed. "
                 "Pass its id, or a function that makes one."
             )
         settings = dataclasses.replace(settings, num_envs=maker.size)
+    usual = dataclasses.replace(settings, num_envs=tuned.get("num_envs", settings_class.num_envs))
+    settings = dataclasses.replace(settings, **for_fewer_envs(usual, settings.num_envs, given))  # type: ignore[arg-type]
     _check_weights_fit(settings)
     _check_rollout_fits(settings, maker.spaces)
     wanted = settings.workers if "workers" in given or settings.workers else None
@@ -63,7 +73,7 @@ def runs_users_code(agent: Any) -> bool:
     """Whether training runs more than recurl's code, and Gymnasium's own envs."""
     spec = gym.registry.get(agent.env_id or "")
     homes = [type(agent).__module__, str(spec and spec.entry_point)]
-    has_modules = agent.settings.encoder is not None or callable(agent.settings.core)
+    has_modules = agent.settings.encoder is not None or agent.settings.has_own_core
     return has_modules or not all(home.startswith(("recurl.", "gymnasium.")) for home in homes)
 
 
@@ -79,6 +89,24 @@ def usable_device(name: str) -> str:
         cause = str(error).splitlines()[0][:120]
         raise RecurlError(f"The device {name!r} cannot be used ({cause}). Try cpu.") from error
     return str(probe.device)
+
+
+def _is_one_env(env: object) -> bool:
+    return isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # an EnvPool is both
+
+
+def _warn_of_unused(settings: Settings) -> None:
+    """Of settings that were changed, and that the chosen core does not read."""
+    core = settings.core
+    unused = [] if core in ("transformer", Transformer) else ["attention_window", "attention_heads"]
+    if core == "none":
+        unused += ["num_layers", "learn_initial_state"]
+    elif isinstance(core, torch.nn.Module):
+        unused += ["num_layers"]
+    label = core if isinstance(core, str) else getattr(core, "__name__", type(core).__name__)
+    for name in unused:
+        if getattr(settings, name, None) != getattr(type(settings), name, None):
+            logger.warning("%s has no effect with core=%r.", name, label)
 
 
 def _check_weights_fit(settings: Settings) -> None:

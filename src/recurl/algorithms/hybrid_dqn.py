@@ -33,7 +33,8 @@ class HybridDQN(QLearning):
         settings, network = self.settings, self.network
         inputs = network.memory_size + self.distribution.size
         observation = sum(map(math.prod, self.preprocessor.shapes.values()))
-        self.predictor = MLP(inputs, settings.head_sizes or (64,), 1 + observation, 0.01)
+        sizes = settings.head_sizes or (64,)
+        self.predictor = MLP(inputs, sizes, 1 + observation, 0.01, settings.activation)
         self.predictor.to(self.device)
         self.rewards = Moments()
         self.target = Target(network.heads["action"])

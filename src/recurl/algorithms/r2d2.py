@@ -34,7 +34,8 @@ class R2D2(QLearning):
         super().build()
         settings, network = self.settings, self.network
         if settings.dueling:
-            head = Dueling(network.heads["action"], network.memory_size, settings.head_sizes)
+            sizes = network.memory_size, settings.head_sizes
+            head = Dueling(network.heads["action"], *sizes, settings.activation)
             network.heads["action"] = head.to(self.device)
         self.target = Target(network)
         self.optimizer = Adam(network.parameters(), settings.learning_rate)

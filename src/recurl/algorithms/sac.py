@@ -18,10 +18,13 @@ from recurl.settings import SACSettings
 class Critic(nn.Module):
     """One encoder and core, and twin heads that read its memory beside an action."""
 
-    def __init__(self, network: Network, action_size: int, sizes: tuple[int, ...]) -> None:
+    def __init__(
+        self, network: Network, action_size: int, sizes: tuple[int, ...], activation: str = "relu"
+    ) -> None:
         super().__init__()
         self.network = network
-        self.twins = Ensemble(MLP(network.memory_size + action_size, sizes, 1) for _ in "12")
+        width = network.memory_size + action_size
+        self.twins = Ensemble(MLP(width, sizes, 1, activation=activation) for _ in "12")
 
     def forward(self, memory: Tensor, action: Tensor, learns: bool = True) -> Tensor:
         """[T, B, H], [T, B, K] -> both values [2, T, B]; unless it `learns`, at fixed weights."""
@@ -54,7 +57,8 @@ class SAC(OffPolicy):
             )
         self.distribution = SquashedGaussian(size)
         self.network = self.make_network(action=self.distribution.size)
-        self.critic = Critic(self.make_network(), size, settings.critic_sizes).to(self.device)
+        critic = Critic(self.make_network(), size, settings.critic_sizes, settings.activation)
+        self.critic = critic.to(self.device)
         self.target = Target(self.critic)
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)

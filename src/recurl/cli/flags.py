@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 from recurl.errors import RecurlError, unknown
 from recurl.settings import BY_ALGORITHM
 from recurl.settings.common import SYNONYMS
-from recurl.settings.fields import Rule, convert, describe, kinds
+from recurl.settings.fields import Names, Rule, convert, describe, kinds
 
 
 class Parser(argparse.ArgumentParser):
@@ -142,6 +143,15 @@ def _is_module(word: str) -> bool:
     return all(part.isidentifier() for part in word.split(".")) and not is_run
 
 
+def _is_name(word: str) -> bool:
+    return ":" not in word and not re.search(r"-v\d+$", word) and not os.path.isdir(word)
+
+
+class _Names(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, words: Any, flag: Any = None) -> None:
+        setattr(namespace, self.dest, ",".join([getattr(namespace, self.dest, ""), *words]))
+
+
 class _Sizes(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, words: Any, flag: Any = None) -> None:
         setattr(namespace, self.dest, " ".join(words))
@@ -150,9 +160,15 @@ class _Sizes(argparse.Action):
 _SHAPES: dict[Any, dict[str, Any]] = {
     bool: {"nargs": "?", "const": True, "metavar": "true|false"},
     tuple: {"nargs": "*", "action": _Sizes, "metavar": "N"},
+    Names: {"nargs": "*", "action": _Names, "metavar": "NAME"},
     dict: {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"},
 }
-_TAKES: dict[Any, Callable[[str], bool]] = {bool: _is_truth, tuple: is_numbers, dict: is_pair}
+_TAKES: dict[Any, Callable[[str], bool]] = {
+    bool: _is_truth,
+    tuple: is_numbers,
+    Names: _is_name,
+    dict: is_pair,
+}
 _FLAG_SYNONYMS = {
     f"--{theirs}".replace("_", "-"): ours if " " in ours else f"--{ours}".replace("_", "-")
     for theirs, ours in SYNONYMS.items()

@@ -20,6 +20,7 @@ from recurl.settings import BY_ALGORITHM, Settings
 from recurl.settings.common import SYNONYMS
 from recurl.settings.fields import Rule, convert, describe
 from recurl.settings.presets import family, preset
+from recurl.settings.trust import require_imported
 
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
@@ -47,6 +48,8 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse(argv)
     given = _merge(config, args, [*describe(Plan), *describe(settings_class)])
     env = args.env or trusted(_text(config, "env") or "")
+    if not hasattr(args, "core"):
+        require_imported(given.get("core"))
     if not env:
         parser.error("Name the env to train on: as ENV, or as the config's key env")
 

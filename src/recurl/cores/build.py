@@ -4,6 +4,7 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from recurl.cores.base import Core, Memoryless, State, checked_initial_state
 from recurl.cores.linear import LRU, MinGRU
 from recurl.cores.recurrent import GRU, LSTM, RNN
 from recurl.cores.transformer import Transformer
-from recurl.errors import RecurlError
+from recurl.envs.maker import import_module
+from recurl.errors import RecurlError, unknown
 from recurl.settings import Settings
 from recurl.settings.ram import require_memory
 
@@ -31,11 +33,12 @@ _FROM_FACTORIES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDic
 def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
     """A built-in core, the user's module, or its factory's; if `duplicate`, tied to no other."""
     choice, hidden_size, num_layers = settings.core, settings.hidden_size, settings.num_layers
-    factory = BUILT_IN[choice] if isinstance(choice, str) else choice
+    factory = _by_name(choice) if isinstance(choice, str) else choice
     if factory in BUILT_IN.values():
-        window = {"window": _checked_window(settings)} if factory is Transformer else {}
-        learn = settings.learn_initial_state
-        return factory(input_size, hidden_size, num_layers, learn_initial_state=learn, **window)
+        options: dict[str, object] = {"learn_initial_state": settings.learn_initial_state}
+        if factory is Transformer:
+            options |= {"window": _checked_window(settings), "heads": settings.attention_heads}
+        return factory(input_size, hidden_size, num_layers, **options)
     if settings.learn_initial_state:
         raise RecurlError(
             "learn_initial_state is for cores chosen by name. In your own, return a parameter from "
@@ -58,6 +61,30 @@ def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
     return core
 
 
+def _by_name(choice: str) -> Callable[..., Any]:
+    """A built-in core, or `module:Class`. Nothing but a core's class is ever called."""
+    if choice in BUILT_IN:
+        return BUILT_IN[choice]
+    module, _, name = choice.partition(":")
+    classes = {
+        key: value
+        for key, value in vars(import_module(module)).items()
+        if isinstance(value, type) and issubclass(value, nn.Module) and _has_methods(value)
+    }
+    if name not in classes:
+        hint = "A core is a torch module's class with initial_state and step."
+        raise RecurlError(
+            f"{unknown('core', name, classes)} {hint}"
+            if classes
+            else f"{module} has no core {name!r}. {hint}"
+        )
+    return classes[name]
+
+
+def _has_methods(module: object) -> bool:
+    return hasattr(module, "initial_state") and hasattr(module, "step")
+
+
 def _checked_window(settings: Settings) -> int:
     window = settings.attention_window
     cache = 8 * settings.hidden_size * settings.num_layers * settings.num_envs * window
@@ -70,7 +97,7 @@ def as_core(module: object) -> Core:
     """`module` as a `Core`; any module with `initial_state` and `step` will do."""
     if isinstance(module, Core):
         return module
-    if isinstance(module, nn.Module) and all(hasattr(module, m) for m in ("initial_state", "step")):
+    if isinstance(module, nn.Module) and _has_methods(module):
         return _Adopted(module)
     name = type(module).__name__
     raise RecurlError(

@@ -17,6 +17,7 @@ class Transformer(Stack):
 
     Each layer attends to the last `window` steps of the episode, the present one included. With
     r[d] the code of distance d, step t gives step t - d the score q[t] . (k[t - d] + r[d]).
+    By default there are 4 `heads`, or as many as divide `hidden_size`.
     """
 
     def __init__(
@@ -26,15 +27,19 @@ class Transformer(Stack):
         num_layers: int = 1,
         *,
         window: int = 128,
+        heads: int | None = None,
         learn_initial_state: bool = False,
     ) -> None:
         if window < 2:
             raise RecurlError(f"window counts the present step, so it must be 2 or more: {window}.")
+        count = math.gcd(hidden_size, 4) if heads is None else heads
+        if count < 1 or hidden_size % count:
+            raise RecurlError(f"{count} attention heads do not divide hidden_size, {hidden_size}.")
         super().__init__(
             input_size,
             hidden_size,
             num_layers,
-            lambda: _Attention(hidden_size, window, learn_initial_state),
+            lambda: _Attention(hidden_size, window, count, learn_initial_state),
         )
         self.window = window
 
@@ -48,9 +53,9 @@ class _Attention(Memory):
     needs_mlp = True
     waves: Tensor
 
-    def __init__(self, size: int, window: int, learn_initial_state: bool) -> None:
+    def __init__(self, size: int, window: int, heads: int, learn_initial_state: bool) -> None:
         super().__init__(size, torch.zeros(2 * size, 1), learn_initial_state)
-        self.cached, self.heads = window - 1, math.gcd(size, 4)
+        self.cached, self.heads = window - 1, heads
         self.write = linear(size, 3 * size)
         self.write.weight.data[:size] *= (size / self.heads) ** -0.5  # the usual scale of scores
         angles = torch.logspace(0, -math.log10(window), 32)[:, None] * torch.arange(window).flip(0)

@@ -132,7 +132,7 @@ def codes(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[ndarray, ndarr
     """How many values each entry of a discrete space has, and its lowest; both flat."""
     if isinstance(space, MultiBinary):
         size = int(np.prod(space.shape))
-        return np.full(size, 2), np.zeros(size, np.int64)
+        return np.full(size, 2, np.int64), np.zeros(size, np.int64)
     counts = space.n if isinstance(space, Discrete) else space.nvec
     return np.ravel(counts).astype(np.int64), np.ravel(space.start).astype(np.int64)
 

@@ -23,6 +23,11 @@ __all__ = ["Agreement", "export"]
 
 FORMAT_VERSION = 1
 OPSET = 18
+_OTHER_FORMATS = {
+    *(".pt", ".pth", ".pt2", ".ptl", ".pte", ".ts", ".jit", ".torchscript", ".ckpt", ".zip"),
+    *(".safetensors", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".json", ".yaml", ".gguf"),
+    *(".h5", ".hdf5", ".keras", ".tflite", ".mlmodel", ".mlpackage", ".engine", ".trt", ".ort"),
+}
 
 
 def export(
@@ -37,6 +42,11 @@ def export(
     These are played on `env`, or on the agent's own; if it has none, on random observations.
     The file takes an `action_mask` if that env or training offered one, unless you decide.
     """
+    if (suffix := Path(path).suffix.lower()) in _OTHER_FORMATS:
+        raise RecurlError(
+            f"export writes ONNX, not {suffix}: end the name in .onnx. To keep the agent for "
+            "recurl.load, use agent.save(folder)."
+        )
     runtime, *_ = (optional(name, "onnx") for name in ("onnxruntime", "onnx", "onnxscript"))
     require_writable(path := Path(path))
     with probe(agent, env) as (collector, has_mask):

@@ -10,9 +10,18 @@ from torch.func import functional_call
 from recurl.ops.network import feed_forward
 from recurl.ops.program import Layer, Opaque, Program
 
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "leaky_relu": nn.LeakyReLU,
+}
+
 
 class MLP(nn.Sequential):
-    """Linear + ReLU for each of `sizes`, then a plain Linear if there is an `output_size`."""
+    """Linear + activation for each of `sizes`, then a plain Linear if there is an `output_size`."""
 
     def __init__(
         self,
@@ -20,10 +29,11 @@ class MLP(nn.Sequential):
         sizes: Sequence[int],
         output_size: int | None = None,
         output_gain: float = 1.0,
+        activation: str = "relu",
     ) -> None:
         super().__init__()
         for size in sizes:
-            self.extend([initialized(nn.Linear(input_size, size)), nn.ReLU()])
+            self.extend([initialized(nn.Linear(input_size, size)), ACTIVATIONS[activation]()])
             input_size = size
         if output_size is not None:
             self.append(initialized(nn.Linear(input_size, output_size), output_gain))
@@ -62,9 +72,11 @@ class Ensemble(nn.ModuleList):
 class Dueling(nn.Module):
     """Q = V + A - mean(A) (Wang et al. 2016): the head `advantage`, and a new one for V."""
 
-    def __init__(self, advantage: nn.Module, input_size: int, sizes: Sequence[int]) -> None:
+    def __init__(
+        self, advantage: nn.Module, input_size: int, sizes: Sequence[int], activation: str = "relu"
+    ) -> None:
         super().__init__()
-        self.advantage, self.value = advantage, MLP(input_size, sizes, 1, 0.01)
+        self.advantage, self.value = advantage, MLP(input_size, sizes, 1, 0.01, activation)
 
     def forward(self, x: Tensor) -> Tensor:
         advantage = self.advantage(x)

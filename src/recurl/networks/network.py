@@ -243,20 +243,23 @@ def make_network(
     made = Network(encoder, core, torch.device(settings.device))
     for name, size in heads.items():
         gain = 0.01 if name == "action" else 1.0  # a policy starts out close to uniform
-        made.heads[name] = MLP(made.memory_size, settings.head_sizes, size, gain)
+        made.heads[name] = MLP(
+            made.memory_size, settings.head_sizes, size, gain, settings.activation
+        )
     return made.to(made.device)
 
 
 def _encoder_layers(settings: Settings, width: int) -> MLP:
     """The encoder's last layers, on `width` features. Left open, they suit the user's modules."""
+    mlp = functools.partial(MLP, width, activation=settings.activation)
     if settings.encoder_sizes is not None:
-        return MLP(width, settings.encoder_sizes)
+        return mlp(settings.encoder_sizes)
     hidden = (settings.hidden_size,) if settings.encoder is None else ()
     wanted = input_size_of(settings.core) if isinstance(settings.core, nn.Module) else None
     if wanted is None:
-        return MLP(width, hidden)
+        return mlp(hidden)
     # No ReLU as narrow as the core's input, which may be a single number.
-    return MLP(width, ()) if wanted == width else MLP(width, hidden, wanted)
+    return mlp(()) if wanted == width else mlp(hidden, wanted)
 
 
 def _check_float32(settings: Settings) -> None:

@@ -22,7 +22,10 @@ from recurl.envs.maker import EnvLike, saved_id
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.runs import folder
+from recurl.settings.common import CORES
 from recurl.settings.fields import descendants
+from recurl.settings.sizes import for_fewer_envs
+from recurl.settings.trust import require_imported
 from recurl.storage import trees
 
 logger = logging.getLogger("recurl")
@@ -150,7 +153,7 @@ def _check_sizes(saved: dict[str, Any], settings: dict[str, Any]) -> None:
     weights = saved["weights"].values()
     room = _SLACK + sum(weight.numel() for weight in weights)
     hidden, layers = settings["hidden_size"], settings["num_layers"]
-    has_core = isinstance(settings["core"], str) and settings["core"] != "none"
+    has_core = settings["core"] in CORES and settings["core"] != "none"
     has_encoder = settings["encoder"] is None
     encoder = (settings["encoder_sizes"] if has_encoder else ()) or ()
     widths = [1, *encoder, hidden if has_core else 1, *settings["head_sizes"], 1]
@@ -177,10 +180,11 @@ def _settings(
     agent_class: type[Agent], saved: dict[str, Any], env: EnvLike | None, modules: dict[str, Any]
 ) -> dict[str, Any]:
     given = {name: module for name, module in modules.items() if module is not None}
-    if isinstance(given.get("core"), str) and given["core"].lower() == saved["settings"].get(
-        "core"
-    ):
+    core = saved["settings"].get("core")
+    if isinstance(given.get("core"), str) and core in (given["core"], given["core"].lower()):
         del given["core"]
+    else:
+        require_imported(core)
     if missing := [f"{k}={v}(...)" for k, v in saved["own_modules"].items() if k not in given]:
         raise RecurlError(
             "This agent has modules of your own, so it opens only from Python. Pass them again: "
@@ -191,6 +195,8 @@ def _settings(
     parsed = agent_class.settings_class.from_mapping(saved["settings"] | given)
     is_own = env is None or (env if isinstance(env, str) else None) == saved["env"]
     settings = keywords_for(parsed, env, is_own=is_own)
+    if "num_envs" not in settings:  # the env decides, and may be fewer than the agent had
+        settings |= for_fewer_envs(parsed, getattr(env, "num_envs", 1))
     try:
         usable_device(parsed.device)
     except RecurlError:

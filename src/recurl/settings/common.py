@@ -8,6 +8,7 @@ from recurl.errors import RecurlError, unknown
 from recurl.settings.fields import convert_fields, setting
 
 CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "none")
+ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
 SCHEDULES = ("constant", "linear", "cosine")
 
 
@@ -15,19 +16,25 @@ SCHEDULES = ("constant", "linear", "cosine")
 class Settings:
     """Values are converted and checked on creation, so `"1e6"` and `"LSTM"` are understood."""
 
-    core: str | Callable[..., Any] = setting("gru", "the memory", choices=CORES)
+    core: str | Callable[..., Any] = setting(
+        "gru", "the memory; module:Class, or", choices=CORES, importable=True
+    )
     hidden_size: int = setting(64, "width of the core", least=1)
     num_layers: int = setting(1, "layers of the core", least=1, most=1024)
     attention_window: int = setting(
         128, "steps that each transformer layer sees, the present one included", least=2
     )
+    attention_heads: int | None = setting(
+        None, "heads of each transformer layer; none: 4, or as many as divide the width", least=1
+    )
     learn_initial_state: bool = setting(False, "learn a built-in core's state at episode starts")
     encoder: Callable[..., Any] | None = setting(None, "your own module in front of the core")
     encoder_sizes: tuple[int, ...] | None = setting(
-        None, "the encoder's Linear + ReLU layers; by default one, as wide as the core", least=1
+        None, "the encoder's dense layers; by default one, as wide as the core", least=1
     )
     cnn: bool = setting(True, "read images with a convolutional network, not as flat vectors")
-    head_sizes: tuple[int, ...] = setting((64,), "each head's Linear + ReLU layers", least=1)
+    head_sizes: tuple[int, ...] = setting((64,), "each head's hidden layers", least=1)
+    activation: str = setting("relu", "of the encoder's and heads' layers", choices=ACTIVATIONS)
     prev_action: bool = setting(False, "feed the previous action to the network")
     prev_reward: bool = setting(False, "feed the previous reward to the network")
 
@@ -58,6 +65,16 @@ class Settings:
     def __post_init__(self) -> None:
         convert_fields(self)
 
+    @property
+    def has_own_core(self) -> bool:
+        """Whether the core is the user's: a module, its factory, or `module:Class`."""
+        return self.core not in CORES
+
+    @property
+    def gradient_reach(self) -> int | None:
+        """The most steps that gradient flows back through; None: a whole episode, or unknown."""
+        return getattr(self, "bptt_length", None)
+
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
@@ -65,32 +82,50 @@ class Settings:
             raise RecurlError(f"Put @dataclass(frozen=True, kw_only=True) above {cls.__name__}.")
         for name in values:
             if name not in names:
-                raise unknown("setting", name, names, SYNONYMS)
+                raise unknown("setting", name, names, SYNONYMS | _NOT_SETTINGS)
         return cls(**values)
 
 
-# Stable-Baselines3's names, only to suggest ours.
+_NOT_SETTINGS = dict.fromkeys(
+    ("steps", "n_timesteps", "total_timesteps"), "Pass the number of steps to learn."
+)
+_WRAP = "Wrap the env in a function of yours, and pass that; as ENV it is module:function."
+
+# The names of Stable-Baselines3 and its RL Zoo, only to suggest ours.
 SYNONYMS = {
+    "activation_fn": "activation",
     "batch_size": "PPO takes the number of groups instead, as minibatches.",
     "clip_range_vf": "The value loss is never clipped.",
     "ent_coef": "entropy_coef",
+    "env_wrapper": _WRAP,
     "exploration_final_eps": "epsilon_end",
     "exploration_fraction": "epsilon_fraction",
     "exploration_initial_eps": "epsilon_start",
+    "frame_stack": "The core remembers earlier frames, so leave it out.",
     "gradient_steps": "Set train_every, the env steps for each gradient step.",
+    "log_std_init": "PPO, A2C and REINFORCE take initial_std, which is not a logarithm.",
     "lr": "learning_rate",
     "lstm_hidden_size": "hidden_size",
     "n_envs": "num_envs",
     "n_epochs": "epochs",
     "n_lstm_layers": "num_layers",
     "n_steps": "rollout_length",
+    "n_timesteps": "steps",
     "net_arch": "head_sizes",
+    "noise_std": "Exploration adds no action noise, so leave it out.",
+    "noise_type": "Exploration adds no action noise, so leave it out.",
+    "normalize": "There are normalize_observations and normalize_rewards; both are on by default.",
+    "policy": "The network follows from the spaces; core chooses its memory.",
     "policy_kwargs": "Give hidden_size, head_sizes and encoder_sizes as settings of their own.",
+    "replay_buffer_class": "Each algorithm has its own replay, so leave it out.",
+    "sde_sample_freq": "There is no gSDE, so leave it out.",
     "target_update_interval": "target_interval",
     "tau": "target_rate",
     "tensorboard_log": "A run writes TensorBoard's events: recurl train --tensorboard.",
     "total_timesteps": "steps",
     "train_freq": "train_every",
+    "use_sde": "There is no gSDE, so leave it out.",
+    "vec_env_wrapper": _WRAP,
     "verbose": "recurl train prints its progress; in Python, loop over agent.updates(steps).",
     "vf_coef": "value_coef",
 }

@@ -15,6 +15,7 @@ import numpy as np
 from recurl.errors import RecurlError, unknown
 
 T = TypeVar("T")
+Names = tuple[str, ...]
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -29,6 +30,7 @@ class Rule:
     most: float | None = None
     choices: Sequence[str] = ()
     words: Sequence[str] = ()  # that may stand in place of a number
+    importable: bool = False  # `module:Name` may stand in place of a choice
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
@@ -67,7 +69,8 @@ def keywords(settings_class: type) -> inspect.Signature:
 def kinds(hint: Any) -> list[Any]:
     """The plain types that an annotation allows: `tuple[int, ...] | None` -> tuple, NoneType."""
     is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
-    return [typing.get_origin(kind) or kind for kind in (hint.__args__ if is_union else [hint])]
+    allowed = hint.__args__ if is_union else [hint]
+    return [kind if kind == Names else typing.get_origin(kind) or kind for kind in allowed]
 
 
 def convert(name: str, value: Any, hint: Any, rule: Rule) -> Any:
@@ -85,7 +88,9 @@ def convert(name: str, value: Any, hint: Any, rule: Rule) -> Any:
         result = read(value)
     except (TypeError, ValueError, KeyError, OverflowError):
         expected = " or ".join([expected, *rule.words])
-        raise RecurlError(f"{name} must be {expected}, not {value!r:.80}.") from None
+        raise RecurlError(f"{name} must be {expected}, not {value!r:.80}.{_hint(value)}") from None
+    if rule.importable and ":" in result:
+        return result.strip()
     if rule.choices:
         result = result.strip().lower()
         if result not in rule.choices:
@@ -99,6 +104,15 @@ def convert_fields(settings: object) -> None:
     """Converts and checks every field of a frozen dataclass, in place."""
     for name, (hint, rule) in describe(type(settings)).items():
         object.__setattr__(settings, name, convert(name, getattr(settings, name), hint, rule))
+
+
+def _hint(value: Any) -> str:
+    """Other libraries write a schedule as a function, or as `lin_3e-4`."""
+    is_schedule = inspect.isfunction(value) or (isinstance(value, str) and value[:4] == "lin_")
+    return (
+        " A schedule is its first value, and a setting such as learning_rate_schedule."
+        * is_schedule
+    )
 
 
 def _check_range(name: str, number: Any, rule: Rule) -> None:
@@ -142,6 +156,12 @@ def _sizes(value: Any) -> tuple[int, ...]:
     return tuple(map(_whole, [value] if isinstance(value, numbers.Real) else value))
 
 
+def _names(value: Any) -> Names:
+    words = value.split(",") if isinstance(value, str) else map(_text, value)
+    names = dict.fromkeys(word.strip() for word in words if word.strip())
+    return tuple(sorted(names) if isinstance(value, set) else names)
+
+
 def _pairs(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return {_text(key): item for key, item in value.items()}
@@ -170,6 +190,7 @@ _READERS: dict[Any, tuple[str, Callable[[Any], Any]]] = {
     bool: ("true or false", _truth),
     str: ("a name", _text),
     tuple: ("a list of whole numbers", _sizes),
+    Names: ("a list of names", _names),
     dict: ("a dict, or key=value pairs", _pairs),
     Callable: ("a torch module, passed from Python", _never),
 }

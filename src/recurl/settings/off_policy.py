@@ -75,7 +75,7 @@ class HybridDQNSettings(DRQNSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(OffPolicySettings):
-    critic_sizes: tuple[int, ...] = setting((64, 64), "each critic's Linear + ReLU layers", least=1)
+    critic_sizes: tuple[int, ...] = setting((64, 64), "each critic's hidden layers", least=1)
     initial_temperature: float = setting(0.2, "first weight of the entropy", above=0)
     temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)
     target_entropy: float = setting(-1.0, "for each entry of the action, bounds being 1", most=0.69)

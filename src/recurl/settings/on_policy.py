@@ -23,6 +23,10 @@ class ActorCriticSettings(PolicyGradientSettings):
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     adam_epsilon: float = setting(1e-5, "Adam hardly follows gradients below this", above=0)
 
+    @property
+    def gradient_reach(self) -> int:
+        return min(self.bptt_length or self.rollout_length, self.rollout_length)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings):
