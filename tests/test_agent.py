@@ -366,10 +366,10 @@ def test_a_near_name_is_suggested_before_a_synonym():
 def test_a_mask_under_the_wrong_key_is_pointed_out():
     class Plural(CueRecall):
         def reset(self, **options):
-            return super().reset(**options)[0], {"action_masks": [True, False, True]}
+            return super().reset(**options)[0], {"legal_actions": [True, False, True]}
 
     for env in (Plural, vector(MODES[0], Plural)):
-        with pytest.warns(UserWarning, match="name it 'action_mask'"):
+        with pytest.warns(UserWarning, match="legal_actions.* is not obeyed"):
             recurl.PPO(env, rollout_length=2).learn(1)
 
 

@@ -241,8 +241,8 @@ def test_a_bad_answer_names_the_env_and_step(position, value, form, complaint):
     [
         ({"space": spaces.Text(5)}, "Text.* is not supported"),
         ({"space": spaces.Dict(a=spaces.Sequence(spaces.Discrete(2)))}, r"obs\['a'\]"),
-        ({"actions": spaces.Tuple([spaces.Discrete(2)])}, "action space .* is not supported"),
-        ({"actions": spaces.Box(-np.inf, 1, (2,))}, "finite bounds"),
+        ({"actions": spaces.Tuple([spaces.Text(2)])}, r"action\[0\].* is not supported"),
+        ({"actions": spaces.Box(0, 1, (0,))}, "is empty"),
     ],
 )
 def test_unsupported_spaces(form, complaint):

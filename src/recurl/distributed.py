@@ -21,11 +21,12 @@ from torch import Tensor
 from recurl.agents import saving
 from recurl.agents.actor_critic import ActorCritic
 from recurl.agents.base import Agent
+from recurl.agents.configure import making_envs
 from recurl.agents.metrics import Metrics, Tracker
 from recurl.agents.ranks import Ranks
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
-from recurl.experience.source import Episode, Source
+from recurl.experience.source import Episode, Source, Totals, summed
 from recurl.experience.trajectory import Trajectory
 from recurl.policy.policy import Policy
 from recurl.storage import trees
@@ -77,9 +78,9 @@ class _Group(Ranks):
                 raise RecurlError(f"Rank {self.rank} and rank 0 differ in the setting {name}.")
         agent.close()
         own_envs = self._columns(envs)
-        collector = agent.make_collector(
-            maker, agent.rng, len(own_envs), int(agent.settings.workers)
-        )
+        with making_envs(agent.env_id, agent.settings, self.rank):
+            workers = int(agent.settings.workers)
+            collector = agent.make_collector(maker, agent.rng, len(own_envs), workers)
         agent.collector = _AllRanks(self, collector, int(own_envs[0]))
         agent.ranks, agent.tracker, agent.reward_scale.returns = self, _Tracker(self), None
         saving.restore(agent, first)
@@ -160,6 +161,10 @@ class _AllRanks(Source):
     def take_episodes(self) -> list[Episode]:
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def take_info(self) -> Totals:
+        own = self._own.take_info()
+        return summed(self._group.gather(own)) if own else own
 
     def restart(self) -> None:
         self._own.restart()

@@ -10,6 +10,14 @@ class RecurlError(ValueError):
     """Bad input. The message names the cause and the fix; the command line prints only that."""
 
 
+class BadValue(RecurlError):
+    """Something wrong in row `index` of a batch; the caller knows which env and step that is."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 def unknown(
     kind: str, name: object, known: Iterable[str], synonyms: Mapping[str, str] | None = None
 ) -> RecurlError:

@@ -25,6 +25,8 @@ MEANT_WHEN_ABSENT = {
     "workers": 0,
     "activation": "relu",
     "attention_heads": None,
+    "space_rules": 1,
+    "log_info": (),
 }
 
 each_run = pytest.mark.parametrize("name", RUNS)

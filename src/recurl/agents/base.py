@@ -186,9 +186,13 @@ class Agent(Learner):
     ) -> Collector:
         settings = self.settings
         envs = maker.open(
-            size or settings.num_envs, settings.trial_episodes, settings.action_masks, workers
+            size or settings.num_envs,
+            settings.trial_episodes,
+            settings.action_masks,
+            workers,
+            settings.log_info,
         )
-        return Collector(envs, self.spaces, rng)
+        return Collector(envs, self.spaces, rng, settings.log_info)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get("settings")
@@ -230,6 +234,7 @@ class Agent(Learner):
             rollout = self.collect(collector)
             self._borrowing.note_training(self.env_maker)
             self.tracker.add_episodes(collector.take_episodes())
+            self.tracker.add_info(collector.take_info())
             self._late_rewards.look(rollout, self.tracker.recent, self.settings)
             # Once the target is reached, one more update might spoil these weights.
             return self._learn(rollout, holds_weights=self.tracker.has_reached(target))

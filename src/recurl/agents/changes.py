@@ -12,13 +12,13 @@ from recurl.settings import Settings
 WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
     *("core", "hidden_size", "num_layers", "learn_initial_state", "shared_core"),
     *("encoder", "encoder_sizes", "cnn", "head_sizes", "critic_sizes", "dueling", "baseline"),
-    *("activation", "attention_heads"),
+    *("activation", "attention_heads", "space_rules"),
     *("prev_action", "prev_reward", "normalize_observations", "initial_std", "initial_temperature"),
 }
 WITH_REPLAY = {"buffer_size", "bptt_length", "burn_in", "stored_state", "action_masks"}
 WHILE_LIVE = WITH_WEIGHTS | {
     *("device", "seed", "env_kwargs", "num_envs", "workers", "trial_episodes", "action_masks"),
-    *("attention_window", "test_epsilon", "priority_exponent"),
+    *("attention_window", "test_epsilon", "priority_exponent", "log_info"),
 }
 
 

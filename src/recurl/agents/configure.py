@@ -2,17 +2,19 @@
 
 import dataclasses
 import itertools
-import logging
 import math
 import secrets
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from recurl.cores import Transformer
+from recurl.agents import notices
+from recurl.agents.seeding import seeded
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -20,8 +22,6 @@ from recurl.settings import Settings
 from recurl.settings.presets import preset
 from recurl.settings.ram import require_memory
 from recurl.settings.sizes import for_fewer_envs
-
-logger = logging.getLogger("recurl")
 
 S = TypeVar("S", bound=Settings)
 
@@ -36,9 +36,27 @@ def configure(
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
         _check_weights_fit(settings)
-        return settings, env, None
-    _warn_of_unused(settings)
-    maker = EnvMaker(env, settings.env_kwargs)
+        return settings, env.under(settings.space_rules, settings.action_masks), None
+    notices.warn_of_unused(settings)
+    with making_envs(env, settings):
+        maker = EnvMaker(env, settings.env_kwargs)
+        settings = _fitted(settings, tuned, given, env, maker)
+        maker.make_ahead(settings.num_envs, int(settings.workers))
+    spaces = maker.spaces.under(settings.space_rules, settings.action_masks)
+    notices.tell_reading(spaces, settings, given)
+    return settings, spaces, maker
+
+
+def making_envs(env: object, settings: Settings, rank: int = 0) -> AbstractContextManager[None]:
+    """Seeds the global generators, which an env's constructor may draw from."""
+    seed = int(np.random.default_rng([settings.seed or 0, 2, rank]).integers(2**62))
+    return seeded(seed, torch.device("cpu"), _is_users_env(env))
+
+
+def _fitted(
+    settings: S, tuned: Mapping[str, Any], given: Mapping[str, Any], env: EnvLike, maker: EnvMaker
+) -> S:
+    """With the numbers of envs and workers that `maker` allows, and sizes to suit them."""
     if maker.size is not None:
         if "num_envs" in given and settings.num_envs != 1 and _is_one_env(env):
             raise RecurlError(
@@ -46,13 +64,13 @@ def configure(
                 "Pass its id, or a function that makes one."
             )
         settings = dataclasses.replace(settings, num_envs=maker.size)
-    usual = dataclasses.replace(settings, num_envs=tuned.get("num_envs", settings_class.num_envs))
+    usual = dataclasses.replace(settings, num_envs=tuned.get("num_envs", type(settings).num_envs))
     settings = dataclasses.replace(settings, **for_fewer_envs(usual, settings.num_envs, given))  # type: ignore[arg-type]
     _check_weights_fit(settings)
     _check_rollout_fits(settings, maker.spaces)
     wanted = settings.workers if "workers" in given or settings.workers else None
     workers = maker.plan_workers(wanted, settings.num_envs)
-    return dataclasses.replace(settings, workers=workers), maker.spaces, maker
+    return dataclasses.replace(settings, workers=workers)
 
 
 def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> dict[str, Any]:
@@ -71,10 +89,9 @@ def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> di
 
 def runs_users_code(agent: Any) -> bool:
     """Whether training runs more than recurl's code, and Gymnasium's own envs."""
-    spec = gym.registry.get(agent.env_id or "")
-    homes = [type(agent).__module__, str(spec and spec.entry_point)]
     has_modules = agent.settings.encoder is not None or agent.settings.has_own_core
-    return has_modules or not all(home.startswith(("recurl.", "gymnasium.")) for home in homes)
+    is_subclass = not type(agent).__module__.startswith("recurl.")
+    return has_modules or is_subclass or _is_users_env(agent.env_id)
 
 
 def usable_device(name: str) -> str:
@@ -91,22 +108,13 @@ def usable_device(name: str) -> str:
     return str(probe.device)
 
 
+def _is_users_env(env: object) -> bool:
+    spec = gym.registry.get(env) if isinstance(env, str) else None
+    return not str(spec and spec.entry_point).startswith(("recurl.", "gymnasium."))
+
+
 def _is_one_env(env: object) -> bool:
     return isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # an EnvPool is both
-
-
-def _warn_of_unused(settings: Settings) -> None:
-    """Of settings that were changed, and that the chosen core does not read."""
-    core = settings.core
-    unused = [] if core in ("transformer", Transformer) else ["attention_window", "attention_heads"]
-    if core == "none":
-        unused += ["num_layers", "learn_initial_state"]
-    elif isinstance(core, torch.nn.Module):
-        unused += ["num_layers"]
-    label = core if isinstance(core, str) else getattr(core, "__name__", type(core).__name__)
-    for name in unused:
-        if getattr(settings, name, None) != getattr(type(settings), name, None):
-            logger.warning("%s has no effect with core=%r.", name, label)
 
 
 def _check_weights_fit(settings: Settings) -> None:

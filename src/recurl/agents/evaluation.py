@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from recurl.agents.configure import runs_users_code
 from recurl.agents.seeding import seeded
 from recurl.envs.maker import EnvLike, EnvMaker, saved_id
 from recurl.errors import RecurlError
-from recurl.experience.source import Episode
+from recurl.experience.source import Episode, means, summed
 from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
 
@@ -25,6 +25,10 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     success_rate: float | None  # if the env reports info["is_success"]
+    info: dict[str, float] = field(
+        default_factory=dict
+    )  # each key of `log_info`: its mean over steps
+    env_returns: list[float] = field(default_factory=list)  # if the env reports info["episode"]
 
     @property
     def mean(self) -> float:
@@ -83,6 +87,8 @@ def evaluate(
         [episode.reward for episode in played],
         [episode.length for episode in played],
         statistics.fmean(successes) if successes else None,
+        means(summed(episode.info for episode in played)),
+        [episode.env_return for episode in played if episode.env_return is not None],
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from recurl.experience.source import Episode
+from recurl.experience.source import Episode, Totals, means
 from recurl.ops.means import masked_means
 
 Metrics = dict[str, float]
@@ -22,14 +22,15 @@ class Tracker:
         self.episodes = 0
         self.recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self._means: defaultdict[str, list[float]] = defaultdict(list)
+        self._info: Metrics = {}
 
     def add(self, valid: Tensor | None = None, /, **values: Tensor | float) -> Metrics:
         """Records numbers, or the means of [T, B] `values` over the `valid` steps; returns them."""
         if valid is None:
-            means = [float(value) for value in values.values()]
+            found = [float(value) for value in values.values()]
         else:
-            means = masked_means(list(values.values()), valid)  # type: ignore[arg-type]
-        named = dict(zip(values, means, strict=True))
+            found = masked_means(list(values.values()), valid)  # type: ignore[arg-type]
+        named = dict(zip(values, found, strict=True))
         self.add_means(named, valid)
         return named
 
@@ -47,6 +48,9 @@ class Tracker:
         self.episodes += len(episodes)
         self.recent += episodes
 
+    def add_info(self, totals: Totals) -> None:
+        self._info = {f"info/{key}": mean for key, mean in means(totals).items()}
+
     def has_reached(self, target: float | None) -> bool:
         """Whether the mean return of the last 20 episodes is at least `target`."""
         if target is None or len(self.recent) < RECENT_EPISODES:
@@ -61,12 +65,18 @@ class Tracker:
             metrics["length"] = statistics.fmean(episode.length for episode in self.recent)
         if successes := [e.success for e in self.recent if e.success is not None]:
             metrics["success"] = statistics.fmean(successes)
-        metrics |= {name: statistics.fmean(means) for name, means in self._means.items()}
+        if own := [e.env_return for e in self.recent if e.env_return is not None]:
+            metrics["env_return"] = statistics.fmean(own)
+        metrics |= self._info | {name: statistics.fmean(xs) for name, xs in self._means.items()}
         self._means.clear()
+        self._info = {}
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episodes": self.episodes, "recent": [list(episode) for episode in self.recent]}
+        recent = [
+            list(episode[: 4 if episode.env_return is None else 5]) for episode in self.recent
+        ]
+        return {"episodes": self.episodes, "recent": recent}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.episodes = saved["episodes"]

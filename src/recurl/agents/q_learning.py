@@ -30,10 +30,10 @@ class QLearning(OffPolicy):
     distribution: EpsilonGreedy
 
     def build(self) -> None:
-        if self.spaces.choices is None:
+        if self.spaces.choices is None or self.spaces.floats:
             raise RecurlError(
                 f"{type(self).__name__} needs discrete actions, not {self.spaces.action}. "
-                "For Box actions use SAC, PPO, A2C or REINFORCE."
+                f"Use {'SAC, ' * self.spaces.is_unit_box}PPO, A2C or REINFORCE."
             )
         self.distribution = EpsilonGreedy(self.spaces.choices.tolist(), self.settings.test_epsilon)
         self.network = self.make_network(action=self.distribution.size)

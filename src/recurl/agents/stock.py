@@ -9,7 +9,7 @@ from recurl.ops.program import is_stock
 
 _CHECKSUMS = {
     "ppo": 1439356845,
-    "sac": 3020472554,
+    "sac": 1666517819,
 }  # of the files that the compiled losses were written for
 
 

@@ -51,9 +51,17 @@ class SAC(OffPolicy):
     def build(self) -> None:
         settings, size = self.settings, self.spaces.action_size
         if self.spaces.choices is not None:
+            others = (
+                " or REINFORCE" if self.spaces.floats else ", REINFORCE, DRQN, R2D2 or HybridDQN"
+            )
             raise RecurlError(
-                f"SAC needs Box actions, not {self.spaces.action}. For discrete actions use "
-                "PPO, A2C, REINFORCE, DRQN, R2D2 or HybridDQN."
+                f"SAC needs Box actions that are all continuous, not {self.spaces.action}. "
+                f"Use PPO, A2C{others}."
+            )
+        if not self.spaces.is_unit_box:
+            raise RecurlError(
+                f"SAC needs real bounds on its actions, unlike {self.spaces.action}. Give the env "
+                "such bounds (the wrapper ClipAction hides them), or use PPO, A2C or REINFORCE."
             )
         self.distribution = SquashedGaussian(size)
         self.network = self.make_network(action=self.distribution.size)

@@ -1,16 +1,19 @@
 """Several envs behind one `step`: our own lean loop, or any Gymnasium vector env."""
 
 import functools
-import warnings
+import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import Env
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy import ndarray
 
+from recurl.envs import masks, randomness, slips
 from recurl.envs.checks import BadValue
+from recurl.envs.infos import by_env, env_return, logged, mask_key, warn_of_other_masks
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.trials import EPISODE_START
 from recurl.errors import RecurlError
@@ -19,6 +22,8 @@ _LATE_MASK = (
     "The env gives info['action_mask'] from step but not from reset. "
     "Give it from both, or set action_masks=False."
 )
+# For each vector env: which of its envs have just ended, and actions to send them.
+_PENDING_RESETS: weakref.WeakKeyDictionary[Any, tuple[ndarray, Any]] = weakref.WeakKeyDictionary()
 
 
 class Step(NamedTuple):
@@ -30,6 +35,12 @@ class Step(NamedTuple):
     truncated: ndarray
     success: dict[int, bool]  # by env, for the episodes that ended with info["is_success"]
     final: Arrays | None = None  # last observations of the envs that were reset within this step
+    info: ndarray | None = None  # [B, keys of log_info]; NaN where an env gave none
+    env_returns: dict[int, float] | None = None  # by env, for the episodes that ended with one
+
+    @property
+    def has_figures(self) -> bool:
+        return self.info is not None or bool(self.env_returns)
 
 
 class Native(NamedTuple):
@@ -58,7 +69,7 @@ class EnvBatch(Protocol):
 
     def reset(self, seed: int) -> Arrays: ...
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
-        """The answers of the `waiting` envs, whose episodes are over, will not be used."""
+        """`actions` are `Spaces.packed`. The answers of the `waiting` envs will not be used."""
 
     def close(self) -> None: ...
 
@@ -69,41 +80,51 @@ class SerialEnvs:
     resets_next_step = True
 
     def __init__(
-        self, envs: Sequence[Env], spaces: Spaces, use_masks: bool, first: int = 0
+        self,
+        envs: Sequence[Env],
+        spaces: Spaces,
+        use_masks: bool,
+        first: int = 0,
+        log_info: tuple[str, ...] = (),
     ) -> None:
         self.envs, self.size, self._spaces = envs, len(envs), spaces
         self._first = first  # the index of `envs[0]`, if these are a share of more
         self.ended = [False] * self.size
         self._use_masks = use_masks and spaces.choices is not None
         self._mask_methods: list[Any] = []
-        self._mask_in_info = False
+        self._mask_key: str | None = None
+        self._log_info, self._is_new = log_info, True
         self._answers: list[tuple[Any, ...]] = []
 
     def reset(self, seed: int) -> Arrays:
         arrays, infos = self._allocate(), []
         for index, env in enumerate(self.envs):
+            randomness.seed_env(env, seed + index)
             try:
                 answer = env.reset(seed=seed + index)
             except Exception as error:
+                slips.explain("reset", error)
                 error.add_note(f"Raised by env {self._first + index}.")
                 raise
-            if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
-                raise RecurlError("The env's reset must return (observation, info).")
+            slips.check_answer("reset", answer)
             self._write(arrays, index, answer[0])
             infos.append(answer[1])
         self.ended = [False] * self.size
-        self._mask_in_info = self._use_masks and "action_mask" in infos[0]
+        self._mask_key = mask_key(infos[0]) if self._use_masks else None
         if self._use_masks and self.envs[0].has_wrapper_attr("action_masks"):
             self._mask_methods = [functools.partial(_own_mask, env) for env in self.envs]
-        elif self._use_masks:
-            _warn_of_plural(infos[0])
+        elif self._use_masks and not (self._mask_key or self._spaces.mask_leaves):
+            warn_of_other_masks(infos[0], self.envs[0], self._spaces.flags_under())
+        if self._is_new:
+            self._is_new = False
+            randomness.warn_of_own_generators(self.envs)
         return arrays | self._signals(infos)
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
         arrays, answers, leaf = self._allocate(), [], self._spaces.leaves[0]
         rows, shape, dtype = arrays[leaf.name], None if leaf.path else leaf.shape, leaf.dtype
         for index, (env, action, ended) in enumerate(
-            zip(self.envs, actions, self.ended, strict=True)
+            zip(self.envs, self._spaces.one_by_one(actions), self.ended, strict=True)
         ):
             try:
                 if waiting is not None and waiting[index]:
@@ -114,12 +135,11 @@ class SerialEnvs:
                 else:
                     answer = env.step(action)
             except Exception as error:
+                slips.explain("reset" if ended else "step", error)
                 error.add_note(f"Raised by env {self._first + index}.")
                 raise
-            if len(answer) != 5:
-                raise RecurlError(
-                    "The env's step must return (observation, reward, terminated, truncated, info)."
-                )
+            if type(answer) is not tuple or len(answer) != 5:
+                slips.check_answer("step", answer)
             value = answer[0]  # copied at once: envs may share one array
             if type(value) is ndarray and value.shape == shape and value.dtype is dtype:
                 rows[index] = value  # the usual case, with no call
@@ -131,13 +151,20 @@ class SerialEnvs:
         terminated = _scalars("terminated", terminations, bool)
         truncated = _scalars("truncated", truncations, bool)
         self.ended = (terminated | truncated).tolist()
-        success = {
-            index: bool(infos[index]["is_success"])
-            for index, ended in enumerate(self.ended)
-            if ended and "is_success" in infos[index]
-        }
+        success, returns = {}, {}
+        if type(infos[0]) is not dict:
+            slips.check_answer("step", answers[0])
+        for index in itertools.compress(range(self.size), self.ended):
+            if type(info := infos[index]) is not dict:
+                slips.check_answer("step", answers[index])
+            if "is_success" in info:
+                success[index] = bool(info["is_success"])
+            if "episode" in info and (own := env_return(info)) is not None:
+                returns[index] = own
         reward = _scalars("the reward", rewards, float)
-        return Step(arrays | self._signals(infos), reward, terminated, truncated, success)
+        figures = logged(infos, self._log_info) if self._log_info else None
+        arrays |= self._signals(infos)
+        return Step(arrays, reward, terminated, truncated, success, None, figures, returns)
 
     def close(self) -> None:
         for env in self.envs:
@@ -161,11 +188,11 @@ class SerialEnvs:
         signals = {}
         if EPISODE_START in infos[0]:
             signals["episode_start"] = np.array([info[EPISODE_START] for info in infos])
-        if self._mask_in_info:
-            signals["action_mask"] = _masks([i.get("action_mask") for i in infos], self._spaces)
-        elif self._mask_methods:
-            signals["action_mask"] = _masks([get() for get in self._mask_methods], self._spaces)
-        elif self._use_masks and "action_mask" in infos[0]:
+        if key := self._mask_key:
+            signals["action_mask"] = masks.of_envs([info.get(key) for info in infos], self._spaces)
+        elif methods := self._mask_methods:
+            signals["action_mask"] = masks.of_envs([get() for get in methods], self._spaces)
+        elif self._use_masks and ("action_mask" in infos[0] or "action_masks" in infos[0]):
             raise RecurlError(_LATE_MASK)
         return signals
 
@@ -173,8 +200,16 @@ class SerialEnvs:
 class VectorEnvs:
     """A Gymnasium vector env, in any of its three autoreset modes."""
 
-    def __init__(self, env: VectorEnv, spaces: Spaces, use_masks: bool) -> None:
-        self.env, self.size, self._spaces = env, env.num_envs, spaces
+    def __init__(
+        self, env: VectorEnv, spaces: Spaces, use_masks: bool, log_info: tuple[str, ...] = ()
+    ) -> None:
+        self.env, self.size, self._spaces, self._log_info = env, env.num_envs, spaces, log_info
+        inner = env.unwrapped
+        if isinstance(inner, SyncVectorEnv):
+            randomness.require_distinct(inner.envs)
+        if getattr(inner, "is_async", False) is True:
+            raise RecurlError("An EnvPool must answer for all envs at once: leave out batch_size.")
+        self._forgets_resets = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
         # The attribute first: up to Gymnasium 1.3 the metadata is shared by the env's class.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -183,21 +218,24 @@ class VectorEnvs:
         self._mask_source: str | None = None
 
     def reset(self, seed: int) -> Arrays:
+        self._flush_resets()
+        randomness.seed_vector_env(self.env, seed)
         observations, info = self.env.reset(seed=seed)
         if not isinstance(info, dict):
             raise RecurlError("A vector env's info must be a dict; leave out DictInfoToList.")
-        if self._use_masks and "action_mask" in info:
-            self._mask_source = "info"
+        if self._use_masks and (key := mask_key(info)):
+            self._mask_source = key
         elif self._use_masks and hasattr(self.env.unwrapped, "call"):
             has_method = self.env.unwrapped.call("has_wrapper_attr", "action_masks")
             self._mask_source = "method" if all(has_method) else None
-        if self._use_masks and not self._mask_source:
-            _warn_of_plural(info)
+        if self._use_masks and not (self._mask_source or self._spaces.mask_leaves):
+            warn_of_other_masks(info, self.env, self._spaces.flags_under())
         return self._gather(observations, info)
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
+        given = self._spaces.unpacked(actions)
         try:
-            observations, reward, terminated, truncated, info = self.env.step(actions)
+            observations, reward, terminated, truncated, info = self.env.step(given)
         except (EOFError, ConnectionError) as error:
             self._report_dead_workers(error)
             raise
@@ -205,9 +243,21 @@ class VectorEnvs:
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         arrays, final = self._gather(observations, info), None
         ended = terminated | truncated
-        last_info = info.get("final_info", info)
-        flags = _by_env(last_info, "is_success", self.size)
-        success = {int(i): bool(flags[i]) for i in np.flatnonzero(ended) if flags[i] is not None}
+        if self._forgets_resets and self.resets_next_step:
+            _PENDING_RESETS[self.env.unwrapped] = (
+                np.flatnonzero(ended),
+                self._spaces.one_by_one(actions),
+            )
+        success, returns = {}, {}
+        if ended.any():
+            lasts = self._of_step(info, ("is_success", "episode"))
+            for index in np.flatnonzero(ended).tolist():
+                if (flag := lasts[index]["is_success"]) is not None:
+                    success[index] = bool(flag)
+                if (own := env_return(lasts[index])) is not None:
+                    returns[index] = own
+        keys = self._log_info
+        figures = logged(self._of_step(info, keys), keys) if keys else None
         if self.resets_next_step and ended.any() and "final_obs" in info:
             raise RecurlError(
                 "This vector env resets within the step that ends an episode, but does not say "
@@ -220,10 +270,30 @@ class VectorEnvs:
             final, arrays = arrays, {name: array.copy() for name, array in arrays.items()}
             for name, array in arrays.items():
                 array[ended] = fresh[name][ended]
-        return Step(arrays, reward, terminated, truncated, success, final)
+        return Step(arrays, reward, terminated, truncated, success, final, figures, returns)
 
     def close(self) -> None:
         self.env.close()
+
+    def _of_step(self, info: dict[str, Any], keys: tuple[str, ...]) -> list[dict[str, Any]]:
+        """These `keys` of each env's info from the step, and not from a reset that followed it."""
+        columns = {key: by_env(info, key, self.size) for key in keys}
+        if isinstance(final := info.get("final_info"), dict):
+            was_reset = np.flatnonzero(info.get("_final_info", [True] * self.size))
+            for key, column in columns.items():
+                if key in final or key != "episode":  # a vector wrapper puts that one outside
+                    lasts = by_env(final, key, self.size)
+                    for index in was_reset:
+                        column[index] = lasts[index]
+        return [{key: columns[key][index] for key in keys} for index in range(self.size)]
+
+    def _flush_resets(self) -> None:
+        """Without shared memory, Gymnasium's workers keep a pending autoreset across `reset`."""
+        if self._forgets_resets and (pending := _PENDING_RESETS.pop(self.env.unwrapped, None)):
+            for index in pending[0]:
+                pipe = self.env.unwrapped.parent_pipes[index]  # type: ignore[attr-defined]
+                pipe.send(("step", pending[1][index]))
+                pipe.recv()
 
     def _report_dead_workers(self, error: Exception) -> None:
         """All that `AsyncVectorEnv` says of a killed worker is that its pipe broke."""
@@ -237,12 +307,12 @@ class VectorEnvs:
 
     def _gather(self, observations: Any, info: dict[str, Any]) -> Arrays:
         arrays = self._spaces.flatten(observations, self.size)
-        if self._mask_source == "info":
-            arrays["action_mask"] = _masks(_by_env(info, "action_mask", self.size), self._spaces)
-        elif self._mask_source == "method":
-            masks = self.env.unwrapped.call("action_masks")  # type: ignore[attr-defined]
-            arrays["action_mask"] = _masks(masks, self._spaces)
-        elif self._use_masks and "action_mask" in info:
+        if self._mask_source == "method":
+            own = self.env.unwrapped.call("action_masks")  # type: ignore[attr-defined]
+            arrays["action_mask"] = masks.of_envs(own, self._spaces)
+        elif key := self._mask_source:
+            arrays["action_mask"] = masks.of_envs(by_env(info, key, self.size), self._spaces)
+        elif self._use_masks and mask_key(info):
             raise RecurlError(_LATE_MASK)
         return arrays
 
@@ -254,19 +324,15 @@ class VectorEnvs:
             for name, array in self._spaces.flatten(info["final_obs"][index], None).items():
                 final[name][index] = array[0]
         if self._mask_source:  # a method would answer for the new episode: then allow all
-            masks = _by_env(info.get("final_info", {}), "action_mask", self.size)
-            final["action_mask"] = _masks(masks, self._spaces)
+            last = info.get("final_info", {})
+            own = by_env(last, mask_key(last) or "action_mask", self.size)
+            final["action_mask"] = masks.of_envs(own, self._spaces)
         return final
 
 
-def _warn_of_plural(info: dict[str, Any]) -> None:
-    if "action_masks" in info and "action_mask" not in info:
-        warnings.warn("info['action_masks'] is not obeyed: name it 'action_mask'.", stacklevel=1)
-
-
 def _own_mask(env: Env) -> Any:
-    masks = env.get_wrapper_attr("action_masks")
-    return masks() if callable(masks) else masks
+    own = env.get_wrapper_attr("action_masks")
+    return own() if callable(own) else own
 
 
 def _scalars(name: str, values: Any, dtype: type) -> ndarray:
@@ -278,24 +344,3 @@ def _scalars(name: str, values: Any, dtype: type) -> ndarray:
             if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
                 raise BadValue(f"{name} must be one number, not {value!r:.80}", index) from None
         return np.array([np.asarray(value).item() for value in values], dtype)
-
-
-def _by_env(info: dict[str, Any], key: str, size: int) -> list[Any]:
-    """Each env's entry of a vector env's info; None where it gave none."""
-    present = info.get(f"_{key}", [key in info] * size)
-    return [info[key][index] if present[index] else None for index in range(size)]
-
-
-def _masks(masks: Sequence[Any], spaces: Spaces) -> ndarray:
-    """[B, flags]. A missing mask allows everything; a tuple has one part per action entry."""
-    assert spaces.choices is not None
-    flags = np.ones((len(masks), spaces.choices.sum()), bool)
-    for index, mask in enumerate(masks):
-        if mask is not None:
-            flat = np.hstack(mask) if isinstance(mask, tuple) else np.ravel(mask)
-            if flat.size != flags.shape[1]:
-                raise BadValue(
-                    f"the action mask has {flat.size} flags, not {flags.shape[1]}", index
-                )
-            flags[index] = flat
-    return flags

@@ -4,16 +4,9 @@ import numpy as np
 from gymnasium.spaces import Box
 from numpy import ndarray
 
+from recurl.envs import masks
 from recurl.envs.spaces import Arrays, Spaces, codes
-from recurl.errors import RecurlError
-
-
-class BadValue(RecurlError):
-    """Something wrong in row `index` of a batch; the caller knows which env and step that is."""
-
-    def __init__(self, message: str, index: int = 0) -> None:
-        super().__init__(message)
-        self.index = index
+from recurl.errors import BadValue
 
 
 class ValueChecker:
@@ -49,16 +42,19 @@ def read_mask(mask: object, spaces: Spaces, may_be_empty: ndarray) -> ndarray:
 
     A row that allows nothing is an error, unless nobody acts on it; then it allows everything.
     """
-    flags, choices, batch = np.array(mask, bool), spaces.choices, len(may_be_empty)
-    if choices is None:
+    if (choices := spaces.choices) is None:
         raise BadValue("an action mask needs discrete actions")
-    if flags.size != batch * choices.sum():
-        raise BadValue(
-            f"the action mask must have {choices.sum()} flags, not {flags.size // batch}"
-        )
-    flags = flags.reshape(batch, -1)
+    flags = masks.of_batch(mask, spaces, len(may_be_empty))
     empty = ~np.logical_or.reduceat(flags, choices.cumsum() - choices, axis=1).all(1)
     if (empty & ~may_be_empty).any():
-        raise BadValue("the action mask allows no action", (empty & ~may_be_empty).argmax())
+        problem = "the action mask allows no action; it must have 1 for each that is allowed"
+        raise BadValue(problem, (empty & ~may_be_empty).argmax())
     flags[empty] = True
     return flags
+
+
+def check_observed_mask(inputs: Arrays, spaces: Spaces, may_be_empty: ndarray) -> None:
+    """The mask in the observation must leave an action, with the "action_mask" if there is one."""
+    if spaces.mask_leaves:
+        flags = masks.observed(inputs, spaces.mask_leaves)
+        read_mask(flags & inputs.get("action_mask", True), spaces, may_be_empty)

@@ -79,10 +79,11 @@ class Journal:
                     return False
                 env.np_random.bit_generator.state = self._at_reset[index]
                 observation, _ = env.reset()
-            for action in saved["actions"][self._begins[index] :, index] if self._actions else ():
+            own = saved["actions"][self._begins[index] :, index].copy() if self._actions else None
+            for action in self._spaces.one_by_one(own) if own is not None else ():
                 if ended:
                     return False
-                observation, reward, terminated, truncated, _ = env.step(action.copy())
+                observation, reward, terminated, truncated, _ = env.step(action)
                 total, ended = total + np.asarray(reward).item(), bool(terminated or truncated)
             if observation is None:
                 seen = {leaf.name: firsts[leaf.name][index] for leaf in self._spaces.leaves}

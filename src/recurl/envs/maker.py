@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 
 from recurl.envs.batches import EnvBatch, SerialEnvs, VectorEnvs
 from recurl.envs.compiled import CompiledEnvs, can_compile
+from recurl.envs.randomness import require_distinct, warn_of_constructor
 from recurl.envs.spaces import Spaces
 from recurl.envs.tampering import fingerprint
 from recurl.envs.trials import Trials
@@ -48,10 +49,10 @@ class EnvMaker:
         self.size: int | None = None if self.can_make else 1
         """How many envs there are, unless the caller may choose."""
         if isinstance(first, VectorEnv):
-            self.spaces = Spaces(first.single_observation_space, first.single_action_space)
             self.size = first.num_envs
-        else:
-            self.spaces = Spaces(first.observation_space, first.action_space)
+        elif self.can_make:
+            warn_of_constructor(first)
+        self.spaces = Spaces.of(first)
 
     def make(self, **kwargs: Any) -> gym.Env | VectorEnv:
         """A new env; only if `can_make`."""
@@ -78,7 +79,7 @@ class EnvMaker:
         second, self._has_effects = choice.made_with_effects(
             recipe, self._function(), type(first.unwrapped)
         )
-        _require_distinct([first, second])
+        require_distinct([first, second])
         if wanted != "auto" or self._has_effects:
             self._unused.append(second)
         if wanted != "auto":
@@ -95,23 +96,38 @@ class EnvMaker:
             logger.info("%d workers step the envs.", count)
         return count
 
-    def open(self, size: int, trial_episodes: int, use_masks: bool, workers: int = 0) -> EnvBatch:
+    def make_ahead(self, size: int, workers: int) -> None:
+        """Makes now all that the first `open` would make in this process."""
+        if self.size is None and (self._has_effects or not workers):
+            self._unused = _complete(self._unused, self.make, size, 1)
+
+    def open(
+        self,
+        size: int,
+        trial_episodes: int,
+        use_masks: bool,
+        workers: int = 0,
+        log_info: tuple[str, ...] = (),
+    ) -> EnvBatch:
         """`size` envs that nobody else steps; the env that was passed can be opened only once."""
         envs, self._unused = self._unused, []
         should_hint, self._should_hint = self._should_hint, False
         if not envs and not self.can_make:
             raise RecurlError("The agent trains on the env it was given; pass another as env=.")
         if workers:
-            return self._in_workers(envs, size, trial_episodes, use_masks, min(workers, size))
+            return self._in_workers(
+                envs, size, trial_episodes, use_masks, min(workers, size), log_info
+            )
         envs = envs or [self.make()]
         if isinstance(envs[0], VectorEnv):
             if trial_episodes > 1:
                 raise RecurlError("trial_episodes needs an env id, function or single env.")
-            return VectorEnvs(envs[0], self.spaces, use_masks)
+            return VectorEnvs(envs[0], self.spaces, use_masks, log_info)
         envs = _complete(envs, self.make, self.size or size, trial_episodes)
-        if self.can_make and can_compile(envs, self.spaces):
+        if self.can_make and can_compile(envs, self.spaces, log_info):
             return CompiledEnvs(envs, self.spaces, use_masks)
-        return (choice.TimedEnvs if should_hint else SerialEnvs)(envs, self.spaces, use_masks)
+        kind = choice.TimedEnvs if should_hint else SerialEnvs
+        return kind(envs, self.spaces, use_masks, log_info=log_info)
 
     def _function(self) -> object:
         """What makes the env, be it given as such or by name."""
@@ -122,7 +138,13 @@ class EnvMaker:
         return getattr(sys.modules.get(module), name, entry)
 
     def _in_workers(
-        self, envs: list[Any], size: int, trial_episodes: int, use_masks: bool, workers: int
+        self,
+        envs: list[Any],
+        size: int,
+        trial_episodes: int,
+        use_masks: bool,
+        workers: int,
+        log_info: tuple[str, ...],
     ) -> WorkerEnvs:
         if self._has_effects:  # made here and handed over, so that they are those of no workers
             envs = _complete(envs, self.make, size, 1)
@@ -134,29 +156,27 @@ class EnvMaker:
             functools.partial(_complete, envs[rows], recipe, rows.stop - rows.start, trial_episodes)
             for rows in divide(size, workers)
         ]
-        return WorkerEnvs(makers, size, self.spaces, use_masks)
+        return WorkerEnvs(makers, size, self.spaces, use_masks, log_info)
 
 
 def _make_any(env: Any, kwargs: Mapping[str, Any], spec: Any = None) -> gym.Env | VectorEnv:
     if spec:  # a spawned worker may not have run the line that registers it
         gym.registry.setdefault(spec.id, spec)
-    return make(env, kwargs) if isinstance(env, str) else _checked(env(**kwargs))
+    if isinstance(env, str):
+        return make(env, kwargs)
+    try:
+        return _checked(env(**kwargs))
+    except TypeError:
+        _check_keywords(getattr(env, "__name__", "The env"), env, kwargs)
+        raise
 
 
 def _complete(
     envs: list[Any], make_one: Callable[[], Any], size: int, trial_episodes: int
 ) -> list[gym.Env]:
     envs = [*envs, *(make_one() for _ in range(size - len(envs)))]
-    _require_distinct(envs)
+    require_distinct(envs)
     return [Trials(env, trial_episodes) for env in envs] if trial_episodes > 1 else envs
-
-
-def _require_distinct(envs: list[Any]) -> None:
-    if len({id(env.unwrapped) for env in envs}) < len(envs):
-        raise RecurlError(
-            "The env function returned the same env twice. Make a new one on each call, "
-            "or pass the env itself."
-        )
 
 
 def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:

@@ -1,103 +1,88 @@
 """Observation and action spaces, as flat dicts of arrays and as JSON."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.vector import VectorEnv
 from numpy import ndarray
 
+from recurl.envs import masks, minigrid
+from recurl.envs.actions import ActionCoding
+from recurl.envs.leaves import Arrays, Leaf, codes, leaves, nest
 from recurl.errors import RecurlError
 
-logger = logging.getLogger("recurl")
-
-Arrays = dict[str, ndarray]
-LeafSpace = Box | Discrete | MultiDiscrete | MultiBinary
-
-_MINIGRID_CODES = (11, 6, 4)  # object, colour, and door state or the agent's direction
+__all__ = ["Arrays", "Leaf", "Spaces", "codes"]
 
 
-@dataclass(frozen=True)
-class Leaf:
-    """One array of an observation. `name` spells its `path`, such as `obs['goal'][0]`."""
-
-    name: str
-    path: tuple[str | int, ...]
-    space: LeafSpace
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def pick(self, observation: Any) -> Any:
-        try:
-            for key in self.path:
-                observation = observation[key]
-        except (KeyError, IndexError, TypeError):
-            raise RecurlError(f"The observation has no {self.name}, as its space has.") from None
-        return observation
-
-    def read(self, value: Any, shape: tuple[int, ...]) -> ndarray:
-        """A copy of `value` in the leaf's dtype; an error unless it is numbers of that shape."""
-        try:
-            array = np.asarray(value)
-            if array.dtype.kind not in "biuf":
-                raise TypeError
-        except (TypeError, ValueError):
-            raise RecurlError(f"{self.name} must be numbers, not {value!r:.80}.") from None
-        if array.shape != shape:
-            raise RecurlError(f"{self.name} must have shape {shape}, not {array.shape}.")
-        if self.dtype.kind == "f" or array.dtype == self.dtype:
-            return array.astype(self.dtype, order="C")
-        with np.errstate(invalid="ignore"):
-            cast = array.astype(self.dtype, order="C")
-        if (lost := cast != array).any():
-            found = "NaN" if np.isnan(array[lost][0]) else array[lost][0]
-            raise RecurlError(f"{self.name} holds {found}, but its space has dtype {self.dtype}.")
-        return cast
-
-
-class Spaces:
+class Spaces(ActionCoding):
     """An env's two spaces. Inside recurl an observation is a dict of arrays, one per leaf.
 
-    An action is [..., K]: choices counted from 0, or floats with the bounds at -1 and 1.
+    `mask_leaves` are those that hold an action mask. `is_coded` is for MiniGrid's "image".
     """
 
-    def __init__(self, observation: Space, action: Space) -> None:
-        self.observation, self.action = _without_mission(observation), action
-        self.leaves = list(_leaves(self.observation, ()))
-        if not self.leaves:
-            raise RecurlError(f"The observation space {observation} is empty.")
-        if isinstance(action, Box):
-            if not (action.is_bounded() and np.issubdtype(action.dtype, np.floating)):
+    def __init__(self, observation: Space, action: Space, is_coded: bool | None = None) -> None:
+        self._is_minigrid, self._is_coded = minigrid.has_mission(observation), is_coded
+        self._given = minigrid.without_mission(observation) if self._is_minigrid else observation
+        self._read(action, 2, True)
+
+    @classmethod
+    def of(cls, env: Any) -> "Spaces":
+        """Those of an env, or of each in a vector env."""
+        prefix = "single_" if isinstance(env, VectorEnv) else ""
+        names = f"{prefix}observation_space", f"{prefix}action_space"
+        found: list[Any] = [getattr(env, name, None) for name in names]
+        for name, space in zip(names, found, strict=True):
+            if not isinstance(space, Space):
                 raise RecurlError(
-                    f"A Box action space needs floats and finite bounds, unlike {action}. "
-                    "Give it bounds, or use MultiDiscrete for whole numbers."
+                    f"The env must set self.{name} to one of gymnasium.spaces in its __init__; "
+                    f"it is {space!r:.80}, of the module {type(space).__module__}."
+                    if space is not None
+                    else f"The env has no {name}. Set it in __init__, to one of gymnasium.spaces."
                 )
-            low, high = action.low.astype(float).ravel(), action.high.astype(float).ravel()
-            self.center, self.radius = high / 2 + low / 2, high / 2 - low / 2
-            self.choices, self.action_size = None, low.size
-        elif isinstance(action, Discrete | MultiDiscrete | MultiBinary):
-            self.choices, self.start = codes(action)
-            self.action_size = len(self.choices)
-        else:
+        observation, action = found
+        is_coded = minigrid.holds_codes(env) if minigrid.has_mission(observation) else None
+        return cls(observation, action, is_coded)
+
+    def under(self, rules: int, use_masks: bool = True) -> "Spaces":
+        """The same spaces as an agent with these `space_rules` and `action_masks` reads them."""
+        other = copy.copy(self)
+        other._read(self.action, rules, use_masks)
+        return other
+
+    def _read(self, action: Space, rules: int, use_masks: bool) -> None:
+        self.observation = self._given
+        if self._is_minigrid:
+            is_coded = self._is_coded if rules > 1 else None
+            self.observation = minigrid.with_codes(self._given, is_coded)
+        self.leaves = list(leaves(self.observation, "obs"))
+        if not self.leaves:
+            raise RecurlError(f"The observation space {self.observation} is empty.")
+        super().__init__(action, finds_stand_ins=rules > 1)
+        self.mask_leaves = (
+            masks.in_observation(self.leaves, self) if use_masks and rules > 1 else []
+        )
+
+    def first_shape(self, observations: Any) -> tuple[int, ...]:
+        """Of the first leaf in what a caller passed as an observation, or as a batch of them."""
+        is_own = isinstance(self.observation, Tuple) and isinstance(self.observation[-1], Dict)
+        is_answer = isinstance(observations, tuple) and len(observations) in (2, 5)
+        if is_answer and isinstance(observations[-1], dict) and not is_own:
             raise RecurlError(
-                f"The action space {action} is not supported. Wrap the env so that it takes "
-                "Discrete, MultiDiscrete, MultiBinary or a bounded Box."
+                "The observation ends in a dict, as all that reset or step returns does. Pass only "
+                "its first part: obs, info = env.reset()."
             )
-
-    def no_action(self, batch: int) -> ndarray:
-        return np.zeros((batch, self.action_size), np.float32 if self.choices is None else np.int64)
-
-    def to_env(self, actions: ndarray) -> ndarray:
-        """[B, K] -> [B, *action.shape], in the action space's own range and dtype."""
-        space = self.action
-        shape = (len(actions), *(space.shape or ()))
-        if isinstance(space, Box):
-            scaled = (self.center + self.radius * actions).reshape(shape)
-            return scaled.clip(space.low, space.high).astype(space.dtype)
-        return (actions + self.start).astype(space.dtype, copy=False).reshape(shape)
+        leaf = self.leaves[0]
+        value = leaf.pick(observations)
+        try:
+            return tuple(np.shape(value))
+        except (ValueError, TypeError, RuntimeError):
+            raise RecurlError(
+                f"{leaf.name} must be an array of numbers, not {value!r:.80}."
+            ) from None
 
     def flatten(self, observations: Any, batch: int | None) -> Arrays:
         """Copies a batch of observations, or a single one, into arrays [B, *leaf.shape]."""
@@ -110,11 +95,12 @@ class Spaces:
 
     def nest(self, arrays: Mapping[str, Any]) -> Any:
         """The leaves put back into the dicts and tuples of the observation space."""
-        return _nest(self.observation, iter(arrays[leaf.name] for leaf in self.leaves))
+        return nest(self.observation, iter(arrays[leaf.name] for leaf in self.leaves))
 
     def check_same(self, other: "Spaces") -> None:
         """An error unless a network made for these spaces fits `other`'s."""
-        if _outline(self) != _outline(other) or _to_json(self.action) != _to_json(other.action):
+        outlines = (_outline(other.under(rules)) for rules in (2, 1))
+        if _outline(self) not in outlines or _to_json(self.action) != _to_json(other.action):
             raise RecurlError(
                 f"The agent was made for observations {self.observation} and actions "
                 f"{self.action}; this env has {other.observation} and {other.action}."
@@ -128,62 +114,12 @@ class Spaces:
         return cls(_from_json(data["observation"]), _from_json(data["action"]))
 
 
-def codes(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[ndarray, ndarray]:
-    """How many values each entry of a discrete space has, and its lowest; both flat."""
-    if isinstance(space, MultiBinary):
-        size = int(np.prod(space.shape))
-        return np.full(size, 2, np.int64), np.zeros(size, np.int64)
-    counts = space.n if isinstance(space, Discrete) else space.nvec
-    return np.ravel(counts).astype(np.int64), np.ravel(space.start).astype(np.int64)
-
-
-def _leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
-    name = "obs" + "".join(f"[{key!r}]" for key in path)
-    if isinstance(space, Dict | Tuple):
-        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
-            if not isinstance(key, str | int):
-                raise RecurlError(f"The keys of {name} must be strings, unlike {key!r}.")
-            yield from _leaves(child, (*path, key))
-    elif isinstance(space, LeafSpace):
-        dtype: np.dtype = np.dtype(space.dtype)
-        if dtype.itemsize > 8 or (dtype.kind == "u" and dtype.itemsize > 1):  # torch lacks these
-            dtype = np.promote_types(dtype, np.int8) if dtype.kind == "u" else np.dtype(float)
-        yield Leaf(name, path, space, tuple(space.shape or ()), dtype)
-    else:
-        raise RecurlError(
-            f"The space of {name}, {space}, is not supported. Wrap the env so that it gives Box, "
-            "Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
-        )
-
-
-def _nest(space: Space, values: Iterator[Any]) -> Any:
-    if isinstance(space, Dict):
-        return {key: _nest(child, values) for key, child in space.items()}
-    if isinstance(space, Tuple):
-        return tuple(_nest(child, values) for child in space)
-    return next(values)
-
-
 def _outline(spaces: Spaces) -> list[Any]:
     """What a network depends on: a Box's bounds are not among it."""
     return [
         (leaf.name, leaf.shape if isinstance(leaf.space, Box) else _to_json(leaf.space))
         for leaf in spaces.leaves
     ]
-
-
-def _without_mission(space: Space) -> Space:
-    """MiniGrid's space without its text, and its grid as the codes that it holds."""
-    if not (isinstance(space, Dict) and type(space.get("mission")).__name__ == "MissionSpace"):
-        return space
-    logger.warning("MiniGrid: the mission text is dropped; the agent sees only the rest.")
-    parts = {key: child for key, child in space.items() if key != "mission"}
-    grid = parts.get("image")
-    if isinstance(grid, Box) and grid.dtype == np.uint8 and grid.shape[2:] == (3,):
-        is_rendered = max(grid.shape) > 25 or grid.shape[:2] == (24, 24)
-        if not is_rendered:
-            parts["image"] = MultiDiscrete(np.broadcast_to(_MINIGRID_CODES, grid.shape), np.uint8)
-    return Dict(list(parts.items()))
 
 
 def _to_json(space: Any) -> dict[str, Any]:

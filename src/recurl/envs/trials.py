@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 EPISODE_START = "recurl/episode_start"
+LAST_STEP = "recurl/last_step"  # at a joint, where the info is the reset's: that of the step
 
 
 class Trials(gym.Wrapper):
@@ -13,16 +14,26 @@ class Trials(gym.Wrapper):
     def __init__(self, env: gym.Env, episodes: int) -> None:
         super().__init__(env)
         self._episodes = self._left = episodes
+        self._returns: list[Any] = []  # of the trial's episodes, as the env reports them
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self._left = self._episodes
+        self._left, self._returns = self._episodes, []
         observation, info = self.env.reset(**kwargs)
         return observation, {**info, EPISODE_START: True}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._left -= bool(terminated or truncated)
+        if (terminated or truncated) and isinstance(episode := info.get("episode"), dict):
+            self._returns += [episode["r"]] if "r" in episode else []
+            info = {**info, "episode": {"r": sum(self._returns)}} if self._returns else info
         if (terminated or truncated) and self._left:
-            observation, info = self.env.reset()
-            return observation, reward, False, False, {**info, EPISODE_START: True}
+            observation, fresh = self.env.reset()
+            return (
+                observation,
+                reward,
+                False,
+                False,
+                {**fresh, EPISODE_START: True, LAST_STEP: info},
+            )
         return observation, reward, terminated, truncated, {**info, EPISODE_START: False}

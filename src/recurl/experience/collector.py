@@ -11,14 +11,15 @@ from numpy import ndarray
 
 from recurl.cores.base import State, shapes, to_device
 from recurl.envs.batches import EnvBatch, Step
-from recurl.envs.checks import BadValue, ValueChecker, check_finite, read_mask
+from recurl.envs.checks import BadValue, ValueChecker, check_finite, check_observed_mask, read_mask
 from recurl.envs.journal import journaled
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
+from recurl.experience.figures import Figures
 from recurl.experience.fused import FusedRollout
 from recurl.experience.position import Position
 from recurl.experience.recorder import Recorder, Row
-from recurl.experience.source import Episode, Source
+from recurl.experience.source import Episode, Source, Totals
 from recurl.experience.trajectory import Trajectory
 from recurl.ops import rollout as compiled
 from recurl.policy.policy import Policy
@@ -29,11 +30,18 @@ logger = logging.getLogger("recurl")
 class Collector(Source):
     """Steps a batch of envs with a policy; episodes and memory carry on from call to call."""
 
-    def __init__(self, envs: EnvBatch, spaces: Spaces, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        envs: EnvBatch,
+        spaces: Spaces,
+        rng: np.random.Generator,
+        log_info: tuple[str, ...] = (),
+    ) -> None:
         self.envs, self.spaces = envs, spaces
         self.rng = rng  # seeds the envs
         self.position: Position | None = None
         self._episodes: list[Episode] = []
+        self._figures = Figures(log_info, envs.size)
         self.steps = 0  # of each env
         self._checker = ValueChecker(spaces)
         self._none = np.zeros(envs.size, bool)
@@ -78,6 +86,9 @@ class Collector(Source):
     def take_episodes(self) -> list[Episode]:
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def take_info(self) -> Totals:
+        return self._figures.take()
 
     def restart(self) -> None:
         self.position = None
@@ -133,7 +144,7 @@ class Collector(Source):
                 return None
             fused = FusedRollout(frozen, self.envs, self.spaces, position, length, stride)
             try:
-                rollout = fused.run()
+                rollout = fused.run(self._figures)
             finally:
                 self.steps += fused.steps
         self.position = fused.position()
@@ -144,6 +155,7 @@ class Collector(Source):
         size = self.envs.size
         observations = self.envs.reset(int(self.rng.integers(2**30)))
         self._check(observations, self._none)
+        self._figures.restart()
         inputs = observations | self._history(policy, self.spaces.no_action(size), np.zeros(size))
         with torch.no_grad():
             state = {name: value.clone() for name, value in policy.initial_state(size).items()}
@@ -155,7 +167,7 @@ class Collector(Source):
         outputs, state = policy.read(now.inputs, now.state, now.first)
         action = policy.choose(outputs)
         self.steps += 1
-        step = self.envs.step(self.spaces.to_env(action), waiting)
+        step = self.envs.step(self.spaces.packed(action), waiting)
 
         valid = ~now.ended if waiting is None else ~(now.ended | waiting)
         terminated, truncated = step.terminated & valid, step.truncated & valid
@@ -176,7 +188,7 @@ class Collector(Source):
                     self._glance(policy, step.final | previous, state, self._none), state, done
                 )
 
-        totals = self._count(step, done, now.reward + reward, now.length + valid)
+        totals = self._count(step, valid, done, now.reward + reward, now.length + valid)
         if step.final is not None:  # or the last episode's reward would enter the statistics
             previous = self._history(policy, action, np.where(done, 0, reward))
         return Position(step.observations | previous, state, first, ended, *totals)
@@ -189,7 +201,7 @@ class Collector(Source):
         return Row(inputs, outputs, first, action, reward, none, none, none)
 
     def _history(self, policy: Policy, action: ndarray, reward: ndarray) -> Arrays:
-        return policy.history.inputs(action, reward.astype(np.float32), self.spaces.choices is None)
+        return policy.history.inputs(action, reward.astype(np.float32), self.spaces.is_unit_box)
 
     def _check(self, observations: Arrays, unused: ndarray) -> None:
         self._checker.check(observations)
@@ -197,12 +209,14 @@ class Collector(Source):
             observations["action_mask"] = read_mask(
                 observations["action_mask"], self.spaces, unused
             )
+        check_observed_mask(observations, self.spaces, unused)
 
     def _count(
-        self, step: Step, done: ndarray, reward: ndarray, length: ndarray
+        self, step: Step, valid: ndarray, done: ndarray, reward: ndarray, length: ndarray
     ) -> tuple[ndarray, ndarray]:
+        own = self._figures.add(step, valid) if step.has_figures else {}
         for env in done.nonzero()[0].tolist():
             episode = Episode(env, float(reward[env]), int(length[env]), step.success.get(env))
-            self._episodes.append(episode)
+            self._episodes.append(episode._replace(**own[env]) if own else episode)
             reward[env] = length[env] = 0
         return reward, length

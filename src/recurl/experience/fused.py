@@ -10,6 +10,7 @@ import numpy as np
 from recurl.envs.batches import EnvBatch, Native, Step
 from recurl.envs.checks import ValueChecker, check_finite, read_mask
 from recurl.envs.spaces import Spaces
+from recurl.experience.figures import Figures
 from recurl.experience.position import Position
 from recurl.experience.recorder import as_trajectory
 from recurl.experience.source import Episode
@@ -35,15 +36,22 @@ class FusedRollout:
         self._answers = envs.native() if hasattr(envs, "native") else _blank(spaces, position)
         noise = policy.noise(length, envs.size)
         self._rows = collecting(policy, spaces, self._answers, position, noise, stride)
-        self.steps = 0
+        self.steps, self._was_ended = 0, position.ended.copy()
+        self._own_fields: dict[int, dict[int, dict[str, Any]]] = {}  # by step and env
 
-    def run(self) -> Trajectory:
+    def run(self, figures: Figures) -> Trajectory:
         rows, answers, length = self._rows, self._answers, self._length
         if not rows.advance(0, length + 1 if answers.entry else 1):
             self._explain()
         while self.steps < length and not answers.entry:
             self.steps += 1
-            _copy(self._envs.step(answers.actions.copy()), answers)
+            step = self._envs.step(answers.actions.copy())
+            if step.has_figures:
+                ended = (
+                    answers.terminated | answers.truncated if self.steps > 1 else self._was_ended
+                )
+                self._own_fields[self.steps - 1] = figures.add(step, ~ended)
+            _copy(step, answers)
             if not rows.advance(self.steps, self.steps + 1):
                 self._explain()
         self.steps = length
@@ -64,7 +72,11 @@ class FusedRollout:
         t, env = (rows.arrays["terminated", ""] | rows.arrays["truncated", ""]).nonzero()
         success = [None if flag < 0 else bool(flag) for flag in rows.success[t, env].tolist()]
         totals = rows.returns[t + 1, env].tolist(), rows.lengths[t + 1, env].tolist()
-        return list(map(Episode, env.tolist(), *totals, success))
+        episodes = list(map(Episode, env.tolist(), *totals, success))
+        if not (own := self._own_fields):
+            return episodes
+        pairs = zip(t.tolist(), episodes, strict=True)
+        return [e._replace(**own.get(step, {}).get(e.env, {})) for step, e in pairs]
 
     def _explain(self) -> None:
         """The kernel has stopped. The checks of the readable loop say why."""

@@ -1,10 +1,14 @@
 """Where rollouts come from. Nothing that learns knows which source it has."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.policy.policy import Policy
+
+Totals = dict[str, tuple[float, int]]
+"""For each key of `log_info`: the sum of its values, and the number of steps that had one."""
 
 
 class Episode(NamedTuple):
@@ -12,6 +16,21 @@ class Episode(NamedTuple):
     reward: float  # the raw, undiscounted sum
     length: int
     success: bool | None
+    env_return: float | None = None  # info["episode"]["r"]: the return before wrappers shaped it
+    info: Totals | None = None
+
+
+def summed(parts: Iterable[Totals | None]) -> Totals:
+    totals: Totals = {}
+    for key, (total, steps) in (item for part in parts for item in (part or {}).items()):
+        before = totals.get(key, (0.0, 0))
+        totals[key] = before[0] + total, before[1] + steps
+    return totals
+
+
+def means(totals: Totals) -> dict[str, float]:
+    """Each key's mean over the steps that had it; a key that none had is left out."""
+    return {key: total / steps for key, (total, steps) in totals.items() if steps}
 
 
 class Source:
@@ -30,6 +49,10 @@ class Source:
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call."""
         raise NotImplementedError
+
+    def take_info(self) -> Totals:
+        """Of the steps since the last call."""
+        return {}
 
     def restart(self) -> None:
         """The next rollout begins new episodes."""

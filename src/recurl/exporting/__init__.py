@@ -15,7 +15,7 @@ from recurl.agents.base import Agent
 from recurl.envs.maker import EnvLike
 from recurl.errors import RecurlError, optional
 from recurl.exporting.check import Agreement, compare, probe
-from recurl.exporting.graph import OUTPUTS, Graph
+from recurl.exporting.graph import Graph
 from recurl.storage.files import require_writable, write_atomically, writing
 from recurl.version import __version__
 
@@ -68,7 +68,7 @@ def _convert(graph: Graph, agent: Agent) -> bytes:
                 graph,
                 kwargs={"given": example},
                 input_names=list(example),
-                output_names=OUTPUTS,
+                output_names=graph.outputs,
                 dynamic_shapes={"given": {name: {0: batch} for name in example}},
                 opset_version=OPSET,
                 dynamo=True,

@@ -18,7 +18,7 @@ from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
-from recurl.exporting.graph import OUTPUTS, Graph
+from recurl.exporting.graph import Graph
 from recurl.wording import counted
 
 TOLERANCE = 1e-4  # of a continuous action; times half its range, where that is above 1
@@ -64,6 +64,10 @@ def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> A
     sources = {name: leaf for leaf, name in graph.observations.items()}
     sources |= {"reward": "prev_reward", "action_mask": "action_mask"}
     parted, largest = np.zeros(size, bool), 0.0  # after a tie, the two have different histories
+    shape, chosen = (size, spaces.action_size), len(spaces.start)
+    tolerance = np.maximum(TOLERANCE * np.maximum(spaces.radius, 1), spaces.is_whole)
+    dtypes = [part.leaf.dtype for part in spaces.parts if part.leaf.dtype.kind == "f"]
+    precision = max((np.finfo(dtype).eps for dtype in dtypes), default=0)
 
     agents_read = policy.read
 
@@ -72,18 +76,18 @@ def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> A
         inputs = {k: v for k, v in inputs.items() if k != "action_mask" or graph.takes_mask}
         feed.update({k: inputs[v] for k, v in sources.items() if k in feed and v in inputs})
         feed["episode_start"] = inputs.get("episode_start", first)
-        theirs, feed["state"] = session.run(OUTPUTS, feed)
+        *parts, feed["state"] = session.run(graph.outputs, feed)
         outputs, state = agents_read(inputs, state, first)
-        ours = spaces.to_env(policy.choose(outputs))
-        gap = np.abs(ours.astype(float) - theirs).reshape(size, -1)
+        ours, theirs = spaces.packed(policy.choose(outputs)).reshape(size, -1), np.empty(shape)
+        for part, array in zip(spaces.parts, parts, strict=True):
+            theirs[:, part.columns] = array.reshape(size, -1)
+        gap = np.abs(ours - theirs)
         parted[first] = False
-        if spaces.choices is None:
-            largest = max(largest, float(gap.max()))
-            rounding = np.abs(np.spacing(ours)).reshape(size, -1)
-            wrong = ~(gap <= TOLERANCE * np.maximum(spaces.radius, 1) + rounding).all(1)
-        else:
-            wrong = ~parted & ~_is_tie(outputs["action"], ours, theirs, spaces)
-            parted[gap.any(1)] = True
+        wrong = ~parted & ~_is_tie(outputs["action"], ours[:, :chosen], theirs[:, :chosen], spaces)
+        allowed = tolerance + np.abs(ours[:, chosen:]) * precision
+        wrong |= ~parted & ~(gap[:, chosen:] <= allowed).all(1)
+        largest = max(largest, float(gap[~parted, chosen:].max(initial=0)))
+        parted[gap[:, :chosen].any(1)] = True
         if wrong.any():
             env = wrong.argmax()
             raise RecurlError(
@@ -97,16 +101,16 @@ def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> A
     while steps < _MOST_STEPS and (steps < _LEAST_STEPS or episodes < _LEAST_EPISODES):
         collector.advance(policy)
         steps, episodes = steps + size, episodes + len(collector.take_episodes())
-    return Agreement(steps, episodes, largest if spaces.choices is None else None)
+    return Agreement(steps, episodes, largest if spaces.floats else None)
 
 
 def _is_tie(scores: ndarray, ours: ndarray, theirs: ndarray, spaces: Spaces) -> ndarray:
     """[B]: whether the agent scores both actions alike; so it does if they are the same."""
-    assert spaces.choices is not None
+    if spaces.choices is None:
+        return np.ones(len(scores), bool)
     offsets = spaces.choices.cumsum() - spaces.choices - spaces.start
     best, other = (
-        np.take_along_axis(scores, action.reshape(len(scores), -1).astype(int) + offsets, 1)
-        for action in (ours, theirs)
+        np.take_along_axis(scores, action.astype(int) + offsets, 1) for action in (ours, theirs)
     )
     return (best - other <= _TIE * np.abs(best)).all(1)
 
@@ -116,14 +120,21 @@ class _Noise(gym.Env):
 
     def __init__(self, spaces: Spaces) -> None:
         self.observation_space, self.action_space = spaces.observation, spaces.action
+        self._spaces = spaces
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         if seed is not None:
             self.observation_space = copy.deepcopy(self.observation_space)
             self.observation_space.seed(seed)
-        return self.observation_space.sample(), {}
+        return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         ends = self.np_random.random() < 1 / 30
-        return self.observation_space.sample(), self.np_random.normal(), ends, False, {}
+        return self._observe(), self.np_random.normal(), ends, False, {}
+
+    def _observe(self) -> Any:
+        arrays = self._spaces.flatten(self.observation_space.sample(), None)
+        for leaf in self._spaces.mask_leaves:  # a random mask might allow nothing
+            arrays[leaf.name][...] = 1
+        return self._spaces.nest({name: array[0] for name, array in arrays.items()})

@@ -4,16 +4,14 @@ import copy
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from recurl.agents.base import Agent
 from recurl.cores.base import State
-from recurl.envs.spaces import Spaces
+from recurl.envs.actions import Part
+from recurl.envs.spaces import Leaf
 from recurl.errors import RecurlError
 from recurl.networks.preprocessing import Tensors
-
-OUTPUTS = ["action", "next_state"]
 
 
 class Graph(nn.Module):
@@ -28,7 +26,9 @@ class Graph(nn.Module):
         self.spaces, self.settings = agent.spaces, agent.settings
         if action_mask and self.spaces.choices is None:
             raise RecurlError("An action mask needs discrete actions.")
-        self.takes_mask, self.observations = action_mask, _input_names(self.spaces)
+        self.takes_mask, self.observations = action_mask, _names("observation", self.spaces.leaves)
+        actions = _names("action", [part.leaf for part in self.spaces.parts])
+        self.outputs = [*actions.values(), "next_state"]
         self.policy = agent._policy(agent.policy_network, None)
         if agent.device.type != "cpu":
             self.policy = copy.deepcopy(self.policy).cpu()
@@ -58,14 +58,15 @@ class Graph(nn.Module):
             inputs["action_mask"] = torch.ones(batch, int(spaces.choices.sum()), dtype=torch.bool)
         return inputs
 
-    def forward(self, given: Tensors) -> tuple[Tensor, Tensor]:
+    def forward(self, given: Tensors) -> tuple[Tensor, ...]:
         start, flat = given["episode_start"], given["state"]
         inputs = {leaf: given[name] for leaf, name in self.observations.items()}
         if self.takes_mask:
             inputs["action_mask"] = given["action_mask"]
         reward = given.get("reward", start)  # which is read only with `prev_reward`
         action, state = self.policy.step(inputs, self._unflatten(flat), start, reward)
-        return self._to_env(action), self._flatten(state) if self.layout else torch.zeros_like(flat)
+        flat = self._flatten(state) if self.layout else torch.zeros_like(flat)
+        return *(self._to_env(action, part) for part in self.spaces.parts), flat
 
     def _flatten(self, state: State) -> Tensor:
         parts = [state[name].reshape(-1, shape.numel()) for name, (shape, _) in self.layout.items()]
@@ -78,26 +79,29 @@ class Graph(nn.Module):
             start += shape.numel()
         return state
 
-    def _to_env(self, action: Tensor) -> Tensor:
-        """`Spaces.to_env`, in PyTorch."""
-        spaces, space = self.spaces, self.spaces.action
-        dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
-        if isinstance(space, Box):
+    def _to_env(self, action: Tensor, part: Part) -> Tensor:
+        """One array of `Spaces.to_env`, in PyTorch."""
+        spaces, columns, action = self.spaces, part.columns, action[:, part.columns]
+        dtype = torch.from_numpy(np.zeros(0, part.leaf.space.dtype)).dtype
+        if part.flags:
+            action = action.long() + torch.from_numpy(spaces.start[columns])
+        else:
+            own = slice(columns.start - len(spaces.start), columns.stop - len(spaces.start))
+            is_single = dtype in (torch.float16, torch.float32)
             center, radius, low, high = (
-                torch.tensor(array.ravel(), dtype=torch.promote_types(dtype, torch.float32))
-                for array in (spaces.center, spaces.radius, space.low, space.high)
+                torch.tensor(array[own], dtype=torch.float32 if is_single else torch.float64)
+                for array in (spaces.center, spaces.radius, spaces.low, spaces.high)
             )
             action = (center + radius * action).maximum(low).minimum(high)
-        else:
-            action = action + torch.from_numpy(spaces.start)
-        return action.to(dtype).reshape(-1, *(space.shape or ()))
+            action = action if dtype.is_floating_point else action.round()
+        return action.to(dtype).reshape(-1, *part.leaf.shape)
 
 
-def _input_names(spaces: Spaces) -> dict[str, str]:
-    """For each leaf "observation", with its path in a Dict or Tuple: "observation.goal.0"."""
+def _names(root: str, leaves: list[Leaf]) -> dict[str, str]:
+    """For each leaf `root`, with its path in a Dict or Tuple: "observation.goal.0"."""
     names: dict[str, str] = {}
-    for leaf in spaces.leaves:
-        name = ".".join(["observation", *map(str, leaf.path)])
+    for leaf in leaves:
+        name = ".".join([root, *map(str, leaf.path)])
         while name in names.values():  # such as the key "a.b" beside "a" holding "b"
             name += "_"
         names[leaf.name] = name

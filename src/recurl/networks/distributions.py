@@ -193,8 +193,37 @@ class SquashedGaussian(Distribution):
         return -(noise.square() / 2 + log_std + math.log(2 * math.pi) / 2 + log_slope).sum(-1)
 
 
+class Mixed(Distribution):
+    """Choices and then floats, independent of each other. The parameters are in that order too."""
+
+    def __init__(self, discrete: Categorical, continuous: Gaussian) -> None:
+        super().__init__()
+        self.discrete, self.continuous = discrete, continuous
+        self.size = discrete.size + continuous.size
+
+    def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
+        logits, mean = np.split(parameters, [self.discrete.size], 1)
+        parts = self.discrete.sample(logits, rng), self.continuous.sample(mean, rng)
+        return np.concatenate(parts, 1, dtype=np.float32)
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        logits, mean = self.split(parameters)
+        return torch.cat([self.discrete.mode(logits).to(mean.dtype), mean], -1)
+
+    def score(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        (logits, mean), count = self.split(parameters), len(self.discrete.counts)
+        log_p, entropy = self.discrete.score(logits, action[..., :count].long())
+        log_density, spread = self.continuous.score(mean, action[..., count:])
+        return log_p + log_density, entropy + spread
+
+    def split(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., size] -> the logits, and the means."""
+        return parameters[..., : self.discrete.size], parameters[..., self.discrete.size :]
+
+
 def policy_distribution(spaces: Spaces, initial_std: float) -> Distribution:
     """The usual distribution for an action space."""
     if spaces.choices is None:
         return Gaussian(spaces.action_size, initial_std)
-    return Categorical(spaces.choices.tolist())
+    discrete = Categorical(spaces.choices.tolist())
+    return Mixed(discrete, Gaussian(spaces.floats, initial_std)) if spaces.floats else discrete

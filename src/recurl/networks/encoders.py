@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
+from recurl.networks import images
 from recurl.networks.layers import MLP, initialized
-from recurl.networks.preprocessing import Preprocessor, Tensors, channel_axis
+from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.backend import is_traced
 
 
@@ -22,7 +23,7 @@ class Encoder(nn.Module):
         shapes = preprocessor.shapes
         self.images = [name for name in shapes if name in preprocessor.images]
         self.vectors = [name for name in shapes if name not in preprocessor.images]
-        cnns = [CNN(shapes[name]) for name in self.images]
+        cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
         width = sum(cnn.output_size for cnn in cnns) + preprocessor.history_size
         width += sum(math.prod(shapes[name]) for name in self.vectors)
         self.vectors += ["history"] if preprocessor.history else []
@@ -93,9 +94,10 @@ class UserEncoder(nn.Module):
 class CNN(nn.Module):
     """Mnih et al. 2015's three convolutions; for images under 36 pixels a side, two small ones."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], channel_axis: int | None = None) -> None:
         super().__init__()
         self.shape = shape
+        self.channel_axis = images.channel_axis(shape) if channel_axis is None else channel_axis
         image = self._channels_first(torch.zeros(1, *shape))
         channels, *sides = image.shape[1:]
         if min(sides) >= 36:
@@ -123,4 +125,4 @@ class CNN(nn.Module):
             return image[:, None]
         if len(self.shape) == 4:
             return image.permute(0, 1, 4, 2, 3).flatten(1, 2)
-        return image.permute(0, 3, 1, 2) if channel_axis(self.shape) == 2 else image
+        return image.permute(0, 3, 1, 2) if self.channel_axis == 2 else image

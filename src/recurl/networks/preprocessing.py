@@ -14,6 +14,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from recurl.envs.spaces import Leaf, Spaces, codes
+from recurl.networks.images import Image, as_image
 from recurl.networks.normalization import Moments
 from recurl.ops.backend import is_traced
 from recurl.ops.program import Opaque, has_hooks, is_stock
@@ -34,9 +35,12 @@ class Preprocessor(nn.Module):
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__()
         self.register_buffer("has_seen_masks", torch.tensor(False))
-        self.images = {leaf.name for leaf in spaces.leaves if settings.cnn and is_image(leaf)}
+        found = {leaf.name: as_image(leaf, settings.space_rules) for leaf in spaces.leaves}
+        self.images = {name: image for name, image in found.items() if image and settings.cnn}
+        self.mask_names = [leaf.name for leaf in spaces.mask_leaves]
+        self._choices, self._floats = spaces.choices, spaces.floats
         steps: dict[str, _Step] = {
-            leaf.name: _for_leaf(leaf, leaf.name in self.images, settings.normalize_observations)
+            leaf.name: _for_leaf(leaf, self.images.get(leaf.name), settings.normalize_observations)
             for leaf in spaces.leaves
         }
         self.shapes = {name: step.shape for name, step in steps.items()}
@@ -52,15 +56,16 @@ class Preprocessor(nn.Module):
         if self.history:  # nothing of the last episode may come in this way either
             history = torch.cat([features.pop(name) for name in self.history], 1)
             features["history"] = torch.where(first[:, None], 0.0, history)
-        if "action_mask" in inputs:
-            features["action_mask"] = inputs["action_mask"]
+        if "action_mask" in inputs or self.mask_names:
+            features["action_mask"] = self._mask(inputs)
         return features
 
     def as_features(self, names: list[str]) -> dict[str, Feature]:
         """How the features `names` are made, input by input."""
         steps = dict(self._by_name())
         inputs = [one for name in names for one in (self.history if name == "history" else [name])]
-        if any(has_hooks(m) or not is_stock(m, "forward") for m in (self, *steps.values())):
+        is_own = any(has_hooks(m) or not is_stock(m, "forward") for m in (self, *steps.values()))
+        if is_own or self.mask_names or (self._floats and self._choices is not None):
             raise Opaque
         return {name: steps[name].as_feature() for name in inputs}
 
@@ -73,25 +78,21 @@ class Preprocessor(nn.Module):
             if isinstance(step, _Standardize):
                 step.update(inputs[name].flatten(0, 1), rows)
 
+    def _mask(self, inputs: Tensors) -> Tensor:
+        """Which outputs of the "action" head count. Those for continuous entries always do."""
+        if self.mask_names and self._choices is not None:
+            mask = torch.cat([inputs[name].flatten(1) > 0 for name in self.mask_names], 1)
+            mask = mask & inputs["action_mask"] if "action_mask" in inputs else mask
+            parts = [part.any(1, keepdim=True) for part in mask.split(self._choices.tolist(), 1)]
+            mask = mask | ~torch.cat(parts, 1).all(1, keepdim=True)  # as in a final observation
+        else:
+            mask = inputs["action_mask"]
+        if self._floats:
+            return torch.cat([mask, mask.new_ones(mask.shape[0], self._floats)], 1)
+        return mask
+
     def _by_name(self) -> list[tuple[str, "_Step"]]:
         return list(zip(self.names, self.steps, strict=True))  # type: ignore[arg-type]
-
-
-def is_image(leaf: Leaf) -> bool:
-    """A Box [C, H, W] or [H, W, C] of at least 8 x 8, [H, W], or [frames, H, W, C]."""
-    shape = leaf.shape if isinstance(leaf.space, Box) else ()
-    if len(shape) == 3:
-        return min(shape[0], shape[2]) <= 32 and min(shape[1], max(shape[0], shape[2])) >= 8
-    if len(shape) == 4:
-        return min(shape[1:3]) >= 16 and shape[3] <= 4
-    return len(shape) == 2 and min(shape) >= (16 if leaf.dtype.itemsize == 1 else 32)
-
-
-def channel_axis(shape: tuple[int, ...]) -> int | None:
-    """Which axis of an image holds its channels, if it has one."""
-    if len(shape) == 3:
-        return 2 if shape[2] < shape[0] else 0
-    return 3 if len(shape) == 4 else None
 
 
 class _Step(nn.Module):
@@ -173,27 +174,40 @@ class _OneHot(_Step):
         return Feature(ONE_HOT, self.shape[0], -self.offsets)
 
 
-def _for_leaf(leaf: Leaf, image: bool, normalize: bool) -> _Step:
+class _Action(_Step):
+    """Choices one-hot, and then the floats, clipped as they were for the env."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        counts = np.zeros(0, np.int64) if spaces.choices is None else spaces.choices
+        self.one_hot, self.chosen = _OneHot(counts, np.zeros_like(counts)), len(counts)
+        self.shape = (self.one_hot.shape[0] + spaces.floats,)
+        self.low, self.high = (
+            torch.tensor(np.where(spaces.is_open, bound - spaces.center, unit)).float()
+            for bound, unit in ((spaces.low, -1), (spaces.high, 1))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        floats = x[:, self.chosen :].maximum(self.low).minimum(self.high)
+        return torch.cat([self.one_hot(x[:, : self.chosen]), floats], 1) if self.chosen else floats
+
+
+def _for_leaf(leaf: Leaf, image: Image | None, normalize: bool) -> _Step:
     if isinstance(leaf.space, MultiBinary):
         return _Cast(leaf.shape)
     if not isinstance(leaf.space, Box):
         return _OneHot(*codes(leaf.space))
     if normalize:
-        return _Standardize(leaf.shape, leaf.dtype, _pixel_axes(leaf) if image else ())
+        return _Standardize(leaf.shape, leaf.dtype, image.pooled if image else ())
     return _Cast(leaf.shape, 1 / 255 if image and leaf.dtype == np.uint8 else 1.0)
-
-
-def _pixel_axes(image: Leaf) -> tuple[int, ...]:
-    """All axes but the channels'; none for a small array of floats, which may well be a table."""
-    axes = tuple(axis for axis in range(len(image.shape)) if axis != channel_axis(image.shape))
-    is_small = min(image.shape[axis] for axis in axes[-2:]) < 16
-    return () if is_small and image.dtype.itemsize > 1 else axes
 
 
 def _history_steps(spaces: Spaces, settings: Settings) -> dict[str, _Step]:
     steps: dict[str, _Step] = {}
-    if settings.prev_action and spaces.choices is None:
+    if settings.prev_action and spaces.is_unit_box:
         steps["prev_action"] = _Cast((spaces.action_size,))
+    elif settings.prev_action and spaces.floats:
+        steps["prev_action"] = _Action(spaces)
     elif settings.prev_action and spaces.choices is not None:
         steps["prev_action"] = _OneHot(spaces.choices, np.zeros_like(spaces.choices))
     if settings.prev_reward and settings.normalize_observations:

@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 
 from recurl.cores.base import State, shapes
-from recurl.envs.checks import BadValue, ValueChecker, check_finite, read_mask
+from recurl.envs.checks import BadValue, ValueChecker, check_finite, check_observed_mask, read_mask
 from recurl.errors import RecurlError
 from recurl.ops.backend import in_float32
 from recurl.policy.policy import EPISODES, Policy, sent_by_value
@@ -26,7 +26,7 @@ def predict(
 ) -> tuple[Any, State]:
     """`Policy.step` behind Stable-Baselines3's convention, with checks, in the env's own terms."""
     spaces, leaf = policy.spaces, policy.spaces.leaves[0]
-    shape = np.shape(leaf.pick(observation))
+    shape = spaces.first_shape(observation)
     is_batch = len(shape) == len(leaf.shape) + 1 and shape[0] > 0
     batch = shape[0] if is_batch else 1
     inputs = spaces.flatten(observation, batch if is_batch else None)
@@ -45,9 +45,10 @@ def predict(
         check_finite("the reward", reward)
         if mask is not None:
             inputs["action_mask"] = read_mask(mask, spaces, np.zeros(batch, bool))
+        check_observed_mask(inputs, spaces, np.zeros(batch, bool))
     except BadValue as error:
         raise RecurlError(f"Env {error.index}: {error}.") from None
-    if mask is None and policy.preprocessor.has_seen_masks:
+    if mask is None and policy.preprocessor.has_seen_masks and not spaces.mask_leaves:
         message = "This agent was trained with action masks; pass action_mask= to obey one."
         warnings.warn(message, stacklevel=4)
 
@@ -56,8 +57,8 @@ def predict(
         action, state = policy.step(
             tensors, state, torch.from_numpy(start), torch.tensor(reward).float()
         )
-    actions = spaces.to_env(action.numpy())
-    return actions if is_batch else actions[0], state
+    packed = spaces.packed(action.numpy())
+    return spaces.unpacked(packed) if is_batch else spaces.one_by_one(packed)[0], state
 
 
 def _checked(state: State | None, initial: State, batch: int) -> State:
@@ -108,7 +109,12 @@ sent_by_value(Actor)
 
 
 def _per_env(name: str, value: Any, batch: int) -> ndarray:
-    array = np.asarray(value, float)
+    try:
+        array = np.asarray(value, float)
+    except (TypeError, ValueError):
+        raise RecurlError(
+            f"{name} must be one number or flag for each env, not {value!r:.80}."
+        ) from None
     if array.ndim and array.size != batch:
         raise RecurlError(f"{name} needs one value for each of {batch} env(s), not {array.size}.")
     return np.full(batch, array.ravel())

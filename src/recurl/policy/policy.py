@@ -39,11 +39,11 @@ class History(NamedTuple):
     prev_reward: bool
     trial_episodes: int
 
-    def inputs(self, action: Array, reward: Array, is_continuous: bool) -> dict[str, Array]:
-        """From the last action [B, K] and float32 reward [B]. The action is as the env got it."""
+    def inputs(self, action: Array, reward: Array, is_unit_box: bool) -> dict[str, Array]:
+        """From the last action [B, K] and float32 reward [B]. Other floats are clipped later."""
         inputs = {"prev_reward": reward} if self.prev_reward else {}
         if self.prev_action:
-            inputs["prev_action"] = action.clip(-1, 1) if is_continuous else action
+            inputs["prev_action"] = action.clip(-1, 1) if is_unit_box else action
         return inputs
 
 
@@ -113,7 +113,7 @@ class Policy(nn.Module):
             carried[EPISODES] = torch.where(first, 1, begun + episode_start)
         if self.history.prev_action:  # at a start it may be anything, even no action at all
             before = torch.where(first[:, None], 0, before)
-        inputs |= self.history.inputs(before, reward, self.spaces.choices is None)
+        inputs |= self.history.inputs(before, reward, self.spaces.is_unit_box)
         outputs, memory = self(inputs, memory, first)
         if self.chooser is None:
             action = self.distribution.mode(outputs["action"]).cpu()
@@ -158,7 +158,8 @@ class Policy(nn.Module):
         sampler = self.chooser
         if not (isinstance(sampler, Sampler) and is_stock(sampler.distribution, "sample")):
             return None
-        if not (is_stock(self, "read") and (frozen := self._frozen_network(batch))):
+        is_plain = self.spaces.is_plain and is_stock(self, "read")
+        if not (is_plain and (frozen := self._frozen_network(batch))):
             return None
         sampling = sampler.distribution.as_sampling(sampler.epsilon)
         noise = functools.partial(sampler.distribution.noise, sampler.rng)

@@ -31,7 +31,15 @@ from recurl.storage import trees
 logger = logging.getLogger("recurl")
 
 _SLACK = 2**20  # weights; a network this small is built in no time
-_SETTLED_ON_LOADING = ("device", "env_kwargs", "num_envs", "workers")
+_WHEN_ABSENT = {"space_rules": 1}  # what an older file means, where that is not today's default
+_SETTLED_ON_LOADING = (
+    "device",
+    "env_kwargs",
+    "num_envs",
+    "rollout_length",
+    "bptt_length",
+    "workers",
+)
 
 
 def load(
@@ -192,7 +200,7 @@ def _settings(
         )
     if extra := [name for name in given if name not in saved["own_modules"]]:
         raise RecurlError(f"This agent has a built-in {extra[0]}; leave out {extra[0]}=.")
-    parsed = agent_class.settings_class.from_mapping(saved["settings"] | given)
+    parsed = agent_class.settings_class.from_mapping(_WHEN_ABSENT | saved["settings"] | given)
     is_own = env is None or (env if isinstance(env, str) else None) == saved["env"]
     settings = keywords_for(parsed, env, is_own=is_own)
     if "num_envs" not in settings:  # the env decides, and may be fewer than the agent had

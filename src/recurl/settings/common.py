@@ -33,6 +33,9 @@ class Settings:
         None, "the encoder's dense layers; by default one, as wide as the core", least=1
     )
     cnn: bool = setting(True, "read images with a convolutional network, not as flat vectors")
+    space_rules: int = setting(
+        2, "how images, bounds and masks are told from spaces; older agents keep 1", least=1, most=2
+    )
     head_sizes: tuple[int, ...] = setting((64,), "each head's hidden layers", least=1)
     activation: str = setting("relu", "of the encoder's and heads' layers", choices=ACTIVATIONS)
     prev_action: bool = setting(False, "feed the previous action to the network")
@@ -49,6 +52,7 @@ class Settings:
     rollout_length: int = setting(64, "steps of each env between updates", least=1)
     trial_episodes: int = setting(1, "episodes that make one trial, sharing memory", least=1)
     action_masks: bool = setting(True, "obey the env's action mask, if it offers one")
+    log_info: tuple[str, ...] = setting((), "keys of the env's info to log, as info/KEY")
     normalize_observations: bool = setting(True, "standardise by running mean and deviation")
     normalize_rewards: bool = setting(True, "divide by the running size of the discounted return")
 

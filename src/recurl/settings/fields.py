@@ -109,10 +109,8 @@ def convert_fields(settings: object) -> None:
 def _hint(value: Any) -> str:
     """Other libraries write a schedule as a function, or as `lin_3e-4`."""
     is_schedule = inspect.isfunction(value) or (isinstance(value, str) and value[:4] == "lin_")
-    return (
-        " A schedule is its first value, and a setting such as learning_rate_schedule."
-        * is_schedule
-    )
+    hint = " For a schedule, give its first value, and a setting like learning_rate_schedule."
+    return hint if is_schedule else ""
 
 
 def _check_range(name: str, number: Any, rule: Rule) -> None:

@@ -29,11 +29,11 @@ _NO_LIMIT = 2**63 - 1
 _HALF = 2**64
 
 
-def can_compile(envs: Sequence[gym.Env], spaces: Spaces) -> bool:
+def can_compile(envs: Sequence[gym.Env], spaces: Spaces, log_info: Sequence[str] = ()) -> bool:
     """Whether `CompiledEnvs` would do all that these envs do."""
     if not isinstance(envs[0].unwrapped, CompiledEnv):
         return False
-    if obstacle := _obstacle(envs, spaces):
+    if obstacle := "log_info reads its info" if log_info else _obstacle(envs, spaces):
         logger.info("The env runs in Python, not compiled: %s.", obstacle)
     return obstacle is None
 
@@ -226,6 +226,9 @@ def _obstacle(envs: Sequence[gym.Env], spaces: Spaces) -> str | None:
     definitions = {(core._functions, tuple(core._declared.items())) for core in cores}
     if len({(Sources(*functions).digest, types) for functions, types in definitions}) > 1:
         return "its copies differ in their functions or variables"
+    mask = cores[0]._declared.get("action_mask")
+    if not spaces.is_plain or (mask and mask.dtype.kind == "f"):
+        return "its action is a Dict, a Tuple or an integer Box, or its mask holds floats"
     parts: list[Any] = [*spaces.leaves, spaces.action, *cores[0]._declared.values()]
     if any(part.dtype in (np.float16, np.longdouble) for part in parts):
         return "Numba has no float16 or longdouble"

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
@@ -48,12 +49,14 @@ class WorkerEnvs:
         size: int,
         spaces: Spaces,
         use_masks: bool,
+        log_info: tuple[str, ...] = (),
     ) -> None:
         self.size, self._spaces, self._shares = size, spaces, divide(size, len(makers))
         self._parcels = [
-            Parcel(partial(journal_of, make, spaces, use_masks, rows.start))
+            Parcel(partial(journal_of, make, spaces, use_masks, rows.start, log_info))
             for make, rows in zip(makers, self._shares, strict=True)
         ]
+        self._logged = len(log_info)
         self._names: list[str] = []  # of the observations' arrays; none until a reset
         self._crew: _Crew | None = None
         self._running()
@@ -69,13 +72,16 @@ class WorkerEnvs:
         arrays["action"][...] = actions
         arrays["waiting"][:] = False if waiting is None else waiting
         crew.step()
-        success = arrays["success"]
+        success, returns = arrays["success"], arrays["env_return"]
         return Step(
             {name: arrays[name].copy() for name in self._names},
             arrays["reward"].copy(),
             arrays["terminated"].copy(),
             arrays["truncated"].copy(),
             {index: bool(success[index]) for index in (success >= 0).nonzero()[0].tolist()},
+            None,
+            arrays["info"].copy() if self._logged else None,
+            {index: float(returns[index]) for index in np.isfinite(returns).nonzero()[0].tolist()},
         )
 
     def close(self) -> None:
@@ -103,7 +109,9 @@ class WorkerEnvs:
         if not (self._crew and self._crew.is_running):
             if self._crew:  # these will be new envs
                 self._names = []
-            self._crew = _Crew(self._parcels, self._shares, Board(self._spaces, self.size))
+            self._crew = _Crew(
+                self._parcels, self._shares, Board(self._spaces, self.size, self._logged)
+            )
         return self._crew
 
     def _in_episodes(self) -> "_Crew":

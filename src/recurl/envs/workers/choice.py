@@ -16,6 +16,7 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
+from recurl.envs import masks
 from recurl.envs.batches import SerialEnvs
 from recurl.envs.spaces import Spaces
 from recurl.envs.workers import waiting
@@ -124,7 +125,8 @@ def _time_steps(envs: SerialEnvs, spaces: Spaces) -> tuple[float, float]:
     for _ in range(_TRIAL_PARTS):
         steps, seconds, busy = 0, 0.0, 0.0
         while steps < _TRIAL_STEPS / _TRIAL_PARTS and seconds < _TRIAL_SECONDS / _TRIAL_PARTS:
-            action = _random_action(spaces, observations.get("action_mask"), rng)
+            mask = masks.observed(observations, spaces.mask_leaves) if spaces.mask_leaves else None
+            action = _random_action(spaces, observations.get("action_mask", mask), rng)
             clock, core = time.perf_counter(), time.process_time()
             observations = envs.step(action).observations
             seconds, busy = seconds + time.perf_counter() - clock, busy + time.process_time() - core
@@ -134,11 +136,11 @@ def _time_steps(envs: SerialEnvs, spaces: Spaces) -> tuple[float, float]:
 
 
 def _random_action(spaces: Spaces, mask: Any, rng: np.random.Generator) -> np.ndarray:
-    if spaces.choices is None:
-        return spaces.to_env(rng.uniform(-1, 1, (1, spaces.action_size)))
-    scores = rng.random(spaces.choices.sum()) + (0 if mask is None else mask[0])
-    parts = np.split(scores, spaces.choices.cumsum()[:-1])
-    return spaces.to_env(np.array([[part.argmax() for part in parts]]))
+    chosen = []
+    if spaces.choices is not None:
+        scores = rng.random(spaces.choices.sum()) + (0 if mask is None else mask[0])
+        chosen = [part.argmax() for part in np.split(scores, spaces.choices.cumsum()[:-1])]
+    return spaces.packed(np.array([[*chosen, *rng.uniform(-1, 1, spaces.floats)]]))
 
 
 def _global_generators() -> list[Any]:

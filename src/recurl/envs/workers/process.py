@@ -12,7 +12,6 @@ import math
 import multiprocessing
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
@@ -28,6 +27,7 @@ import numpy as np
 from recurl.envs.batches import SerialEnvs
 from recurl.envs.checks import BadValue
 from recurl.envs.journal import Journal
+from recurl.envs.randomness import seed_global_generators
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.workers.waiting import Watch
 
@@ -56,12 +56,14 @@ class Parcel:
 class Board:
     """Arrays [B, ...] in one block of shared memory, which has no name and so cannot be left."""
 
-    def __init__(self, spaces: Spaces, size: int) -> None:
-        flag, action = ((), np.dtype(bool)), spaces.action
+    def __init__(self, spaces: Spaces, size: int, logged: int = 0) -> None:
+        flag, action = ((), np.dtype(bool)), spaces.packed(spaces.no_action(1))
         self._columns: Columns = {
             **{leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves},
             "action_mask": ((0 if spaces.choices is None else int(spaces.choices.sum()),), flag[1]),
-            "action": (action.shape or (), np.dtype(action.dtype)),
+            "action": (action.shape[1:], action.dtype),
+            "info": ((logged,), np.dtype(float)),
+            "env_return": ((), np.dtype(float)),
             "reward": ((), np.dtype(float)),
             "success": ((), np.dtype(np.int8)),
             **dict.fromkeys(("episode_start", "waiting", "terminated", "truncated"), flag),
@@ -143,7 +145,7 @@ class _Worker:
 
     def reset(self, seed: int) -> list[str]:
         """Returns the names of the arrays that these envs fill."""
-        self._seed_global_generators(seed + self._first)
+        seed_global_generators(seed + self._first)
         return self._publish(self._envs.reset(seed + self._first))
 
     def step(self) -> None:
@@ -154,12 +156,17 @@ class _Worker:
         arrays["terminated"][:], arrays["truncated"][:] = step.terminated, step.truncated
         for index, success in step.success.items():
             arrays["success"][index] = success
+        arrays["env_return"][:] = np.nan
+        for index, own in step.env_returns.items():
+            arrays["env_return"][index] = own
+        if step.info is not None:
+            arrays["info"][:] = step.info
 
     def state_dict(self) -> dict[str, Any]:
         return self._envs.state_dict()
 
     def replay(self, saved: dict[str, Any], *position: Any) -> bool:
-        self._seed_global_generators(saved["seed"])
+        seed_global_generators(saved["seed"])
         return self._envs.replay(saved, *position)
 
     def pack(self) -> bytes:
@@ -177,13 +184,6 @@ class _Worker:
             self._arrays[name][...] = array
         return list(observations)
 
-    def _seed_global_generators(self, seed: int) -> None:
-        """Or envs that draw from them would be alike in all forks, and unlike from run to run."""
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
-
 
 class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -192,8 +192,14 @@ class _Packer(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def journal_of(envs: Callable[[], list[Any]], spaces: Spaces, masks: bool, first: int) -> Journal:
-    return Journal(SerialEnvs(envs(), spaces, masks, first), spaces)
+def journal_of(
+    envs: Callable[[], list[Any]],
+    spaces: Spaces,
+    masks: bool,
+    first: int,
+    log_info: tuple[str, ...],
+) -> Journal:
+    return Journal(SerialEnvs(envs(), spaces, masks, first, log_info), spaces)
 
 
 def _exit_with_parent(parent_id: int) -> None:

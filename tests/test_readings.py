@@ -1,0 +1,76 @@
+"""How inputs are read where their space leaves room for doubt."""
+
+import logging
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import recurl
+from recurl import RecurlError
+from recurl.storage import trees
+from tests.envs import CueRecall
+
+COLUMNS = np.broadcast_to(np.linspace(0.5, 1, 32, dtype=np.float32), (32, 32))
+
+
+@pytest.mark.parametrize(
+    ("space", "reading", "warns"),
+    [
+        (Box(-np.inf, np.inf, (32, 32)), "1,024 numbers", True),
+        (Box(-1e10, 1e10, (64, 40)), "2,560 numbers", True),
+        (Box(-COLUMNS, COLUMNS), "1,024 numbers", False),
+        (Box(0, 1, (32, 32)), "an image [32, 32], by", True),
+        (Box(0, 1, (8, 8, 12), np.int8), "an image [8, 8, 12] with channels on axis 2", True),
+        (Box(0, 1, (17, 9, 9)), "an image [17, 9, 9] with channels on axis 0", True),
+        (Box(0, 255, (16, 12, 3), np.uint8), "an image [16, 12, 3] with channels on axis 2", False),
+        (Box(0, 255, (4, 84, 84), np.uint8), "an image [4, 84, 84] with channels on axis 0", False),
+        (Box(-np.inf, np.inf, (10, 6)), "60 numbers", False),
+    ],
+)
+def test_a_run_says_how_it_reads_an_input(space, reading, warns, caplog):
+    caplog.set_level(logging.INFO, "recurl")
+    agent = recurl.PPO(CueRecall(space=space), hidden_size=4, rollout_length=2)
+    assert f"Inputs: obs as {reading}" in caplog.text
+    assert ("cnn=False" in caplog.text) == warns
+    planes = [
+        cnn.layers[-6 if len(cnn.layers) > 4 else 0].in_channels
+        for cnn in agent.network.encoder.cnns
+    ]
+    expected = (
+        [space.shape[int(reading[-1])] if "axis" in reading else 1] if "image" in reading else []
+    )
+    assert planes == expected
+
+
+@pytest.mark.parametrize("with_env", [False, True])
+def test_an_older_agent_keeps_its_reading(with_env, tmp_path):
+    env = CueRecall(space=Box(-np.inf, np.inf, (32, 32)), actions=Box(-1e10, 1e10, (1,)))
+    old = recurl.PPO(env, space_rules=1, hidden_size=4, rollout_length=2)
+    old.save(tmp_path)
+    saved = trees.read(tmp_path / "agent.json")
+    del saved["settings"]["space_rules"]
+    trees.write(tmp_path / "agent.json", saved)
+    loaded, table = recurl.load(tmp_path, env=env if with_env else None), np.ones((32, 32))
+    assert list(loaded.preprocessor.images) == ["obs"]
+    action = loaded.predict(table, deterministic=True)[0]
+    assert action == old.predict(table, deterministic=True)[0]
+    assert abs(action) > 1000
+
+
+def test_minigrids_pixels_are_not_taken_for_codes():
+    wrappers = pytest.importorskip("minigrid.wrappers")
+    pixels = wrappers.RGBImgPartialObsWrapper(gym.make("MiniGrid-Empty-5x5-v0"), tile_size=2)
+    agent = recurl.A2C(pixels, rollout_length=2).learn(1)
+    assert list(agent.preprocessor.images) == ["obs['image']"]
+    codes = wrappers.FullyObsWrapper(gym.make("MiniGrid-Empty-5x5-v0", size=26))
+    assert recurl.A2C(codes, hidden_size=2).preprocessor.shapes["obs['image']"] == (26 * 26 * 21,)
+
+
+def test_babyai_is_told_what_it_needs():
+    wrappers = pytest.importorskip("minigrid.wrappers")
+    with pytest.raises(RecurlError, match="DictObservationSpaceWrapper"):
+        recurl.PPO("BabyAI-GoToRedBall-v0")
+    env = wrappers.DictObservationSpaceWrapper(gym.make("BabyAI-GoToRedBall-v0"))
+    assert recurl.A2C(env, rollout_length=2, hidden_size=2).learn(1).steps == 2
