@@ -1,5 +1,6 @@
 """The one data type: steps of several envs, time first."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -99,8 +100,11 @@ class Trajectory:
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator["Trajectory"]:
         """Each epoch, all columns once, in `count` random groups; fewer if columns are fewer."""
-        for group in column_groups(self.first.shape[1], count, epochs, rng):
-            yield self.columns(torch.from_numpy(group))
+        columns = self.first.shape[1]
+        groups = column_groups(columns, count, epochs, rng)
+        for _ in range(epochs):  # all of an epoch at once, while this code is in the cache
+            epoch = itertools.islice(groups, min(count, columns))
+            yield from [self.columns(torch.from_numpy(group)) for group in epoch]
 
 
 def column_groups(
