@@ -8,23 +8,27 @@ import time
 from collections import Counter
 
 import torch
-from workloads import WORKLOADS, recurl_agent
+from workloads import WIDE, WORKLOADS, masked_cartpole, recurl_agent
 
 import recurl
-from recurl.agents import learner
 from recurl.envs.batches import SerialEnvs
-from recurl.ops.cpu import network
+from recurl.ops.cpu import collecting, minibatches, optim
 
-UPDATES = 40
+UPDATES = 20
 PARTS = {
-    "envs": [(SerialEnvs, "step")],
-    "acting and recording": [(recurl.PPO, "collect")],
-    "the network's kernels": [(network, "forward"), (network, "backward")],
-    "the rest of forward": [(recurl.PPO, "losses"), (recurl.PPO, "_reduce")],
-    "the rest of backward": [(torch.Tensor, "backward")],
-    "clipping and Adam": [(learner, "descend")],
-    "targets, minibatches, statistics": [(recurl.PPO, "learn")],
+    "envs in Python": [(SerialEnvs, "step")],
+    "the rollout's kernel": [(collecting.Collecting, "advance")],
+    "forward, loss and backward": [(minibatches.ClippedLoss, "__call__")],
+    "Adam": [(optim, "take_step")],
+    "the rest": [(recurl.PPO, "learn")],
 }
+CASES = [
+    *(
+        (f"{name}, built-in", shape, "recurl/CartPoleNoVel-v0")
+        for name, shape in (WORKLOADS | WIDE).items()
+    ),
+    *((f"{name}, Gymnasium's", shape, masked_cartpole) for name, shape in WORKLOADS.items()),
+]
 
 
 def charge(seconds, running, part, function):
@@ -51,8 +55,8 @@ def main():
     for part, places in PARTS.items():
         for owner, name in places:
             setattr(owner, name, charge(seconds, running, part, getattr(owner, name)))
-    for name, shape in WORKLOADS.items():
-        agent = recurl_agent(*shape).learn(1)
+    for name, shape, env in CASES:
+        agent = recurl_agent(*shape, env).learn(1)
         seconds.clear()
         for _ in range(UPDATES):
             agent.learn(1)
