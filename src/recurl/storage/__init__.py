@@ -1,1 +1,1 @@
-"""Files that survive a crash and run no code. Only `trees` imports torch."""
+"""Files that survive a crash and run no code. `files` and `locks` need no torch."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,9 +13,14 @@ class CannotWrite(RecurlError):
     """The disk is full, or not ours to write on."""
 
 
+def partial_name(path: Path) -> Path:
+    """Where to write `path` until it is whole; no other process or thread gets the same."""
+    return path.with_name(f"{path.name}.{secrets.randbelow(10**12)}.partial")
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Replaces `path` with `data`, flushed to the disk; or leaves it as it was."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial = partial_name(path)
     try:
         partial.write_bytes(data)
         commit(partial, path)

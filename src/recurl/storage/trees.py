@@ -8,8 +8,8 @@ import contextlib
 import hashlib
 import io
 import json
+import logging
 import math
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,16 +18,22 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, load_file, save, save_file
+from safetensors.torch import load
 from torch import Tensor
 
 from recurl.errors import RecurlError
-from recurl.storage.files import commit, write_atomically, writing
+from recurl.storage import tensors as tensor_files
+from recurl.storage.files import commit, partial_name, write_atomically, writing
+from recurl.storage.locks import exclusive
+
+logger = logging.getLogger("recurl")
 
 FORMAT_VERSION = 1
 MAX_JSON_BYTES = 16 * 2**20
 MAX_DEPTH = 100
-_LARGE = 64 * 2**20  # bytes; more than this is not copied in memory on its way to or from the disk
+_LARGE = 64 * 2**20  # bytes; a larger file is not read into memory at once
+_SLOW = 2**30  # bytes; the wait for more is announced
+_SPILLED = "$json"
 _MISREADINGS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError
 
 
@@ -40,31 +46,25 @@ class DamagedFile(RecurlError):
 
 
 def write(path: Path, tree: dict[str, Any]) -> None:
-    """Saves `tree`: nested dicts, lists and tuples of tensors, arrays, text, numbers and None."""
+    """Saves `tree`: nested dicts, lists and tuples of tensors, arrays, text, numbers and None.
+
+    Writers take turns, as each deletes the tensor files that are not its own.
+    """
     tensors: dict[str, Tensor] = {}
     content = _encode(tree, "", tensors)
-    partial = path.with_name(f"{path.stem}-{'0' * 16}.safetensors.{os.getpid()}.partial")
+    if len(json.dumps({"content": content}, indent=1)) > MAX_JSON_BYTES - 1000:
+        text = bytearray(json.dumps(content).encode())
+        content = {_SPILLED: _encode(np.frombuffer(text, np.uint8), _SPILLED, tensors)}
+    _announce("Writing", path, sum(tensor.nbytes for tensor in tensors.values()))
+    lock = path.with_name(f".{path.stem}.lock")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            digest = _write_tensors(partial, tensors)
-            document = {
-                "format_version": FORMAT_VERSION,
-                "tensors_sha256": digest,
-                "content": content,
-            }
-            text = json.dumps(document | {"sha256": _digest(document)}, indent=1).encode()
-            if len(text) > MAX_JSON_BYTES:
-                raise RecurlError(f"Cannot save {path}: it passes {MAX_JSON_BYTES:,} bytes.")
-            commit(partial, tensor_path := _tensor_path(path, digest))
-        finally:
-            partial.unlink(missing_ok=True)
-        write_atomically(path, text)
-    ours = re.compile(re.escape(path.stem) + r"-[0-9a-f]{16}\.safetensors(\.\d+\.partial)?")
-    for other in path.parent.iterdir():
-        if other != tensor_path and ours.fullmatch(other.name):
-            with contextlib.suppress(OSError):
-                other.unlink()
+        with exclusive(lock, wait=True):
+            try:
+                _write_pair(path, content, tensors)
+            finally:
+                with contextlib.suppress(OSError):
+                    lock.unlink()
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -73,11 +73,12 @@ def read(path: Path) -> dict[str, Any]:
     tensor_path = _tensor_path(path, document["tensors_sha256"])
     try:
         with _opened(tensor_path) as file:
+            _announce("Reading", path, tensor_path.stat().st_size)
             if hashlib.file_digest(file, "sha256").hexdigest() != document["tensors_sha256"]:
                 raise DamagedFile(tensor_path, "its checksum is wrong")
             is_large = file.tell() > _LARGE
             file.seek(0)
-            tensors = load_file(tensor_path) if is_large else load(file.read())
+            tensors = tensor_files.mapped(tensor_path) if is_large else load(file.read())
     except OSError as error:
         if _read_document(path) != document:  # a writer has replaced the pair meanwhile
             return read(path)
@@ -85,13 +86,18 @@ def read(path: Path) -> dict[str, Any]:
     except (SafetensorError, KeyError) as error:
         raise DamagedFile(tensor_path, f"it is not a safetensors file ({error})") from error
     with well_formed(path):
-        return dict(_decode(document["content"], tensors, MAX_DEPTH).items())
+        if _SPILLED in (content := document["content"]):
+            content = json.loads(_decode(content[_SPILLED], tensors, 0).tobytes())
+        return dict(_decode(content, tensors, MAX_DEPTH).items())
 
 
 def pack(tree: Any) -> bytes:
     """`tree` as bytes for another process, which will `unpack` them."""
     tensors: dict[str, Tensor] = {}
-    return json.dumps(_encode(tree, "", tensors)).encode() + b"\n" + save(tensors)
+    data = io.BytesIO()
+    data.write(json.dumps(_encode(tree, "", tensors)).encode() + b"\n")
+    tensor_files.write(data, tensors)
+    return data.getvalue()
 
 
 def unpack(data: bytes) -> Any:
@@ -106,21 +112,30 @@ def well_formed(path: Path | str) -> Iterator[None]:
         yield
     except RecurlError:
         raise
-    except _MISREADINGS as error:
+    except (*_MISREADINGS, RecursionError, EOFError) as error:
         raise DamagedFile(path, f"its content is malformed ({error!r:.200})") from error
 
 
-def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> str:
-    """Returns the file's checksum."""
-    if sum(tensor.nbytes for tensor in tensors.values()) <= _LARGE:
-        path.write_bytes(save(tensors))
-    else:
-        try:
-            save_file(tensors, path)
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _write_pair(path: Path, content: Any, tensors: dict[str, Tensor]) -> None:
+    partial = partial_name(_tensor_path(path, "0" * 16))
+    try:
+        with partial.open("wb") as file:
+            digest = tensor_files.write(file, tensors)
+        commit(partial, tensor_path := _tensor_path(path, digest))
+    finally:
+        partial.unlink(missing_ok=True)
+    document = {"format_version": FORMAT_VERSION, "tensors_sha256": digest, "content": content}
+    write_atomically(path, json.dumps(document | {"sha256": _digest(document)}, indent=1).encode())
+    ours = re.compile(re.escape(path.stem) + r"-[0-9a-f]{16}\.safetensors(\.\d+\.partial)?")
+    for other in path.parent.iterdir():
+        if other != tensor_path and ours.fullmatch(other.name):
+            with contextlib.suppress(OSError):
+                other.unlink()
+
+
+def _announce(action: str, path: Path, size: int) -> None:
+    if size > _SLOW:
+        logger.warning("%s %s, %.1f GiB; this takes a while.", action, path, size / 2**30)
 
 
 def _opened(path: Path) -> io.BufferedReader:
@@ -167,8 +182,10 @@ def _digest(document: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
-def _encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
+def _encode(value: Any, where: str, tensors: dict[str, Tensor], depth: int = MAX_DEPTH) -> Any:
     """What JSON lacks becomes an object with one key: $tensor, $array, $float, $tuple, $items."""
+    if depth < 0:
+        raise RecurlError(f"Cannot save {where:.80}: it is nested deeper than {MAX_DEPTH} levels.")
     if isinstance(value, np.ndarray):
         return {"$array": _encode(torch.from_numpy(value.copy()), where, tensors)["$tensor"]}
     if isinstance(value, np.generic):
@@ -177,19 +194,19 @@ def _encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
         return {"$float": str(value)}
     if isinstance(value, Tensor):
         name = where if where not in tensors else f"{where}#{len(tensors)}"
-        value = value.detach().cpu().contiguous()
-        start = value.untyped_storage().data_ptr()
-        is_own = value.nbytes == value.untyped_storage().nbytes() > _LARGE // 16 and all(
-            other.untyped_storage().data_ptr() != start for other in tensors.values()
-        )
-        tensors[name] = value if is_own else value.clone()  # safetensors refuses shared memory
+        tensors[name] = value.detach()
         return {"$tensor": name}
     if isinstance(value, dict):
-        items = {k: _encode(v, f"{where}/{k}".lstrip("/"), tensors) for k, v in value.items()}
-        is_plain = all(isinstance(key, str) and not key.startswith("$") for key in items)
-        return items if is_plain else {"$items": [list(item) for item in items.items()]}
+        items = {
+            key: _encode(item, f"{where}/{key}".lstrip("/"), tensors, depth - 1)
+            for key, item in value.items()
+        }
+        if all(isinstance(key, str) and not key.startswith("$") for key in items):
+            return items
+        return {"$items": [[_encode(k, where, tensors, depth - 1), v] for k, v in items.items()]}
     if isinstance(value, list | tuple):
-        parts = [_encode(item, f"{where}/{index}", tensors) for index, item in enumerate(value)]
+        inner = depth - (1 if isinstance(value, list) else 2)  # as `_decode` counts
+        parts = [_encode(item, f"{where}/{i}", tensors, inner) for i, item in enumerate(value)]
         return parts if isinstance(value, list) else {"$tuple": parts}
     if value is None or isinstance(value, str | int | float):
         return value
@@ -212,4 +229,4 @@ def _decode(value: Any, tensors: dict[str, Tensor], depth: int) -> Any:
     if "$tuple" in value:
         return tuple(_decode(value["$tuple"], tensors, depth - 1))
     items = value["$items"] if "$items" in value else value.items()
-    return {key: _decode(item, tensors, depth - 1) for key, item in items}
+    return {_decode(k, tensors, depth - 1): _decode(v, tensors, depth - 1) for k, v in items}

@@ -9,6 +9,7 @@ from numpy import ndarray
 from recurl.envs.spaces import Arrays
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
+from recurl.storage.tensors import copy_into
 
 _FIELDS = ("first", "action", "reward", "terminated", "truncated", "valid")
 _EXTRA = "extras/"
@@ -82,7 +83,8 @@ class Ring:
             )
         self.newest[:], self.arrays = saved["newest"], {}
         for name, tensor in saved["arrays"].items():
-            self._array(name, tensor.numpy())[:, : tensor.shape[1]] = tensor.numpy()
+            array = self._array(name, tensor.numpy())
+            copy_into(torch.from_numpy(array)[:, : tensor.shape[1]], tensor)
 
     def _array(self, name: str, like: ndarray) -> ndarray:
         if name not in self.arrays:

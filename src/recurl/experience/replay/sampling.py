@@ -12,6 +12,7 @@ from torch import Tensor
 from recurl.cores.base import State
 from recurl.experience.replay.ring import Ring
 from recurl.experience.trajectory import Trajectory
+from recurl.storage.tensors import copy_into
 
 
 class Replay:
@@ -116,7 +117,7 @@ class WindowReplay(Replay):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
         for name, value in saved["states"].items():
-            self._stored(name)[:, : value.shape[1]] = value
+            copy_into(self._stored(name)[:, : value.shape[1]], value)
 
     def _windows(self) -> tuple[ndarray, ndarray]:
         """Each env's first window that is not overwritten, and the first that has not begun."""
