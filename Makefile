@@ -13,10 +13,11 @@ demo: .venv/has-recurl
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-# The lower bounds of pyproject.toml, in an environment of their own.
+# Every lower bound in pyproject.toml, the extras' too, in an environment of its own.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -c constraints.txt -e '.[dev]' gymnasium==1.1.0 numba==0.61.0 'numpy==1.26.*'
+	$(PYTHON) tests/oldest.py > .venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install -q -c .venv-oldest/constraints.txt -e '.[all,test]'
 	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/kernels .venv-oldest/bin/pytest -q -n auto --maxprocesses 4
 
 lint: docs
