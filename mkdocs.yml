@@ -8,6 +8,7 @@ nav:
   - Guides:
       - guide.md
       - environments.md
+      - own-env.md
       - compiled-envs.md
       - tasks.md
       - cores.md

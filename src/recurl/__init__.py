@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from recurl.agents.evaluation import evaluate as evaluate
     from recurl.agents.off_policy import OffPolicy as OffPolicy
     from recurl.agents.q_learning import QLearning as QLearning
+    from recurl.agents.recording import record as record
     from recurl.algorithms.a2c import A2C as A2C
     from recurl.algorithms.drqn import DRQN as DRQN
     from recurl.algorithms.hybrid_dqn import HybridDQN as HybridDQN
@@ -52,6 +53,7 @@ _HOMES = {
     "evaluate": "agents.evaluation",
     "export": "exporting",
     "load": "runs.loading",
+    "record": "agents.recording",
     "resume": "runs.api",
     "train": "runs.api",
 }

@@ -76,7 +76,8 @@ class _Group(Ranks):
         for name, value in first["settings"].items():
             if name not in ("seed", "device", "workers") and own["settings"].get(name) != value:
                 raise RecurlError(f"Rank {self.rank} and rank 0 differ in the setting {name}.")
-        agent.close()
+        assert agent.collector is not None
+        agent.collector.close()
         own_envs = self._columns(envs)
         with making_envs(agent.env_id, agent.settings, self.rank):
             workers = int(agent.settings.workers)

@@ -14,13 +14,19 @@ from numpy import ndarray
 
 from recurl.agents import changes, saving
 from recurl.agents.borrowing import Borrowing, holds_a_pipe
+from recurl.agents.callbacks import Callbacks, following
 from recurl.agents.configure import configure, runs_users_code
+from recurl.agents.inspection import Inspection, inspect
 from recurl.agents.learner import Learner
 from recurl.agents.metrics import Metrics
+from recurl.agents.origin import Origin
 from recurl.agents.reach import LateRewards
+from recurl.agents.schedules import default_start
 from recurl.agents.seeding import seeded
+from recurl.agents.spare_envs import SpareEnvs, warn_of_statistics
 from recurl.cores.base import State
 from recurl.envs.maker import EnvLike, EnvMaker
+from recurl.envs.outline import outline
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
@@ -57,7 +63,9 @@ class Agent(Learner):
         rng, predict_rng = np.random.default_rng(settled.seed).spawn(2)
         with torch.inference_mode(False):
             super().__init__(spaces, settled, rng)
-        self.env_maker, self.env_id = maker, env if isinstance(env, str) else None
+        self.env_maker, self.env_origin = maker, Origin.of(env)
+        self.env_outline = outline(maker.unopened, isinstance(env, str)) if maker else None
+        self._spare_envs = SpareEnvs(self.env_outline.package if self.env_outline else None)
         self._predict_rng, self._borrowing, self._threads = (
             predict_rng,
             Borrowing(),
@@ -97,13 +105,29 @@ class Agent(Learner):
 
     # What users call.
 
-    def learn(self, steps: int, *, stop_at_return: float | None = None) -> Self:
-        """Trains for `steps` more transitions, rounded up to a whole update.
+    def learn(
+        self,
+        steps: int | None = None,
+        *,
+        stop_at_return: float | None = None,
+        callback: Callbacks = None,
+        progress_bar: bool = False,
+        total_timesteps: int | None = None,
+    ) -> Self:
+        """Trains for `steps` (or `total_timesteps`) more transitions, rounded up to a whole update.
 
-        It stops early once the last 20 episodes average `stop_at_return`.
+        `callback(metrics)`, or each of a list, is called after every update. Training stops early
+        once one returns False, or the last 20 episodes average `stop_at_return`.
         """
-        for _ in self.updates(steps, stop_at_return=stop_at_return):
-            pass
+        if (steps is None) == (total_timesteps is None):
+            raise TypeError("learn takes the number of steps once: learn(100_000).")
+        steps = convert("steps", total_timesteps if steps is None else steps, int, Rule(least=0))
+        shows_bar = progress_bar and self.ranks.rank == 0
+        with following(callback, shows_bar, self.steps, self.steps + steps) as should_stop:
+            for metrics in self.updates(steps, stop_at_return=stop_at_return):
+                stops = should_stop(metrics)
+                if callback is not None and self.ranks.largest(stops)[0]:
+                    break
         return self
 
     def updates(
@@ -111,11 +135,12 @@ class Agent(Learner):
     ) -> Iterator[Metrics]:
         """`learn` as an iterator: the metrics after each update. Leave it whenever you like.
 
-        Schedules run from the step count `since` (by default, from now) to the end of this call.
+        Schedules run from the step count `since` to the end of this call. By default that is
+        from now; where epsilon has a schedule, from 0.
         """
         end = self.steps + convert("steps", steps, int, Rule(least=0))
         target = convert("stop_at_return", stop_at_return, float | None, Rule())
-        start = self.steps if since is None else since
+        start = default_start(self.settings, self.steps) if since is None else since
         if self.collector is None:
             raise RecurlError(
                 "To train a loaded agent, give it an env: recurl.load(path, env=...)."
@@ -150,6 +175,20 @@ class Agent(Learner):
         policy = self.test_policy(deterministic, self._predict_rng)
         return predict(policy, observation, state, episode_start, reward, action_mask)
 
+    def inspect(
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        *,
+        reward: Any = None,
+        action_mask: Any = None,
+    ) -> Inspection:
+        """`predict`, with the value, the distribution and the memory behind the action."""
+        policy = self.test_policy(deterministic, self._predict_rng)
+        return inspect(self, policy, observation, state, episode_start, reward, action_mask)
+
     def actor(self, deterministic: bool = True) -> Actor:
         """A `predict` that keeps the state for you. It follows changes of the weights."""
         return Actor(self.test_policy(deterministic, self._predict_rng), self._borrowing.note_play)
@@ -167,13 +206,26 @@ class Agent(Learner):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the agent into the folder `path`, atomically, for `recurl.load`."""
         saving.save(self, Path(path))
+        if self.env_outline and self.env_outline.statistics:  # said once
+            warn_of_statistics(self.env_outline.statistics)
+            self.env_outline = self.env_outline._replace(statistics=())
 
     def close(self) -> None:
-        """Closes the envs."""
+        """Closes the envs, those of `evaluate` too."""
         if self.collector:
             self.collector.close()
+        self._spare_envs.close()
 
     # The rest of recurl.
+
+    @property
+    def env_id(self) -> str | None:
+        """The id from which, with `env_kwargs`, the env can be made again."""
+        return None if self.env_origin.lacking else self.env_origin.id
+
+    @env_id.setter
+    def env_id(self, env_id: str | None) -> None:
+        self.env_origin = Origin(env_id)
 
     @property
     def policy_network(self) -> Network:

@@ -5,6 +5,7 @@ import operator
 from pathlib import Path
 from typing import Any
 
+from recurl.agents import origin
 from recurl.agents.attributes import parts
 from recurl.storage import trees
 from recurl.version import __version__
@@ -30,13 +31,12 @@ def describe(agent: Any) -> dict[str, Any]:
     """What it takes to make such an agent anew."""
     settings = {f.name: getattr(agent.settings, f.name) for f in dataclasses.fields(agent.settings)}
     own_modules = {name: _label(value) for name, value in settings.items() if callable(value)}
-    can_remake_env = _is_plain(settings["env_kwargs"])
-    if not can_remake_env:
-        settings["env_kwargs"] = {}
+    settings["env_kwargs"], env_origin = origin.to_tree(agent.env_origin, settings["env_kwargs"])
     return {
         "recurl_version": __version__,
         "algorithm": f"{type(agent).__module__}:{type(agent).__qualname__}",
-        "env": agent.env_id if can_remake_env else None,
+        "env": None if env_origin["lacking"] else agent.env_id,
+        "env_origin": env_origin,
         "spaces": agent.spaces.to_json(),
         "settings": {name: value for name, value in settings.items() if name not in own_modules},
         "own_modules": own_modules,
@@ -57,11 +57,3 @@ def restore(agent: Any, saved: dict[str, Any]) -> None:
 
 def _label(module: object) -> str:
     return getattr(module, "__name__", type(module).__name__)
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, dict):
-        return _is_plain([*value, *value.values()]) and not any(isinstance(k, tuple) for k in value)
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | int | float)

@@ -1,6 +1,12 @@
 """How a setting changes over training."""
 
 import math
+from typing import Any
+
+
+def default_start(settings: Any, steps: int) -> int:
+    """The step count from which a call's schedules run. Exploration never starts over."""
+    return 0 if hasattr(settings, "epsilon_fraction") else steps
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:

@@ -1,6 +1,7 @@
 """Play episodes with saved agents, and print their returns."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
     kwargs = args.env_kwargs and convert("--env-kwargs", args.env_kwargs, dict, Rule())
 
     from recurl.agents.evaluation import evaluate
-    from recurl.envs.maker import make, saved_id
+    from recurl.envs.maker import make
     from recurl.runs.loading import agents_in
 
     runs = [run for path in args.runs for run in agents_in(path)]
@@ -34,7 +35,10 @@ def main(argv: Sequence[str]) -> int:
         agent = open_agent(run, args)
         env = args.env
         if kwargs:
-            env = functools.partial(make, env or saved_id(agent.env_id), kwargs)
+            left_out = [name for name in agent.settings.env_kwargs if name not in kwargs]
+            if left_out and not env:
+                print(f"The saved env_kwargs {', '.join(left_out)} are left out.", file=sys.stderr)
+            env = functools.partial(make, env or agent.env_origin.usable_id(), kwargs)
         result = evaluate(
             agent, env, args.episodes, deterministic=not args.stochastic, seed=args.seed
         )

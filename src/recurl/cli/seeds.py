@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from recurl.agents.base import Agent
-from recurl.cli.terminal import Bars, conclude, show_notices
+from recurl.agents.progress import Bars
+from recurl.cli.terminal import conclude, result_of, show_notices
 from recurl.envs.maker import import_module
 from recurl.errors import RecurlError
 from recurl.runs import folder
@@ -75,6 +76,9 @@ def resume_all(
     if not request.signal and any(statuses):
         failed, seeds = sum(map(bool, statuses)), counted(len(paths), "seed")
         raise RecurlError(f"{failed} of {seeds} failed, with exit codes {statuses}.")
+    for path in paths:
+        if result := result_of(path):
+            print(f"{path.name}: {result}")
     return conclude(f"Saved {counted(len(paths), 'run')}", paths[0].parent, request.signal, modules)
 
 

@@ -1,11 +1,11 @@
 """Train an agent on an environment. Flags beat the config file, which beats the task's preset."""
 
 import argparse
+import contextlib
 import functools
 import os
 import re
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,8 @@ from recurl.settings.trust import require_imported
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
-_CHOICES = ("env", "algo", "out", "seeds")  # a config's keys beside those of plan and settings
+_CHOICES = ("env", "algo", "out", "seeds", folder.ENV_MADE)  # a config's other keys
+_KWARGS = ("env_kwargs", "eval_env_kwargs")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -47,6 +48,10 @@ def main(argv: Sequence[str]) -> int:
     parser.add_settings(settings_class, f"settings of {algorithm.lower()} [default]")
     args = parser.parse(argv)
     given = _merge(config, args, [*describe(Plan), *describe(settings_class)])
+    if config.get("eval_env") and not hasattr(args, "eval_env"):
+        if isinstance(config["eval_env"], dict):
+            raise RecurlError("That run's eval_env was made in Python. Name one with --eval-env.")
+        trusted(_text(config, "eval_env") or "")
     env = args.env or trusted(_text(config, "env") or "")
     if not hasattr(args, "core"):
         require_imported(given.get("core"))
@@ -59,9 +64,9 @@ def main(argv: Sequence[str]) -> int:
     plan = Plan(steps=preset(env, name).steps).changed(planned)
     settings_class.from_mapping(preset(env, name).settings | given)
     named = args.out or _text(config, "out")
-    out = Path(os.path.expanduser(named)) if named else _fresh_folder(env, algorithm)
-    seeds = _seeds(args, config)
-    if os.environ.get("RANK", "0") == "0":
+    out = Path(os.path.expanduser(named)) if named else _stem(env, algorithm)
+    seeds, is_writer = _seeds(args, config), os.environ.get("RANK", "0") == "0"
+    if named and is_writer:
         folder.require_free(out)
 
     from recurl.distributed import join
@@ -71,13 +76,15 @@ def main(argv: Sequence[str]) -> int:
     if not seeds and os.environ.get("WORLD_SIZE", "1") == "1":  # or the cores are taken
         given.setdefault("workers", "auto")
     make_agent = functools.partial(_agent_class(algorithm), env, **given)
-    if seeds:
-        from recurl.cli.seeds import train_all
+    with contextlib.nullcontext(out) if named or not is_writer else folder.numbered(out) as out:
+        if seeds:
+            from recurl.cli.seeds import train_all
 
-        modules = [label.rpartition(":")[0] for label in (env, algorithm) if ":" in label]
-        return train_all(make_agent, seeds, out, plan, args.allow_import + modules)
-    with Run.start(join(make_agent()), out, plan) as run:
-        return follow(run)
+            labels = env, algorithm, plan.eval_env or ""
+            modules = [label.rpartition(":")[0] for label in labels if ":" in label]
+            return train_all(make_agent, seeds, out, plan, args.allow_import + modules)
+        with Run.start(join(make_agent()), out, plan) as run:
+            return follow(run)
 
 
 def _parser(add_help: bool = True) -> Parser:
@@ -94,7 +101,13 @@ def _config(path: Path | None) -> dict[str, Any]:
         return {}
     from recurl.runs.config import read_config
 
-    return read_config(path / folder.CONFIG if path.is_dir() else path)
+    config = read_config(path := path / folder.CONFIG if path.is_dir() else path)
+    has_kwargs = any(isinstance(config.get(key), dict) and config[key] for key in _KWARGS)
+    if has_kwargs and path.name == folder.CONFIG and folder.checkpoints(path.parent):
+        from recurl.runs.reopening import with_saved_arguments
+
+        return with_saved_arguments(config, path.parent)
+    return config
 
 
 def _text(config: dict[str, Any], key: str) -> str | None:
@@ -102,19 +115,22 @@ def _text(config: dict[str, Any], key: str) -> str | None:
 
 
 def _merge(config: dict[str, Any], args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
-    """The config's plan and settings under the flags'; `env_kwargs` is merged key by key."""
+    """The config's plan and settings under the flags'; envs' arguments merge key by key."""
     for key in config:
         if key not in (*_CHOICES, *names):
             error = unknown("key", key, [*_CHOICES, *names], SYNONYMS)
             raise RecurlError(f"In {args.config}: {error}")
     flags = {name: getattr(args, name) for name in names if hasattr(args, name)}
     given = {key: value for key, value in config.items() if key in names} | flags
-    if "env_kwargs" in given:
-        below, above = (
-            convert("env_kwargs", source.get("env_kwargs") or {}, dict, Rule())
-            for source in (config, flags)
-        )
-        given["env_kwargs"] = below | above
+    for key in given.keys() & _KWARGS:
+        below, above = (convert(key, s.get(key) or {}, dict, Rule()) for s in (config, flags))
+        given[key] = below | above
+        for name, value in given[key].items():
+            if isinstance(value, dict) and "$python" in value:
+                raise RecurlError(
+                    f"In {args.config}: {name} in {key} stands for a Python object that is not "
+                    "there. Give it a value, or start the run from Python."
+                )
     return given
 
 
@@ -150,7 +166,6 @@ def _agent_class(algorithm: str) -> "type[Agent]":
     return find_class(algorithm)
 
 
-def _fresh_folder(env_id: str, algorithm: str) -> Path:
+def _stem(env_id: str, algorithm: str) -> Path:
     name = re.sub(r"[^\w-]+", "-", f"{env_id.rpartition('/')[2][:100]}-{algorithm.lower()}")
-    paths = (Path("runs", f"{name}-{number}") for number in count(1))
-    return next(path for path in paths if not path.exists())
+    return Path("runs", name)

@@ -14,6 +14,7 @@ from numpy import ndarray
 from recurl.envs import masks, randomness, slips
 from recurl.envs.checks import BadValue
 from recurl.envs.infos import by_env, env_return, logged, mask_key, warn_of_other_masks
+from recurl.envs.interrupts import guard
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.trials import EPISODE_START
 from recurl.errors import RecurlError
@@ -216,8 +217,17 @@ class VectorEnvs:
         self.resets_next_step = self._mode is AutoresetMode.NEXT_STEP
         self._use_masks = use_masks and spaces.choices is not None
         self._mask_source: str | None = None
+        self._uninterrupted = guard(env)
 
     def reset(self, seed: int) -> Arrays:
+        with self._uninterrupted():
+            return self._reset(seed)
+
+    def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
+        with self._uninterrupted():
+            return self._step(actions)
+
+    def _reset(self, seed: int) -> Arrays:
         self._flush_resets()
         randomness.seed_vector_env(self.env, seed)
         observations, info = self.env.reset(seed=seed)
@@ -232,7 +242,7 @@ class VectorEnvs:
             warn_of_other_masks(info, self.env, self._spaces.flags_under())
         return self._gather(observations, info)
 
-    def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
+    def _step(self, actions: ndarray) -> Step:
         given = self._spaces.unpacked(actions)
         try:
             observations, reward, terminated, truncated, info = self.env.step(given)

@@ -54,6 +54,11 @@ class EnvMaker:
             warn_of_constructor(first)
         self.spaces = Spaces.of(first)
 
+    @property
+    def unopened(self) -> Any:
+        """The env that was made or given first, until `open` takes it."""
+        return self._unused[0]
+
     def make(self, **kwargs: Any) -> gym.Env | VectorEnv:
         """A new env; only if `can_make`."""
         return _make_any(self._env, self._kwargs | kwargs)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.agents.base import Agent
-from recurl.agents.evaluation import maker_for
+from recurl.agents.playing import playing
 from recurl.cores.base import State
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Arrays, Spaces
@@ -47,13 +47,8 @@ def probe(agent: Agent, env: EnvLike | None) -> Iterator[tuple[Collector, bool]]
     own = agent.env_maker.can_make if agent.env_maker else agent.env_id is not None
     if env is None and not own:
         env = functools.partial(_Noise, agent.spaces)
-    maker = maker_for(agent, env)
-    collector = agent.make_collector(maker, np.random.default_rng(0), _ENVS)
-    try:
-        yield collector, "action_mask" in collector.envs.reset(0)
-    finally:
-        if maker.can_make:
-            collector.close()
+    with playing(agent, env, _ENVS, True, 0, 0, most_envs=_ENVS) as game:
+        yield game.collector, "action_mask" in game.collector.envs.reset(0)
 
 
 def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> Agreement:

@@ -10,9 +10,12 @@ from numpy import ndarray
 
 from recurl.cores.base import State, shapes
 from recurl.envs.checks import BadValue, ValueChecker, check_finite, check_observed_mask, read_mask
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.ops.backend import in_float32
 from recurl.policy.policy import EPISODES, Policy, sent_by_value
+
+CRITIC = "recurl/critic/"  # how the keys begin that `inspect` adds to a state
 
 
 @torch.no_grad()
@@ -25,14 +28,19 @@ def predict(
     mask: Any,
 ) -> tuple[Any, State]:
     """`Policy.step` behind Stable-Baselines3's convention, with checks, in the env's own terms."""
-    spaces, leaf = policy.spaces, policy.spaces.leaves[0]
-    shape = spaces.first_shape(observation)
-    is_batch = len(shape) == len(leaf.shape) + 1 and shape[0] > 0
-    batch = shape[0] if is_batch else 1
-    inputs = spaces.flatten(observation, batch if is_batch else None)
+    spaces = policy.spaces
+    size = batch_size(spaces, observation)
+    inputs, batch = spaces.flatten(observation, size), size or 1
     start = _per_env("episode_start", False if episode_start is None else episode_start, batch)
+    initial = policy.initial_state(batch) | policy.nothing_carried(batch)
+    if state is None and initial and episode_start is not None and not start.all():
+        warnings.warn(
+            "state is None in the middle of an episode, so the memory starts anew. Pass the state "
+            "that the last call returned.",
+            stacklevel=4,
+        )
     start = start.astype(bool) | (state is None)
-    state = _checked(state, policy.initial_state(batch) | policy.nothing_carried(batch), batch)
+    state = _checked(state, initial, batch)
 
     first = start
     if EPISODES in state:
@@ -58,10 +66,19 @@ def predict(
             tensors, state, torch.from_numpy(start), torch.tensor(reward).float()
         )
     packed = spaces.packed(action.numpy())
-    return spaces.unpacked(packed) if is_batch else spaces.one_by_one(packed)[0], state
+    return spaces.unpacked(packed) if size else spaces.one_by_one(packed)[0], state
+
+
+def batch_size(spaces: Spaces, observation: Any) -> int | None:
+    """How many observations these are; None for a single one."""
+    leaf = spaces.leaves[0]
+    shape = spaces.first_shape(observation)
+    return shape[0] if len(shape) == len(leaf.shape) + 1 and shape[0] > 0 else None
 
 
 def _checked(state: State | None, initial: State, batch: int) -> State:
+    if isinstance(state, dict):
+        state = {name: value for name, value in state.items() if not name.startswith(CRITIC)}
     if state is not None and shapes(state) != shapes(initial):
         raise RecurlError(
             f"state must be what predict returned for {batch} env(s), {shapes(initial)}, or "
@@ -96,7 +113,7 @@ class Actor:
         action_mask: Any = None,
     ) -> Any:
         """The action for a raw observation, or a batch; the keywords are `predict`'s."""
-        start = True if self._starting else episode_start
+        start = True if self._starting or self.state is None else episode_start
         self._on_step()
         action, self.state = predict(
             self._policy, observation, self.state, start, reward, action_mask

@@ -42,7 +42,7 @@ class Group:
 
     @property
     def env(self) -> str:
-        return str(self.records[0].config.get("env") or "An env made in Python")
+        return _env_name(self.records[0].config)
 
 
 def read_groups(paths: Iterable[Path]) -> list[Group]:
@@ -56,22 +56,38 @@ def read_groups(paths: Iterable[Path]) -> list[Group]:
 
 
 def shown(value: Any) -> str:
+    if isinstance(value, dict) and value:
+        if "$python" in value:
+            return shown(value["$python"])
+        return "{" + ", ".join(f"{key}: {shown(item)}" for key, item in value.items()) + "}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _env_name(config: dict[str, Any]) -> str:
+    made = str(config.get(folder.ENV_MADE) or "An env made in Python")
+    return str(config.get("env") or made.rpartition(" #")[0] or made)
+
+
 def _identity(record: Record) -> dict[str, Any]:
-    return {key: value for key, value in record.config.items() if key not in _INCIDENTAL}
+    """What the seeds of one experiment share. A run that says nothing of its env stands alone."""
+    config: dict[str, Any] = {"eval_env": None, "eval_env_kwargs": {}} | record.config
+    if not (config.get("env") or config.get(folder.ENV_MADE)):
+        config[folder.ENV_MADE] = str(record.path)
+    return {key: value for key, value in config.items() if key not in _INCIDENTAL}
 
 
-_INCIDENTAL = {"seed", "workers", *describe(Plan)}
+_INCIDENTAL = {"seed", "workers", *describe(Plan)} - {"eval_env", "eval_env_kwargs"}
 
 
 def _label(record: Record, everyone: list[Record]) -> str:
-    own = _identity(record)
-    kind = own.get("env"), own.get("algo")
-    rivals = [r.config for r in everyone if (r.config.get("env"), r.config.get("algo")) == kind]
+    own, kind = _identity(record), (_env_name(record.config), record.config.get("algo"))
+    rivals = [_identity(r) for r in everyone if (_env_name(r.config), r.config.get("algo")) == kind]
     keys = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
-    return ", ".join([shown(own.get("algo")), *(f"{key}={shown(own[key])}" for key in keys)])
+    words = [
+        f"env of {record.path.name}" if key == folder.ENV_MADE else f"{key}={shown(own[key])}"
+        for key in keys
+    ]
+    return ", ".join([shown(own.get("algo")), *words])
 
 
 def _read(run: Path) -> Record:

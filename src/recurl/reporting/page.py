@@ -1,16 +1,20 @@
 """The report's HTML. Everything that comes from a run passes through `escape`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 
+from recurl.reporting import tables
 from recurl.reporting.chart import Line, chart
-from recurl.reporting.groups import SPEED, Group, Record, shown
+from recurl.reporting.groups import SPEED, Group, Record
+from recurl.wording import counted
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8c8c8c", "#b8a900")
 _TITLES = {
     "return": "Return, mean of the last 20 episodes",
     "eval_return": "Return in evaluation",
+    "env_return": "Return that the env reports",
+    "eval_env_return": "Return that the env reports, in evaluation",
     "success": "Success rate",
     "eval_success": "Success rate in evaluation",
     "length": "Episode length",
@@ -28,6 +32,8 @@ svg + figcaption, .note { font-weight: 400; opacity: .7; font-size: .875rem }
   grid-template-columns: repeat(auto-fill, minmax(17rem, 1fr)) }
 .legend { position: sticky; top: 0; z-index: 1; background: Canvas; padding: .5rem 0 }
 .legend label { display: inline-block; margin-right: 1.2rem }
+header h2 { margin-top: 0 } .overview table { width: 100% }
+.overview :is(th, td) { min-width: 0; padding-right: .9rem }
 .scroll { overflow-x: auto } details { margin: .6rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; min-width: 50% }
 th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top; min-width: 4rem;
@@ -36,7 +42,7 @@ th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top;
 
 
 def page(groups: Sequence[Group], gradients: Callable[[Record], str] | None) -> str:
-    """A section for each env. `gradients` gives the HTML of a run's gradient map."""
+    """An overview, and a section for each env. `gradients` gives a run's gradient map as HTML."""
     envs = dict.fromkeys(group.env for group in groups)
     hiding = "".join(
         f"body:has(#show{i}:not(:checked)) .group{i} {{ display: none }}\n"
@@ -46,13 +52,15 @@ def page(groups: Sequence[Group], gradients: Callable[[Record], str] | None) -> 
         _section(env, {i: group for i, group in enumerate(groups) if group.env == env}, gradients)
         for env in envs
     )
+    runs = counted(sum(len(group.records) for group in groups), "run")
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>recurl: {escape(', '.join(envs))}</title><style>{_STYLE}{hiding}</style>\n"
-        f"<body>{''.join(sections)}</body></html>\n"
+        f"<body><header><h2>Overview of {runs}</h2>{tables.overview(groups)}</header>\n"
+        f"{''.join(sections)}</body></html>\n"
     )
 
 
@@ -60,7 +68,8 @@ def _section(env: str, groups: dict[int, Group], gradients: Callable[[Record], s
     records = [record for group in groups.values() for record in group.records]
     found = dict.fromkeys(name for r in records for name in r.series if name not in _UNCHARTED)
     results = [name for name in _TITLES if name in found and name != "return"]
-    learning = [name for name in found if name not in _TITLES]
+    infos = [name for name in found if name.startswith(("info/", "eval_info/"))]
+    learning = [name for name in found if name not in _TITLES and name not in infos]
     parts = [f"<h1>{escape(env)}</h1>", _legend(groups)]
     if "return" in found:
         parts.append(_figure("return", groups, 980, 340))
@@ -71,7 +80,9 @@ def _section(env: str, groups: dict[int, Group], gradients: Callable[[Record], s
             '<p class="note">Thick lines are means over seeds, and bands reach from the lowest to '
             "the highest, for as long as all seeds ran. Thin lines are single seeds.</p>"
         )
-    parts += [_grid(results, groups), "<h2>Runs</h2>", _runs(groups.values())]
+    parts.append(_grid(results, groups))
+    if infos:
+        parts += ["<h2>The env's own figures</h2>", _grid(infos, groups)]
     if learning:
         parts += ["<h2>Losses and diagnostics</h2>", _grid(learning, groups)]
     if gradients:
@@ -82,7 +93,7 @@ def _section(env: str, groups: dict[int, Group], gradients: Callable[[Record], s
                 f"<details{'' if place else ' open'}><summary>{title}</summary>"
                 f"{gradients(group.records[0])}</details>"
             )
-    parts += ["<h2>Settings</h2>", _settings(list(groups.values()))]
+    parts += ["<h2>Settings</h2>", tables.settings(list(groups.values()))]
     return "<section>" + "\n".join(parts) + "</section>\n"
 
 
@@ -117,49 +128,3 @@ def _figure(metric: str, groups: dict[int, Group], width: int, height: int) -> s
     ]
     picture = chart(title, lines, width, height)
     return f"<figure><figcaption>{escape(title)}</figcaption>{picture}</figure>"
-
-
-def _runs(groups: Iterable[Group]) -> str:
-    rows = []
-    for group in groups:
-        for record in group.records:
-            steps, seconds = record.last("steps") or 0, record.last("seconds")
-            best = record.series["eval_return"][1].max() if "eval_return" in record.series else None
-            speed = round(steps / seconds) if seconds else None
-            numbers = steps, record.last("return"), best, seconds, speed
-            names = str(record.path), group.label, shown(record.config.get("seed"))
-            rows.append([*names, *map(_number, numbers)])
-    head = ["Run", "Agent", "Seed", "Steps", "Last return", "Best evaluation", "Seconds", "Steps/s"]
-    return _table(head, rows)
-
-
-def _number(number: float | None) -> str:
-    if number is None:
-        return "\N{EN DASH}"
-    return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.4g}"
-
-
-def _settings(groups: list[Group]) -> str:
-    """A column for each group; the rows in which they differ first, the others folded away."""
-    facts = [[record.config | record.versions for record in group.records] for group in groups]
-    rows = [
-        [key]
-        + [
-            ", ".join(dict.fromkeys(shown(run[key]) for run in runs if key in run))
-            for runs in facts
-        ]
-        for key in dict.fromkeys(key for runs in facts for run in runs for key in run)
-    ]
-    differing = [row for row in rows if len(set(row[1:])) > 1]
-    common = [row[:2] for row in rows if row not in differing]
-    table = _table(["Setting", "Value"], common)
-    if not differing:
-        return table
-    head = ["Setting", *(group.label for group in groups)]
-    return f"{_table(head, differing)}<details><summary>In common</summary>{table}</details>"
-
-
-def _table(head: list[str], rows: list[list[str]]) -> str:
-    lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in head) + "</tr>"]
-    lines += ["<tr>" + "".join(f"<td>{escape(c)}</td>" for c in row) + "</tr>" for row in rows]
-    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.agents.base import Agent
-from recurl.agents.evaluation import maker_for
+from recurl.agents.playing import maker_for
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.errors import RecurlError, optional
 from recurl.wording import counted

@@ -9,6 +9,7 @@ from recurl.agents.base import Agent
 logger = logging.getLogger("recurl")
 
 TRAINING_FILE = "training.json"
+_LONG_REPLAY = 5_000  # env steps
 
 
 def capture(agent: Agent, with_envs: bool = True) -> dict[str, Any]:
@@ -39,8 +40,21 @@ def restore(agent: Agent, by_rank: list[dict[str, Any]]) -> None:
     returns = saved["running_returns"]
     if returns is not None and len(returns) == agent.settings.num_envs:
         agent.reward_scale.returns = returns
+    if (steps := _steps_to_replay(saved["collector"])) > _LONG_REPLAY:
+        logger.warning(
+            "Bringing the envs back to where they stood takes %s steps: the running episodes are "
+            "played again.",
+            f"{steps:,}",
+        )
     if not agent.collector.load_state_dict(saved["collector"], agent.policy()):
         logger.warning(
             "The envs cannot be brought back to where they stood, so new episodes start. "
             "All else is restored, but the run will differ from one that never stopped."
         )
+
+
+def _steps_to_replay(collector: dict[str, Any] | None) -> int:
+    envs = (collector or {}).get("envs") or {}
+    if "begins" not in envs or (envs["begins"] < 0).any():
+        return 0
+    return int((len(envs["actions"]) - envs["begins"]).sum())

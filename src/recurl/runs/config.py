@@ -32,8 +32,9 @@ def read_config(path: Path) -> dict[str, Any]:
         if not isinstance(content, dict | None):
             raise ValueError("it must hold keys with values, such as `hidden_size: 64`")
         config = _unique((_spelling(key).lower(), value) for key, value in (content or {}).items())
-        if isinstance(kwargs := config.get("env_kwargs"), dict):
-            config["env_kwargs"] = _unique((_spelling(k), value) for k, value in kwargs.items())
+        for key in "env_kwargs", "eval_env_kwargs":
+            if isinstance(kwargs := config.get(key), dict):
+                config[key] = _unique((_spelling(k), value) for k, value in kwargs.items())
     except RecursionError:
         raise RecurlError(f"Cannot read the config {path}: {_TOO_DEEP}.") from None
     except UnicodeError as error:

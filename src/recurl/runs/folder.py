@@ -6,25 +6,24 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
-from threading import ThreadError
-
-import fasteners
 
 from recurl.errors import RecurlError
 from recurl.storage.files import rename, writing
+from recurl.storage.locks import exclusive
 
 CONFIG = "config.json"
+ENV_MADE = "env_made"  # the key in there that tells apart envs which have no id
 VERSIONS = "versions.json"
 CHANGES = "changes.json"
 METRICS = "metrics.csv"
+METRICS_STAND_IN = "metrics.new.csv"
 EVENTS = "tensorboard"
 BEST = "best"
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
 
-KEPT_CHECKPOINTS = 2
 _CHECKPOINT = re.compile(r"(\d+)-step-(\d+)", re.ASCII)
 
 
@@ -71,7 +70,7 @@ def steps_of(checkpoint: Path) -> int:
 
 
 @contextlib.contextmanager
-def new_checkpoint(run: Path, steps: int) -> Iterator[Path]:
+def new_checkpoint(run: Path, steps: int, kept: int = 2) -> Iterator[Path]:
     """A folder to fill. It takes its name when it is whole; only then do older ones go."""
     older = checkpoints(run)
     path = run / CHECKPOINTS / f"{_serial(older[0]) + 1 if older else 0:06}-step-{steps}"
@@ -79,7 +78,7 @@ def new_checkpoint(run: Path, steps: int) -> Iterator[Path]:
         shutil.rmtree(leftover, ignore_errors=True)
     with _staged(path, path.with_name(f"{path.name}.partial")) as partial:
         yield partial
-    for stale in older[KEPT_CHECKPOINTS - 1 :]:
+    for stale in older[kept - 1 :]:
         doomed = stale.with_name(f"{stale.name}.partial")  # so that no reader finds half of it
         with contextlib.suppress(OSError):
             shutil.rmtree(stale.replace(doomed))
@@ -120,11 +119,36 @@ def new_run(run: Path) -> Iterator[Path]:
     if run.exists():
         with locked(run):
             require_free(run)
-            yield run
+            try:
+                yield run
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    (run / LOCK).unlink()  # so that an empty folder stays empty
+                raise
     else:
         run = run.resolve()
         with _staged(run, run.with_name(f".recurl-{secrets.token_hex(6)}.partial")) as partial:
             yield partial
+            require_free(run)  # another may have been quicker
+
+
+@contextlib.contextmanager
+def numbered(stem: Path) -> Iterator[Path]:
+    """The first of `stem`-1, `stem`-2... that nobody has. It goes again if it is left empty."""
+    had_parent = stem.parent.exists()
+    with writing(stem.parent):
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        for number in count(1):
+            with contextlib.suppress(FileExistsError):
+                (path := stem.with_name(f"{stem.name}-{number}")).mkdir(parents=True)
+                break
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            path.rmdir()
+            if not had_parent:
+                stem.parent.rmdir()
 
 
 def discard_if_untrained(path: Path, *, keep_folder: bool) -> None:
@@ -148,22 +172,22 @@ def discard_if_untrained(path: Path, *, keep_folder: bool) -> None:
             (run / LOCK).unlink()
             if run != path:
                 run.rmdir()
+        (path / LOCK).unlink(missing_ok=True)
         if not keep_folder:
             path.rmdir()
 
 
 @contextlib.contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """Makes this process the run's only writer. The system lifts the lock if it is killed."""
-    # This is lockf. Forked env workers would inherit a flock, and keep it when we are killed.
-    lock = fasteners.InterProcessLock(run / LOCK)
+    """Makes this thread the run's only writer."""
     with contextlib.ExitStack() as held:
-        with writing(run), contextlib.suppress(ThreadError):  # a file system that has no locks
-            if not lock.acquire(blocking=False):
-                raise RecurlError(
-                    f"Another process is training in {run}. Wait for it to end, or stop it."
-                )
-            held.callback(lock.release)
+        with writing(run):
+            is_ours = held.enter_context(exclusive(run / LOCK, wait=False))
+        if not is_ours:
+            raise RecurlError(
+                f"Another process is training in {run}, or another thread. "
+                "Wait for it to end, or stop it."
+            )
         yield
 
 

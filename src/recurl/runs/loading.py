@@ -15,15 +15,15 @@ from typing import Any
 from torch import nn
 
 from recurl import algorithms
-from recurl.agents import changes, saving
+from recurl.agents import changes, origin, saving
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for, usable_device
-from recurl.envs.maker import EnvLike, saved_id
+from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.runs import folder
 from recurl.settings.common import CORES
-from recurl.settings.fields import descendants
+from recurl.settings.fields import Rule, convert, descendants
 from recurl.settings.sizes import for_fewer_envs
 from recurl.settings.trust import require_imported
 from recurl.storage import trees
@@ -56,6 +56,7 @@ def load(
     `predict` needs no env; with `env`, `learn` carries on. If the agent had your own `encoder`
     or `core`, pass such a module again, and the saved weights go into it. Other `settings`, such
     as `learning_rate` or `device`, replace the saved ones; those that shape the weights cannot.
+    `env_kwargs` are replaced key by key.
     """
     saved = _read_agent(Path(path), best)
     agent = from_snapshot(saved, env, settings, encoder=encoder, core=core)
@@ -63,6 +64,12 @@ def load(
         env is None or (isinstance(env, str) and env == saved["env"])
     ):
         agent.tracker.recent.clear()  # returns earned elsewhere must not meet stop_at_return
+    if env is not None and agent.steps and hasattr(agent, "replay"):
+        logger.warning(
+            "A loaded agent's replay is empty, so learning goes on after learning_starts (%d) "
+            "steps. recurl.resume keeps a run's replay.",
+            agent.settings.learning_starts,
+        )
     return agent
 
 
@@ -91,9 +98,15 @@ def read_checkpoint(run: Path, *files: str) -> tuple[Path, list[dict[str, Any]]]
     raise failures[0] if failures else folder.missing(run, "saved agent or run")
 
 
-def saved_env(saved: dict[str, Any]) -> str:
-    """The id of the env that a saved agent trained on, if opening it imports nothing."""
-    return saved_id(saved.get("env"))
+def saved_env(saved: dict[str, Any], given: dict[str, Any]) -> str:
+    """The id of the env that a saved agent trained on, if that can be made as it was."""
+    with trees.well_formed("The saved agent"):
+        source, _ = origin.of_saved(saved)
+    return source.supplied(_env_kwargs(given)).usable_id()
+
+
+def _env_kwargs(given: dict[str, Any]) -> dict[str, Any]:
+    return convert("env_kwargs", given.get("env_kwargs", {}), dict, Rule())
 
 
 def _read_agent(path: Path, best: bool) -> dict[str, Any]:
@@ -136,8 +149,10 @@ def from_snapshot(
         settings = _settings(agent_class, saved, env, modules)
         _check_sizes(saved, settings)
         spaces = Spaces.from_json(saved["spaces"])
-        if not isinstance(saved["env"], str | None):
-            raise TypeError("env is not an id")
+        source, kwargs = origin.of_saved(saved)
+    passed = _env_kwargs(given)
+    kwargs = kwargs | passed if env is None else origin.carried_over(source, kwargs, env, passed)
+    given = given | {"env_kwargs": kwargs}
     old, new = (agent_class.settings_class.from_mapping(settings | s) for s in ({}, given))
     changes.check(old, new, changes.WITH_WEIGHTS, "in a saved agent")
     agent = agent_class(spaces if env is None else env, **settings | given)
@@ -147,12 +162,14 @@ def from_snapshot(
         with trees.well_formed("The saved agent"):
             saving.restore(agent, saved)
     except RuntimeError as error:
-        cause = f"these {', '.join(given)}" if given else "the agent's modules"
+        names = [name for name in given if name != "env_kwargs"]
+        cause = f"these {', '.join(names)}" if names else "the agent's modules"
         raise RecurlError(f"The saved weights do not fit {cause}: {error}") from error
     changes.apply(agent, given)
     if old.seed != new.seed:
         agent.rng.bit_generator.state = first_stream
-    agent.env_id = saved["env"] if env is None else agent.env_id
+    if env is None:
+        agent.env_origin = source.supplied(passed)
     return agent
 
 
@@ -201,8 +218,7 @@ def _settings(
     if extra := [name for name in given if name not in saved["own_modules"]]:
         raise RecurlError(f"This agent has a built-in {extra[0]}; leave out {extra[0]}=.")
     parsed = agent_class.settings_class.from_mapping(_WHEN_ABSENT | saved["settings"] | given)
-    is_own = env is None or (env if isinstance(env, str) else None) == saved["env"]
-    settings = keywords_for(parsed, env, is_own=is_own)
+    settings = keywords_for(parsed, env, is_own=False)
     if "num_envs" not in settings:  # the env decides, and may be fewer than the agent had
         settings |= for_fewer_envs(parsed, getattr(env, "num_envs", 1))
     try:

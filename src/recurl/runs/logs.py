@@ -1,121 +1,156 @@
-"""A run's metrics, as CSV and TensorBoard events. No torch is imported."""
+"""A run's `metrics.csv`, which people open, edit and save while it grows. No torch is imported."""
 
 import contextlib
 import csv
 import io
-import math
+import itertools
+import logging
 import os
-import shutil
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from recurl.errors import RecurlError, optional
-from recurl.runs import folder
+from recurl.errors import RecurlError
+from recurl.runs import folder, sheets
+from recurl.runs.events import Events
 from recurl.storage.files import write_atomically, writing
+from recurl.wording import counted
+
+logger = logging.getLogger("recurl")
 
 Row = Mapping[str, float]
 
 
 def read_metrics(run: Path) -> list[dict[str, float]]:
     """The rows of a run's CSV, without their empty cells, and without a line that is cut short."""
-    path = run / folder.METRICS
+    path = _newest(run)
     try:
-        text = path.read_text("utf-8-sig", "replace")
-        lines = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1].replace("\0", "")))
-        return [row for line in lines if (row := _numbers(line))]
+        sheet = sheets.parse(path.read_bytes())
     except FileNotFoundError:
         return []
     except (OSError, csv.Error) as error:
         raise RecurlError(f"Cannot read {path}: {error}. Move it away to start anew.") from error
+    if sheet.unread:
+        logger.warning("%s has %s that cannot be read.", path, counted(sheet.unread, "place"))
+    return sheet.rows
 
 
 class MetricsLog:
-    """Appends a row for each update, after dropping those past `steps`, which will come again."""
+    """Appends a row for each update, after dropping those past `steps`, which will come again.
+
+    A file that holds anything that the log does not is copied before it is replaced.
+    """
 
     def __init__(self, run: Path, steps: int, tensorboard: bool) -> None:
-        self._run, self._path = run, run / folder.METRICS
-        rows = [row for row in read_metrics(run) if row["steps"] <= steps]
-        self._steps = steps
+        self._run, self._path, self._steps = run, run / folder.METRICS, steps
+        self._columns = {"steps": None}
+        self._lines: list[str] = []  # each as wide as the header was at its time
+        self._as_left: tuple[int, ...] | None = None
+        self._target = self._path  # or the stand-in, while another program holds that
+        self._copied = b""
+        rows = sorted(read_metrics(run), key=lambda row: row["steps"])
+        rows = [row for row in rows if row["steps"] <= steps]
+        for row in rows:
+            self._add(row)
         with writing(self._path):
-            self._rewrite(rows)
-            self._events = _Events(run / folder.EVENTS, rows) if tensorboard else None
+            for path in dict.fromkeys([self._path, _newest(run)]):
+                self._back_up(path)
+            self._rewrite()
+            self._events = Events(run / folder.EVENTS, rows) if tensorboard else None
 
     def write(self, row: Row) -> None:
         if row["steps"] <= self._steps:  # an update in which every env only reset
             return
-        self._steps = int(row["steps"])
+        self._steps, width = int(row["steps"]), len(self._columns)
         with writing(self._path):
-            if row.keys() <= self._columns.keys():
-                self._file.write(_line(row, self._columns).encode())
-                self._file.flush()
-            else:
-                self._file.close()
-                self._rewrite([*read_metrics(self._run), row])
+            is_untouched = self._as_left == _stamp(self._path)
+            if not is_untouched:
+                self._back_up(self._path)
+            self._add(row)
+            # A metric appears when it first has a value, so now and then the header must grow.
+            if not (is_untouched and len(self._columns) == width and self._append()):
+                self._rewrite()
             if self._events:
                 self._events.write(row)
 
     def sync(self) -> None:
         """Before a checkpoint: the rows that it has passed must not be lost."""
         with writing(self._path):
-            os.fsync(self._file.fileno())
+            if self._target == self._path:
+                with contextlib.suppress(PermissionError), self._path.open("ab") as file:
+                    os.fsync(file.fileno())
+                    return
+            self._rewrite()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # a row that did not fit has been reported already
-            self._file.close()
         if self._events:
             self._events.close()
 
-    def _rewrite(self, rows: Iterable[Row]) -> None:
-        """A metric appears when it first has a value, so now and then the header must grow."""
-        self._columns = dict.fromkeys(["steps", *(name for row in rows for name in row)])
-        text = io.StringIO()
+    def _add(self, row: Row) -> None:
+        self._columns |= dict.fromkeys(row)
+        self._lines.append(",".join([f"{row[k]:.12g}" if k in row else "" for k in self._columns]))
+
+    def _append(self) -> bool:
+        try:
+            with self._target.open("ab") as file:
+                file.write(f"{self._lines[-1]}\n".encode())
+        except PermissionError:
+            return False
+        self._as_left = _stamp(self._path)
+        return True
+
+    def _rewrite(self) -> None:
+        stand_in = self._run / folder.METRICS_STAND_IN
+        try:
+            write_atomically(self._path, self._text())
+            stand_in.unlink(missing_ok=True)
+            self._target = self._path
+        except PermissionError:  # as on Windows, while a spreadsheet has the file open
+            write_atomically(stand_in, self._text())
+            if self._target != stand_in:
+                message = "Another program holds %s. Until it lets go, the log is %s."
+                logger.warning(message, self._path, stand_in)
+            self._target = stand_in
+        self._as_left = _stamp(self._path)
+
+    def _text(self) -> bytes:
+        text, commas = io.StringIO(), len(self._columns) - 1
         csv.writer(text, lineterminator="\n").writerow(map(_as_text, self._columns))
-        text.writelines(_line(row, self._columns) for row in rows)
-        write_atomically(self._path, text.getvalue().encode())
-        self._file = self._path.open("ab")
+        text.writelines(f"{line}{',' * (commas - line.count(','))}\n" for line in self._lines)
+        return text.getvalue().encode()
+
+    def _back_up(self, path: Path) -> None:
+        """Copies the file, unless the log holds all that is in it."""
+        try:
+            found = path.read_bytes()
+        except (FileNotFoundError, PermissionError):
+            return
+        whole_lines = found[: found.rfind(b"\n") + 1] or found
+        if found == self._copied or self._text().startswith(whole_lines):
+            return
+        copies = (self._run / f"metrics.backup-{number}.csv" for number in itertools.count(1))
+        write_atomically(copy := next(path for path in copies if not path.exists()), found)
+        self._copied = found
+        logger.warning(
+            "%s has been edited, or has rows from after the checkpoint. It is written anew; "
+            "what it held is in %s.",
+            path,
+            copy,
+        )
 
 
-class _Events:
-    """Written anew from the CSV's rows at each start, so that no step is there twice."""
-
-    def __init__(self, path: Path, rows: Iterable[Row]) -> None:
-        self._proto = optional("tensorboard.compat.proto.event_pb2", "tensorboard")
-        records = optional("tensorboard.summary.writer.record_writer", "tensorboard")
-        shutil.rmtree(path, ignore_errors=True)
-        path.mkdir()
-        rows = list(rows)
-        self._began = time.time() - (rows[-1].get("seconds", 0) if rows else 0)
-        file = (path / f"events.out.tfevents.{int(time.time())}.recurl").open("wb", buffering=0)
-        self._writer = records.RecordWriter(file)
-        header = self._proto.Event(wall_time=self._began, file_version="brain.Event:2")
-        self._writer.write(header.SerializeToString())
-        for row in rows:
-            self.write(row)
-
-    def write(self, row: Row) -> None:
-        when = self._began + row.get("seconds", 0)
-        event = self._proto.Event(wall_time=when, step=int(row["steps"]))
-        for name in row.keys() - {"steps", "seconds"}:
-            event.summary.value.add(tag=name, simple_value=row[name])
-        self._writer.write(event.SerializeToString())
-
-    def close(self) -> None:
-        self._writer.close()
+def _newest(run: Path) -> Path:
+    stand_in = run / folder.METRICS_STAND_IN
+    return stand_in if stand_in.exists() else run / folder.METRICS
 
 
-def _line(row: Row, columns: Iterable[str]) -> str:
-    return ",".join([f"{row[name]:.12g}" if name in row else "" for name in columns]) + "\n"
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _as_text(name: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
     return f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name
-
-
-def _numbers(line: dict[str, str]) -> dict[str, float] | None:
-    try:
-        row = {name.removeprefix("'"): float(cell) for name, cell in line.items() if cell}
-        return row if math.isfinite(row["steps"]) else None
-    except (AttributeError, KeyError, ValueError):
-        return None

@@ -21,15 +21,29 @@ class Plan:
         None, "env steps between evaluations, which keep the best agent", least=1
     )
     eval_episodes: int = setting(20, "episodes in each evaluation", least=1)
+    eval_env: str | None = setting(None, "the env to evaluate on; none: the one trained on")
+    eval_env_kwargs: dict[str, Any] = setting({}, "arguments for that env, as key=value")
+    keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay", least=1)
     tensorboard: bool = setting(False, "write TensorBoard events beside metrics.csv")
 
     def __post_init__(self) -> None:
         convert_fields(self)
 
+    @property
+    def has_eval_env(self) -> bool:
+        return bool(self.eval_env or self.eval_env_kwargs)
+
     def changed(self, changes: Mapping[str, Any]) -> Self:
         for name in changes.keys() - vars(self).keys():
             raise unknown("keyword", name, vars(self))
         return replace(self, **changes)
+
+
+def without_eval_env(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The keywords that a `Plan` can hold, and `eval_env` if that is more than an id."""
+    if isinstance(env := keywords.get("eval_env"), str | None):
+        return dict(keywords), None
+    return {**keywords, "eval_env": None}, env
 
 
 def split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,8 +1,8 @@
 """Training with a folder behind it: logs, evaluations, checkpoints, and carrying on from one."""
 
 import contextlib
-import dataclasses
 import logging
+import numbers
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from recurl.agents import attributes, saving
-from recurl.agents import changes as settings_changes
 from recurl.agents.base import Agent
 from recurl.agents.metrics import Metrics
 from recurl.agents.ranks import Ranks
 from recurl.envs.maker import EnvLike
 from recurl.errors import RecurlError, optional
-from recurl.runs import checkpoints, folder, loading, records
+from recurl.runs import best, checkpoints, folder, loading, records, reopening
 from recurl.runs.logs import MetricsLog
-from recurl.runs.plan import Plan, split
+from recurl.runs.plan import Plan, split, without_eval_env
 from recurl.runs.signals import StopRequest
 from recurl.storage import trees
 from recurl.storage.files import CannotWrite
@@ -28,30 +27,34 @@ logger = logging.getLogger("recurl")
 
 _CHECKPOINT_SECONDS = 30.0
 _CHECKPOINT_SHARE = 0.01  # of the time at most, however large the replay
+_EVALUATIONS = 10  # of a run that names an env for them, but no interval
+_MOVES_THE_RECORD = {"eval_env", "eval_env_kwargs", "eval_episodes", "env_kwargs"}
 
 
 class Run:
     """An agent, a plan and a locked folder. Use it in `with`. Only rank 0 writes."""
 
-    def __init__(self, agent: Agent, path: Path, plan: Plan) -> None:
+    def __init__(self, agent: Agent, path: Path, plan: Plan, eval_env: Any = None) -> None:
         if agent.collector is None:
             raise RecurlError("To train a loaded agent, give it an env: load(path, env=...).")
         self.agent, self.path, self.plan = agent, path, plan
+        self.eval_env = eval_env  # if it is not an id, which the plan would hold
         self.is_writer = agent.ranks.rank == 0
         self.seconds = 0.0  # of training, over all starts
         self.reached = False  # the plan's stop_at_return
-        self.stopped_by = 0  # a signal's number
+        self.signal = 0  # the number of one that came during training
         self.changes: list[dict[str, Any]] = []  # of the agent's settings, oldest first
         self._lock = contextlib.ExitStack()
         self._undo_start: Callable[[], None] | None = None
         self._log: MetricsLog | None = None
+        self._judge: best.Judge | None = None
         self._saved_steps, self._next_save = agent.steps, time.monotonic() + _CHECKPOINT_SECONDS
         agent.collector.expect_checkpoints()
 
     @classmethod
-    def start(cls, agent: Agent, path: Path, plan: Plan) -> Self:
+    def start(cls, agent: Agent, path: Path, plan: Plan, eval_env: Any = None) -> Self:
         """A new run, with a checkpoint from before its first step."""
-        run = cls(agent, path, plan)
+        run = cls(agent, path, plan, eval_env)
         states = run._capture()
         if run.is_writer:
             run._check_plan()
@@ -59,7 +62,7 @@ class Run:
             run._undo_start = lambda: folder.discard_if_untrained(path, keep_folder=existed)
             with folder.new_run(path) as partial:
                 run._save(states, partial)
-                records.write_settings(partial, agent, plan, [])
+                records.write_settings(partial, agent, plan, eval_env, [])
             run._lock.enter_context(folder.locked(path))
         return run
 
@@ -81,20 +84,17 @@ class Run:
                 files = saving.AGENT_FILE, checkpoints.TRAINING_FILE
                 newest, content = loading.read_checkpoint(path, *files)
             saved, training = ranks.gather(content)[0]
-            env = loading.saved_env(saved) if env is None else env
             planned, given = split(changes)
-            agent = loading.from_snapshot(saved, env, given, **modules)
-            changed = _changed_settings(saved, agent, given)
-            if saved["env"] and not isinstance(env, str):  # it stands in; the run keeps its id
-                kwargs = given.get("env_kwargs", saved["settings"].get("env_kwargs", {}))
-                agent.env_id = saved["env"]
-                vars(agent)["settings"] = dataclasses.replace(agent.settings, env_kwargs=kwargs)
+            agent, changed = reopening.agent_of(saved, env, given, modules)
             ranks.attach(agent)
             with trees.well_formed(newest):
-                run = cls(agent, path, Plan(**training["plan"]))
+                plan, eval_origin = best.plan_from_tree(training)
+                run = cls(agent, path, plan)
                 run.seconds, run.reached = float(training["seconds"]), bool(training["reached"])
-                plan, run.changes = run.plan, [*training.get("changes", []), *changed]
+                run.changes = [*training.get("changes", []), *changed]
                 run._change_plan(planned)
+                if not run.is_finished:
+                    reopening.require_eval_env(eval_origin, planned)
                 if run.is_finished and set(given) - {"device"} and changed:
                     raise RecurlError(
                         f"{path} is finished. To train on with new settings, raise its steps."
@@ -105,7 +105,9 @@ class Run:
                     records.compare_versions(training["versions"], agent)
                     checkpoints.restore(agent, training["ranks"])
             if run.is_writer:
-                run._take_over(newest, plan, training["ranks"], bool(changed))
+                run._take_over(newest, plan, training["ranks"], bool(changed or planned))
+                if not run.is_finished and run._judge and _MOVES_THE_RECORD & changes.keys():
+                    run._judge.rescore()
             run._lock = lock.pop_all()
             return run
 
@@ -114,6 +116,8 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         self._lock.close()
+        if self._judge:
+            self._judge.close()
         needs_mending = isinstance(error, Exception) and not isinstance(error, CannotWrite)
         if needs_mending and self._undo_start:  # after a full disk, `resume` is the way on
             self._undo_start()
@@ -122,24 +126,41 @@ class Run:
     def is_finished(self) -> bool:
         return self.reached or self.agent.steps >= self.plan.steps
 
-    def updates(self) -> Generator[Metrics, None, None]:
-        """Trains to the end of the plan, or until Ctrl-C or SIGTERM; the metrics of each update."""
+    @property
+    def stopped_by(self) -> int:
+        """The number of the signal that has left the run unfinished, or 0."""
+        return 0 if self.is_finished else self.signal
+
+    def updates(
+        self, should_stop: Callable[[Metrics], bool] = lambda metrics: False
+    ) -> Generator[Metrics, None, None]:
+        """Trains to the end of the plan, or until Ctrl-C or SIGTERM; the metrics of each update.
+
+        `should_stop` sees them before they are logged.
+        """
         if self.is_finished:
             return
         agent, plan = self.agent, self.plan
-        with self._logging(), StopRequest() as request, self._saving_on_failure():
+        with self._logging(), StopRequest() as request, self._saving_on_failure(request):
             began, before = time.monotonic() - self.seconds, agent.steps
             left, target = plan.steps - agent.steps, plan.stop_at_return
             for metrics in agent.updates(left, stop_at_return=target, since=0):
                 self.seconds = round(time.monotonic() - began, 4)
                 self.reached = agent.tracker.has_reached(target)
-                self._record(metrics, before)
-                signal, is_due = agent.ranks.largest(request.signal, self._is_due(before))
-                self.stopped_by = 0 if self.is_finished else signal
-                if self.is_finished or self.stopped_by or is_due:
+                try:
+                    metrics |= self._evaluation(before)
+                    stops: int = should_stop(metrics)
+                finally:
+                    self._record(metrics)
+                self.signal, stops, is_due = agent.ranks.largest(
+                    request.signal, stops, self._is_due(before)
+                )
+                ends = self.is_finished or self.signal or stops
+                if ends or is_due:
                     self._save(self._capture(), self.path)
                 yield metrics
-                if self.is_finished or self.stopped_by:
+                if ends:
+                    self.signal = self.signal or request.signal
                     return
                 before = agent.steps
 
@@ -147,20 +168,21 @@ class Run:
         """Refuses now what would fail only after some training."""
         if self.plan.tensorboard:
             optional("tensorboard", "tensorboard")
-        if self.plan.eval_every and not (self.agent.env_maker and self.agent.env_maker.can_make):
-            raise RecurlError("eval_every needs envs of its own: pass an id or a function as env.")
+        has_eval_env = self.plan.has_eval_env or self.eval_env is not None
+        if (self.plan.eval_every or has_eval_env) and not self.is_finished:
+            self._judge = best.Judge(self.path, self.agent, self.plan, self.eval_env)
+            if has_eval_env:
+                self._judge.check()
 
     def _take_over(
-        self, checkpoint: Path, old_plan: Plan, states: list[dict[str, Any]], has_new_settings: bool
+        self, checkpoint: Path, old_plan: Plan, states: list[dict[str, Any]], has_changed: bool
     ) -> None:
         self._check_plan()
         if not self.is_finished:
             folder.tidy(self.path, checkpoint)
-            if (
-                self.plan != old_plan or has_new_settings
-            ):  # at once, or a kill would undo the change
+            if has_changed:  # at once, or a kill would undo the change
                 self._save(states, self.path)
-            records.write_settings(self.path, self.agent, self.plan, self.changes)
+            records.write_settings(self.path, self.agent, self.plan, self.eval_env, self.changes)
         elif self.plan.tensorboard and not old_plan.tensorboard:
             MetricsLog(self.path, self.agent.steps, tensorboard=True).close()
 
@@ -175,7 +197,7 @@ class Run:
                 self._log.close()
 
     @contextlib.contextmanager
-    def _saving_on_failure(self) -> Iterator[None]:
+    def _saving_on_failure(self, request: StopRequest) -> Iterator[None]:
         """Saves what was learned before an env, a rank or an update failed."""
         try:
             yield
@@ -187,18 +209,27 @@ class Run:
                 state = checkpoints.capture(self.agent, with_envs=False)  # they may be mid-rollout
                 with contextlib.suppress(CannotWrite):  # the first cause matters more
                     self._save([state], self.path)
+            if request.signal and self._saved_steps == self.agent.steps < self.plan.steps:
+                self.signal = request.signal  # it has ended the envs' processes too
+                logger.warning("The signal has stopped the envs too (%r).", error)
+                return
             if self.agent.steps:
                 held = counted(self._saved_steps, "step")
                 logger.error("Training failed. %s holds %s.", self.path, held)
             raise
 
-    def _record(self, metrics: Metrics, before: int) -> None:
-        if self._log is None:
-            return
-        every = self.plan.eval_every
-        if every and (self.is_finished or self._has_passed(every, before)):
-            metrics |= records.keep_best(self.path, self.agent, self.plan.eval_episodes)
-        self._log.write({"steps": self.agent.steps, "seconds": self.seconds} | metrics)
+    def _evaluation(self, before: int) -> Metrics:
+        every = self.plan.eval_every or max(1, self.plan.steps // _EVALUATIONS)
+        if self._judge and (self.is_finished or self._has_passed(every, before)):
+            return self._judge.keep_best()
+        return {}
+
+    def _record(self, metrics: Metrics) -> None:
+        if self._log:  # a callback may have added anything
+            row = {str(k): v for k, v in metrics.items() if isinstance(v, numbers.Real)}
+            self._log.write(
+                {"steps": 0, "seconds": self.seconds} | row | {"steps": self.agent.steps}
+            )
 
     def _has_passed(self, every: int, before: int) -> bool:
         return self.agent.steps // every > before // every
@@ -215,8 +246,7 @@ class Run:
         if not self.is_writer:
             return
         began = time.monotonic()
-        training = {
-            "plan": dataclasses.asdict(self.plan),
+        training = best.plan_to_tree(self.plan, self.eval_env) | {
             "seconds": self.seconds,
             "reached": self.reached,
             "changes": self.changes,
@@ -225,7 +255,9 @@ class Run:
         }
         if self._log:
             self._log.sync()
-        with folder.new_checkpoint(path, self.agent.steps) as checkpoint:
+        with folder.new_checkpoint(
+            path, self.agent.steps, self.plan.keep_checkpoints
+        ) as checkpoint:
             trees.write(checkpoint / checkpoints.TRAINING_FILE, training)
             self.agent.save(checkpoint)
         now = time.monotonic()
@@ -234,24 +266,13 @@ class Run:
 
     def _change_plan(self, changes: dict[str, Any]) -> None:
         """A run that stopped at its return goes on with a new target, or with new `steps`."""
+        changes, self.eval_env = without_eval_env(changes)
+        if "eval_env_kwargs" in changes and "eval_env" not in changes:  # key by key
+            added = Plan(eval_env_kwargs=changes["eval_env_kwargs"]).eval_env_kwargs
+            changes["eval_env_kwargs"] = self.plan.eval_env_kwargs | added
         old, new = self.plan, self.plan.changed(changes)
         if self.reached and new.stop_at_return != old.stop_at_return:
             self.reached = False
         elif self.reached and old.steps != new.steps > self.agent.steps:
             self.reached, new = False, new.changed({"stop_at_return": None})
         self.plan = new
-
-
-def _changed_settings(
-    saved: dict[str, Any], agent: Agent, given: dict[str, Any]
-) -> list[dict[str, Any]]:
-    """A record of each of the `given` settings that differs; an error if a run cannot follow it."""
-    old = dataclasses.replace(
-        agent.settings, **{k: v for k, v in saved["settings"].items() if k in given}
-    )
-    settings_changes.check(old, agent.settings, {"seed", "trial_episodes"}, "in a run")
-    now = saving.describe(agent)["settings"]
-    return [
-        {"steps": agent.steps, "setting": name, "from": getattr(old, name), "to": now[name]}
-        for name in settings_changes.between(old, agent.settings)
-    ]

@@ -14,6 +14,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
         self._before: dict[int, Any] = {}
+        self._process = os.getpid()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -26,6 +27,10 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # a forked env worker, which its parent ends by SIGTERM
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
+            return
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         if not self.signal:
