@@ -34,6 +34,7 @@ nav:
       - reference/tensors.md
       - reference/subclassing.md
       - reference/tasks.md
+      - reference/sb3.md
       - reference/command-line.md
   - contributing.md
 

@@ -25,7 +25,7 @@ class LinearReLU(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
-def workload(envs, steps, width):
+def workload(envs, steps, width, algorithm=RecurrentPPO):
     network = dict(
         features_extractor_class=LinearReLU,
         features_extractor_kwargs=dict(width=width),
@@ -34,7 +34,7 @@ def workload(envs, steps, width):
         enable_critic_lstm=False,
         net_arch=[],
     )
-    return RecurrentPPO(
+    return algorithm(
         "MlpLstmPolicy",
         DummyVecEnv([masked_cartpole] * envs),
         n_steps=steps,
@@ -53,7 +53,7 @@ class StopAt475(BaseCallback):
         return len(recent) < 20 or statistics.fmean(recent) < 475
 
 
-def solve(seed):
+def zoo_model(seed, algorithm=RecurrentPPO):
     """With the settings of RL Baselines3 Zoo's hyperparams/ppo_lstm.yml for CartPoleNoVel-v1."""
     network = dict(
         ortho_init=False,
@@ -62,7 +62,7 @@ def solve(seed):
         enable_critic_lstm=True,
         net_arch=dict(pi=[64], vf=[64]),
     )
-    model = RecurrentPPO(
+    return algorithm(
         "MlpLstmPolicy",
         VecNormalize(make_vec_env(masked_cartpole, 8, seed), gamma=0.98),
         n_steps=32,
@@ -77,7 +77,10 @@ def solve(seed):
         seed=seed,
         device="cpu",
     )
-    print(f"{model.learn(100_000, StopAt475()).num_timesteps:,} steps")
+
+
+def solve(seed):
+    print(f"{zoo_model(seed).learn(100_000, StopAt475()).num_timesteps:,} steps")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
     *("core", "hidden_size", "num_layers", "learn_initial_state", "shared_core"),
     *("encoder", "encoder_sizes", "cnn", "head_sizes", "critic_sizes", "dueling", "baseline"),
     *("activation", "attention_heads", "space_rules"),
+    *("critic_lstm", "squash_output", "image_features", "channel_axes"),
     *("prev_action", "prev_reward", "normalize_observations", "initial_std", "initial_temperature"),
 }
 WITH_REPLAY = {"buffer_size", "bptt_length", "burn_in", "stored_state", "action_masks"}

@@ -20,6 +20,7 @@ from recurl.envs.randomness import require_distinct, warn_of_constructor
 from recurl.envs.spaces import Spaces
 from recurl.envs.tampering import fingerprint
 from recurl.envs.trials import Trials
+from recurl.envs.vec_env import adapted
 from recurl.envs.workers import WorkerEnvs, choice
 from recurl.envs.workers.batch import divide
 from recurl.errors import RecurlError, optional, unknown
@@ -37,6 +38,7 @@ class EnvMaker:
     """An id, a function, one env or a vector env. It opens one at once, to learn the spaces."""
 
     def __init__(self, env: EnvLike, kwargs: Mapping[str, Any]) -> None:
+        env = adapted(env)
         self._env, self._kwargs = env, dict(kwargs)
         self.can_make = isinstance(env, str) or callable(env)
         if kwargs and not self.can_make:
@@ -275,7 +277,7 @@ def _import_suites(name: str) -> None:
 
 
 def _checked(env: object) -> gym.Env | VectorEnv:
-    if isinstance(env, gym.Env | VectorEnv):
+    if isinstance(env := adapted(env), gym.Env | VectorEnv):
         return env
     raise RecurlError(
         "env must be a Gymnasium id, a gymnasium.Env or VectorEnv, or a function that returns one; "

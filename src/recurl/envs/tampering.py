@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from recurl.envs.compiled import CompiledEnv
+from recurl.envs.vec_env import FromVecEnv
 
 _LARGEST_ARRAY = 2**20  # bytes
 
 
 def fingerprint(env: Any) -> list[str | int]:
     """The numbers, small arrays and generators held by `env` and by each wrapper under it."""
-    marks: list[str | int] = []
+    marks: list[str | int] = [env.count_resets()] if isinstance(env, FromVecEnv) else []
     while env is not None:
         declared = env._declared if isinstance(env, CompiledEnv) else ()
         for value in (*vars(env).values(), *(getattr(env, name) for name in declared)):

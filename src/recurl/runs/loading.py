@@ -22,6 +22,7 @@ from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.runs import folder
+from recurl.sb3.converted import ConvertedPPO
 from recurl.settings.common import CORES
 from recurl.settings.fields import Rule, convert, descendants
 from recurl.settings.sizes import for_fewer_envs
@@ -233,6 +234,8 @@ def find_class(label: str) -> type[Agent]:
     module, _, name = label.partition(":")
     if module.startswith("recurl.") and name.lower() in algorithms.NAMES:
         return algorithms.by_name(name)
+    if module.startswith("recurl.") and name == ConvertedPPO.__name__:
+        return ConvertedPPO
     namesakes = [
         cls
         for cls in descendants(Agent)

@@ -1,0 +1,154 @@
+"""The oracle is the model's own policy, behind its own VecNormalize."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from sb3_contrib import RecurrentPPO
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from torch import nn
+
+import recurl
+from recurl import RecurlError
+from recurl.sb3 import convert
+from tests.sb3.helpers import FORCES, IMAGE, MIXED, VECTOR, Extractor, Noise, noise, small
+
+CASES = {
+    "defaults": dict(network=dict(net_arch=None)),
+    "shared": dict(
+        spaces=[Box(-1, 1, (2, 2)), FORCES],
+        normalize=dict(clip_obs=7.0, epsilon=0.01),
+        network=dict(shared_lstm=True, enable_critic_lstm=False, activation_fn=nn.ReLU),
+    ),
+    "no critic LSTM": dict(
+        spaces=[Discrete(4), MultiBinary(3)],
+        network=dict(enable_critic_lstm=False, net_arch=dict(pi=[], vf=[4, 5])),
+    ),
+    "layers": dict(
+        spaces=[VECTOR, MultiDiscrete([2, 3])],
+        network=dict(n_lstm_layers=2, lstm_kwargs=dict(bias=False), activation_fn=nn.GELU),
+    ),
+    "images": dict(
+        spaces=[IMAGE, FORCES],
+        policy="CnnLstmPolicy",
+        network=dict(features_extractor_kwargs=dict(features_dim=8)),
+    ),
+    "dict": dict(
+        spaces=[MIXED, FORCES],
+        normalize=dict(norm_obs_keys=["position"]),
+        network=dict(features_extractor_kwargs=dict(cnn_output_dim=8)),
+    ),
+    "a key named action_mask": dict(spaces=[Dict(action_mask=MultiBinary(3), x=VECTOR)]),
+    "own extractors": dict(
+        network=dict(features_extractor_class=Extractor, share_features_extractor=False)
+    ),
+    "squashed": dict(spaces=[VECTOR, FORCES], use_sde=True, network=dict(squash_output=True)),
+}
+
+
+def model_with(spaces=(), normalize=None, **options):
+    """Its statistics come from a few steps, and its weights are far from their initial ones."""
+    env = noise(*spaces) if normalize is None else VecNormalize(noise(*spaces), **normalize)
+    env.seed(0)
+    env.reset()
+    for _ in range(10):
+        env.step(np.array([env.action_space.sample() for _ in range(3)]))
+    model = small(RecurrentPPO, env, **options)
+    with torch.no_grad():
+        for weight in model.policy.parameters():
+            weight += torch.randn_like(weight) / weight[0].numel() ** 0.5 * (weight.ndim - 0.8)
+    return model
+
+
+def assert_same_actions(model, agent, spaces=()):
+    env, normalizer = noise(*spaces), model.get_vec_normalize_env()
+    env.seed(1)
+    raw, starts, theirs, ours, seen = env.reset(), np.ones(3, bool), None, None, set()
+    for step in range(25):
+        if normalizer and not isinstance(raw, dict):
+            raw = raw * (1 + step / 3)  # far beyond the statistics, and at last beyond the clip
+        observation = normalizer.normalize_obs(raw) if normalizer else raw
+        expected, theirs = model.predict(observation, theirs, starts, deterministic=True)
+        action, ours = agent.predict(raw, ours, starts, deterministic=True)
+        np.testing.assert_allclose(action, expected, atol=1e-4)
+        seen.add(expected.tobytes())
+        raw, _, starts, _ = env.step(action)
+    assert len(seen) > 1
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_agent_acts_as_the_model_does_and_trains_on(case, tmp_path):
+    model, spaces = model_with(**CASES[case]), CASES[case].get("spaces", ())
+    agent = convert(model)
+    agent.save(tmp_path)
+    own = dict(encoder=Extractor(VECTOR)) if case == "own extractors" else {}
+    assert_same_actions(model, recurl.load(tmp_path, **own), spaces)
+
+    before = copy.deepcopy((model.policy.state_dict(), agent.network.state_dict()))
+    assert next(agent.updates(1))["kl"] < 0.1
+    torch.testing.assert_close(model.policy.state_dict(), before[0], rtol=0, atol=0)
+    assert not any(torch.equal(v, before[1][k]) for k, v in agent.network.named_parameters())
+
+
+@pytest.mark.parametrize(
+    "network", [{}, dict(enable_critic_lstm=False), CASES["shared"]["network"]]
+)
+def test_values_in_the_envs_units_and_the_spread_of_actions_carry_over(network):
+    model = model_with([VECTOR, FORCES], {}, network=network)
+    agent, normalizer, raw = convert(model), model.get_env(), noise().reset()
+    state = (torch.zeros(1, 3, 10),) * 2
+    observation = torch.from_numpy(normalizer.normalize_obs(raw))
+    value = model.policy.predict_values(observation, state, torch.ones(3)).detach().numpy()
+    policy = agent.policy()
+    outputs, _ = policy.read({"obs": raw}, policy.initial_state(3), np.ones(3, bool))
+    found = outputs["value"] * agent.reward_scale.moments.size()
+    np.testing.assert_allclose(found, normalizer.unnormalize_reward(value), atol=1e-4)
+    std = agent.distribution.log_std.exp() * torch.tensor([1.5, 2.5])
+    torch.testing.assert_close(std, model.policy.log_std.exp())
+
+
+def test_it_is_audited_exported_run_and_loaded_without_stable_baselines3(tmp_path):
+    agent = convert(model_with(normalize={}))
+    assert recurl.audit(agent, updates=2, episodes=2).verdict == "clean"
+    recurl.export(agent, tmp_path / "agent.onnx")  # which compares the file with the agent
+    recurl.train(agent, tmp_path / "run", steps=60)
+    program = (
+        "import sys, recurl; sys.modules['stable_baselines3'] = sys.modules['sb3_contrib'] = None;"
+        "recurl.load(sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path / "run"], check=True)
+
+
+def test_a_loaded_model_gets_its_statistics_from_the_env_or_is_warned_of(tmp_path, caplog):
+    model = model_with(normalize={}).learn(60)
+    model.save(tmp_path / "model.zip")
+    loaded = RecurrentPPO.load(tmp_path / "model.zip")
+    assert_same_actions(model, convert(loaded, model.get_env()))
+    assert not caplog.messages
+    assert convert(loaded, Noise, num_envs=5).learn(1).steps > 60
+    assert "VecNormalize.load" in caplog.text
+
+
+def test_settings_carry_over_and_what_is_lost_is_named(caplog):
+    options = dict(learning_rate=lambda left: left / 100, clip_range=lambda left: 0.1 + left / 10)
+    settings = convert(model_with(clip_range_vf=0.2, gamma=0.9, **options), epochs=7).settings
+    assert (settings.learning_rate, settings.learning_rate_schedule) == (0.01, "linear")
+    assert (settings.gamma, settings.minibatches, settings.epochs) == (0.9, 2, 7)
+    assert "clip_range_vf; the schedule of clip_range" in caplog.text
+
+
+def test_what_would_change_the_actions_is_refused_by_name():
+    with pytest.raises(RecurlError, match="PReLU"):
+        convert(model_with(network=dict(activation_fn=nn.PReLU)))
+    with pytest.raises(RecurlError, match="VecFrameStack outside"):
+        convert(small(RecurrentPPO, VecFrameStack(VecNormalize(noise()), 2)))
+    with pytest.raises(RecurlError, match="hidden_size"):
+        convert(model_with(), hidden_size=3)
+    with pytest.raises(RecurlError, match="this env has"):
+        convert(model_with(), "CartPole-v1")
+    with pytest.raises(RecurlError, match=r"RecurrentPPO\.load"):
+        convert("model.zip")
