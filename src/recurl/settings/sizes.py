@@ -11,7 +11,8 @@ def for_fewer_envs(settings: Settings, envs: int, given: Collection[str] = ()) -
 
     The sequences keep their length. What was `given` stays, and replay needs no change.
     """
-    factor = round(settings.num_envs / envs)
+    # One env counts as two: its steps are so alike that it needs more frequent updates.
+    factor = round(settings.num_envs / max(envs, 2))
     if factor < 2 or "rollout_length" in given or not isinstance(settings, PolicyGradientSettings):
         return {}
     sizes = {"rollout_length": factor * settings.rollout_length}
