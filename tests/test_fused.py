@@ -58,7 +58,7 @@ def shaken(agent):
 def assert_same_rollouts(agent):
     readable = copy.deepcopy(agent)
     readable.preprocessor.register_forward_hook(lambda *_: None)  # which takes it to PyTorch
-    agent.collector.advance = None  # so that it must take the compiled path
+    agent.collector.advance = masked_mean  # recurl's own, and it fails: the compiled path must run
     for _ in range(3):
         found, expected = (vars(collect(one)) for one in (agent, readable))
         assert found.pop("stride") == expected.pop("stride")

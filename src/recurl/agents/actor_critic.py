@@ -81,6 +81,6 @@ class ActorCritic(Agent):
             kl = log_ratio.expm1() - log_ratio
         return self.ranks.mean(kl, batch.valid)
 
-    def _update(self, rollout: Trajectory) -> None:
+    def _update_on(self, rollout: Trajectory) -> None:
         if not stock_ppo.update(self, rollout):
             self.update(rollout)

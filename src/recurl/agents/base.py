@@ -33,7 +33,7 @@ from recurl.experience.collector import Collector
 from recurl.experience.source import Source
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.network import Network, SideBySide
-from recurl.ops import backend, noise
+from recurl.ops import backend
 from recurl.ops.cpu import tuning
 from recurl.ops.program import is_stock
 from recurl.policy.acting import Actor, predict
@@ -66,14 +66,11 @@ class Agent(Learner):
         self.env_maker, self.env_origin = maker, Origin.of(env)
         self.env_outline = outline(maker.unopened, isinstance(env, str)) if maker else None
         self._spare_envs = SpareEnvs(self.env_outline.package if self.env_outline else None)
-        self._predict_rng, self._borrowing, self._threads = (
-            predict_rng,
-            Borrowing(),
-            tuning.Threads(),
-        )
+        self._predict_rng, self._borrowing = predict_rng, Borrowing()
+        self._thread_choice = tuning.Threads()
         self._late_rewards = LateRewards()
         tuning.keep_freed_memory()
-        with self._seeded() as seed, tuning.one_thread(), noise.Initializing(seed):
+        with self._seeded(makes_modules=True), tuning.one_thread():
             self.build()
         self.eval()
         self.collector: Source | None = None
@@ -88,20 +85,20 @@ class Agent(Learner):
 
     def explore(self, outputs: Arrays) -> ndarray:
         """The heads' outputs -> the actions [B, K] taken in training."""
-        return self._sampler()(outputs)
+        return self._stock_sampler()(outputs)
 
     def policy(self, network: Network | SideBySide | None = None, choose: Any = None) -> Policy:
         """How to act; by default, as in training."""
-        explore = self._sampler() if is_stock(self, "explore") else self.explore
-        return self._policy(self.network if network is None else network, choose or explore)
+        explore = self._stock_sampler() if is_stock(self, "explore") else self.explore
+        return self._policy_of(self.network if network is None else network, choose or explore)
 
     def test_policy(self, deterministic: bool, rng: np.random.Generator) -> Policy:
         """How to act outside training, which it leaves undisturbed."""
         self._borrowing.note_play()
         choose = None if deterministic else Sampler(self.distribution, rng)
         if is_stock(self, "policy"):
-            return self._policy(self.policy_network, choose)
-        return self.policy(self.policy_network, self._policy(self.network, choose).choose)
+            return self._policy_of(self.policy_network, choose)
+        return self.policy(self.policy_network, self._policy_of(self.network, choose).choose)
 
     # What users call.
 
@@ -151,7 +148,7 @@ class Agent(Learner):
             self.progress = min(
                 1.0, self.steps / span if span else (self.steps - start) / (end - start)
             )
-            with self._threads.for_update(self.network, self.batch_rows):
+            with self._thread_choice.for_update(self.network, self.batch_rows):
                 metrics = self._update_once(self.collector, target)
             yield metrics
             if self.tracker.has_reached(target):
@@ -250,17 +247,13 @@ class Agent(Learner):
         old = self.__dict__.get("settings")
         if old is not None and name == "settings":
             changes.check(old, value, changes.WHILE_LIVE, "on an agent that exists")
-            super().__setattr__(name, value)
-            changes.apply(self, changes.between(old, value))
-            return
-        is_new_setting = name in getattr(old, "__dataclass_fields__", ()) and not hasattr(
-            self, name
-        )
-        # An algorithm's own methods may name their attributes as they like.
-        if (is_new_setting or name == "device") and sys._getframe(1).f_locals.get(
-            "self"
-        ) is not self:
-            changes.refuse_attribute(self, name, value)
+            changes.apply(self, old, value, changes.between(old, value))
+        is_setting = name in getattr(old, "__dataclass_fields__", ())
+        if is_setting and (name == "device" or not hasattr(self, name)):
+            # An algorithm's own methods may name their attributes as they like.
+            caller = sys._getframe(1).f_locals.get("self")
+            if caller is not self:
+                changes.refuse_attribute(self, name, value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -271,10 +264,10 @@ class Agent(Learner):
             state |= {"env_maker": None, "collector": None}
         return state
 
-    def _sampler(self) -> Sampler:
+    def _stock_sampler(self) -> Sampler:
         return Sampler(self.distribution, self.rng)
 
-    def _policy(self, network: Network | SideBySide, choose: Choose | None) -> Policy:
+    def _policy_of(self, network: Network | SideBySide, choose: Choose | None) -> Policy:
         history = History(*(getattr(self.settings, name) for name in History._fields))
         return Policy(self.spaces, history, self.preprocessor, network, self.distribution, choose)
 
@@ -289,15 +282,15 @@ class Agent(Learner):
             self.tracker.add_info(collector.take_info())
             self._late_rewards.look(rollout, self.tracker.recent, self.settings)
             # Once the target is reached, one more update might spoil these weights.
-            return self._learn(rollout, holds_weights=self.tracker.has_reached(target))
+            return self._take_in(rollout, holds_weights=self.tracker.has_reached(target))
 
     @contextlib.contextmanager
-    def _seeded(self) -> Iterator[int]:
+    def _seeded(self, makes_modules: bool = False) -> Iterator[None]:
         seed = int(self.rng.integers(2**62)) + self.ranks.rank
         with (
-            seeded(seed, self.device, runs_users_code(self)),
+            seeded(seed, self.device, runs_users_code(self), makes_modules),
             torch.inference_mode(False),
             torch.enable_grad(),
             backend.in_float32(),
         ):
-            yield seed
+            yield

@@ -1,12 +1,16 @@
 """Settings that change after an agent was made: each is applied or refused, never ignored."""
 
+import copy
 import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+from torch import nn
+
 from recurl.agents import attributes
 from recurl.agents.configure import keywords_for
 from recurl.errors import RecurlError
+from recurl.networks.normalization import RewardScale
 from recurl.settings import Settings
 
 WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
@@ -21,6 +25,7 @@ WHILE_LIVE = WITH_WEIGHTS | {
     *("device", "seed", "env_kwargs", "num_envs", "workers", "trial_episodes", "action_masks"),
     *("attention_window", "test_epsilon", "priority_exponent", "log_info"),
 }
+_RATES = "learning_rate", "_lr", "adam_epsilon", "weight_decay"
 
 
 def between(old: Settings, new: Settings) -> list[str]:
@@ -49,31 +54,45 @@ def refuse_attribute(agent: Any, name: str, value: Any) -> None:
         )
 
 
-def apply(agent: Any, names: Collection[str]) -> None:
+def apply(agent: Any, old: Settings, new: Settings, names: Collection[str]) -> None:
     """Carries the settings `names` into what has a copy of them. The rest is read as it is used."""
-    agent.reward_scale.gamma = agent.settings.gamma
-    rates = {name: getattr(agent.settings, name) for name in names if _is_for_optimizers(name)}
-    if not rates:
-        return
-    # Only `build` knows which optimiser takes which setting, so ask it with other values too.
-    blank, probe = (
-        attributes.optimizers(
-            type(agent)(agent.spaces, **keywords_for(settings, None, is_own=True))
-        )
-        for settings in (
-            agent.settings,
-            dataclasses.replace(agent.settings, **{k: v / 2 + 1e-9 for k, v in rates.items()}),
-        )
-    )
+    for group, options in _options_for_groups(agent, old, new, names):
+        group |= options | ({"scheduled_lr": None} if "lr" in options else {})
+    if old.normalize_rewards and not new.normalize_rewards:
+        agent.reward_scale = RewardScale(new.gamma)
+    agent.reward_scale.gamma = new.gamma
+
+
+def _options_for_groups(
+    agent: Any, old: Settings, new: Settings, names: Collection[str]
+) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Only `build` knows which optimiser takes which setting, so ask it with other values too."""
+    rates = {name: getattr(new, name) / 2 + 1e-9 for name in names if name.endswith(_RATES)}
+    ours = next(cls for cls in type(new).__mro__ if cls.__module__.startswith("recurl."))
+    own = set(names) & set(between(old, new)) - vars(ours)["__dataclass_fields__"].keys()
+    if not (others := {name: getattr(old, name) for name in own} | rates):
+        return []
+    try:
+        blank, probe = (_built(agent, s) for s in (new, dataclasses.replace(new, **others)))
+    except TypeError:  # its class takes arguments of its own
+        blank = probe = {}
+    edits = []
     for name, optimizer in attributes.optimizers(agent).items():
-        if name not in blank:
-            raise RecurlError(f"The optimiser {name} is not made in build; edit its param_groups.")
-        groups = optimizer.param_groups, blank[name].param_groups, probe[name].param_groups
-        for group, new, other in zip(*groups, strict=False):
-            for key in new.keys() - {"params"}:
-                if new[key] != other[key]:
-                    group |= {key: new[key]} | ({"scheduled_lr": None} if key == "lr" else {})
+        if name in blank and name in probe:
+            groups = optimizer.param_groups, blank[name].param_groups, probe[name].param_groups
+            for group, wanted, other in zip(*groups, strict=False):
+                keys = wanted.keys() - {"params"}
+                edits.append((group, {k: wanted[k] for k in keys if wanted[k] != other[k]}))
+        elif rates:
+            raise RecurlError(
+                f"The optimiser {name} is not made by build from the settings alone. "
+                "Edit its param_groups."
+            )
+    return edits
 
 
-def _is_for_optimizers(name: str) -> bool:
-    return name.endswith(("learning_rate", "_lr", "adam_epsilon", "weight_decay"))
+def _built(agent: Any, settings: Settings) -> dict[str, Any]:
+    """The optimisers of another such agent, which leaves the user's modules untouched."""
+    keywords = keywords_for(settings, None, is_own=True)
+    modules = {name: value for name, value in keywords.items() if isinstance(value, nn.Module)}
+    return attributes.optimizers(type(agent)(agent.spaces, **keywords | copy.deepcopy(modules)))

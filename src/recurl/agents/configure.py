@@ -91,7 +91,11 @@ def runs_users_code(agent: Any) -> bool:
     """Whether training runs more than recurl's code, and Gymnasium's own envs."""
     has_modules = agent.settings.encoder is not None or agent.settings.has_own_core
     is_subclass = not type(agent).__module__.startswith("recurl.")
-    return has_modules or is_subclass or _is_users_env(agent.env_id)
+    homes = (type(module).__module__ for module in agent.modules())
+    may_draw = any(
+        "dropout" in home or not home.startswith(("recurl.", "torch.")) for home in homes
+    )
+    return has_modules or is_subclass or may_draw or _is_users_env(agent.env_id)
 
 
 def usable_device(name: str) -> str:

@@ -125,7 +125,7 @@ class Learner(nn.Module):
 
     # The rest of recurl.
 
-    def _learn(self, rollout: Trajectory, holds_weights: bool) -> Metrics:
+    def _take_in(self, rollout: Trajectory, holds_weights: bool) -> Metrics:
         """Takes in a fresh rollout; unless it `holds_weights`, through `update`."""
         if self.settings.normalize_rewards:
             self.reward_scale.update(rollout.reward, rollout.first, rollout.valid)
@@ -135,7 +135,7 @@ class Learner(nn.Module):
             if holds_weights:
                 self.pass_over(rollout)
             elif rollout.valid.any():
-                self._update(rollout.to(self.device))
+                self._update_on(rollout.to(self.device))
         finally:
             self.eval()
             forget()
@@ -144,7 +144,7 @@ class Learner(nn.Module):
         self.steps += int(rollout.valid.sum())
         return {"steps": self.steps, **self.tracker.report()}
 
-    def _update(self, rollout: Trajectory) -> None:
+    def _update_on(self, rollout: Trajectory) -> None:
         self.update(rollout)
 
     def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor, weight: float = 1.0) -> Loss:

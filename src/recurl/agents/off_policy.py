@@ -37,13 +37,13 @@ class Target(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return self  # no dropout in targets
 
-    @torch.no_grad()
     def follow(self, rate: float) -> None:
         """Moves the weights `rate` of the way to the original's; buffers are copied."""
-        torch._foreach_lerp_(self._own, self._original, rate)
-        for own, original in self._with_buffers:
-            for name, buffer in original.named_buffers(recurse=False):
-                own.get_buffer(name).copy_(buffer)
+        with torch.no_grad():
+            torch._foreach_lerp_(self._own, self._original, rate)
+            for own, original in self._with_buffers:
+                for name, buffer in original.named_buffers(recurse=False):
+                    own.get_buffer(name).copy_(buffer)
 
 
 class OffPolicy(Agent):

@@ -25,7 +25,7 @@ class Adam:
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float = 1e-5) -> None:
         self.defaults = {"lr": lr, "betas": (0.9, 0.999), "eps": eps}
         self.param_groups: list[dict[str, Any]] = []
-        self._state: list[tuple[Tensor, Tensor, Tensor]] = []  # in the order of the groups
+        self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
         self.add_param_group({"params": parameters})
 
     def add_param_group(self, group: dict[str, Any]) -> None:
@@ -40,14 +40,6 @@ class Adam:
             )
         _check_options(group)
         self.param_groups.append(self.defaults | group | {"params": owned})
-        self._state += [
-            (
-                torch.zeros_like(p),
-                torch.zeros_like(p),
-                torch.zeros((), dtype=torch.float32, device=p.device),
-            )
-            for p in owned
-        ]
 
     def zero_grad(self) -> None:
         for group in self.param_groups:
@@ -68,21 +60,31 @@ class Adam:
         return step and (lambda: _finite(step()))
 
     def _groups(self) -> Iterator[tuple[list[Any], float, Any, float]]:
-        states = iter(self._state)
         for group in self.param_groups:
             _check_options(group)
-            pairs = [(parameter, next(states)) for parameter in group["params"]]
-            if rows := [(g, p, *state) for p, state in pairs if (g := p.grad) is not None]:
+            if rows := [(p.grad, p, *self._of(p)) for p in group["params"] if p.grad is not None]:
                 yield rows, float(group["lr"]), group["betas"], group["eps"]
+
+    def _of(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its two moments and its count of steps. They start anew if its shape has changed."""
+        state = self._state.get(parameter)
+        if state is None or state[0].shape != parameter.shape:
+            steps = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            state = torch.zeros_like(parameter), torch.zeros_like(parameter), steps
+            self._state[parameter] = state
+        return state
+
+    def _states(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        return [self._of(p) for group in self.param_groups for p in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
         groups = [
             {key: group[key] for key in _SAVED if key in group} for group in self.param_groups
         ]
-        return {"moments": [list(state) for state in self._state], "groups": groups}
+        return {"moments": [list(state) for state in self._states()], "groups": groups}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for state, values in zip(self._state, saved["moments"], strict=True):
+        for state, values in zip(self._states(), saved["moments"], strict=True):
             for tensor, value in zip(state, values, strict=True):
                 tensor.copy_(value.view_as(tensor))
         for group, options in zip(self.param_groups, saved.get("groups", ()), strict=False):
@@ -118,6 +120,8 @@ def descend(
     norm = _finite(descent.clip_norm(gradients, max_norm or math.inf))
     schedule(optimizer, fraction)
     optimizer.step()
+    if hasattr(optimizer.step, "_wrapped_by_lr_sched"):  # torch's schedulers go on from the rate
+        schedule(optimizer, 1.0)
     return norm
 
 

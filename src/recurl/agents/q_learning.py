@@ -47,7 +47,7 @@ class QLearning(OffPolicy):
         """The chance of a random action in training: one number, or one for each env."""
         raise NotImplementedError
 
-    def _sampler(self) -> Sampler:
+    def _stock_sampler(self) -> Sampler:
         return Sampler(self.distribution, self.rng, self.epsilon)
 
     def update(self, rollout: Trajectory) -> None:

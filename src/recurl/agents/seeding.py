@@ -8,11 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from recurl.ops.noise import drawing_from
+from recurl.ops.noise import Initializing, drawing_from
 
 
 @contextlib.contextmanager
-def seeded(seed: int, device: torch.device, runs_users_code: bool) -> Iterator[None]:
+def seeded(
+    seed: int, device: torch.device, runs_users_code: bool, makes_modules: bool = False
+) -> Iterator[None]:
     """Seeds recurl's own draws, and the global generators too where that disturbs nobody.
 
     Those are shared by all threads. So beside other threads, only the main one seeds them, and
@@ -23,6 +25,8 @@ def seeded(seed: int, device: torch.device, runs_users_code: bool) -> Iterator[N
         stack.enter_context(drawing_from(seed + 2**62, device))
         if threading.active_count() == 1 or (is_main and runs_users_code):
             stack.enter_context(_seeding_global_generators(seed, device))
+        elif makes_modules:
+            stack.enter_context(Initializing(seed))
         yield
 
 

@@ -4,20 +4,20 @@ import functools
 import inspect
 import sys
 import zlib
+from typing import Any
 
 from recurl.ops.program import is_stock
 
-_CHECKSUMS = {
-    "ppo": 1439356845,
-    "sac": 1666517819,
-}  # of the files that the compiled losses were written for
+# Of the files that the compiled losses were written for.
+_CHECKSUMS = {"ppo": 1439356845, "sac": 3867631804}
 
 
-def runs_stock(agent: object, algorithm: str, step: str, *methods: str) -> bool:
+def runs_stock(agent: Any, algorithm: str, step: str, *methods: str) -> bool:
     """Whether its `losses` and `step` are that algorithm's, and these `methods` are unchanged."""
     homes = {getattr(getattr(agent, name, None), "__module__", "") for name in ("losses", step)}
     is_ours = homes == {f"recurl.algorithms.{algorithm}"} and is_unedited(algorithm)
-    return is_ours and is_stock(agent, "losses", step, "optimize", "features", *methods)
+    is_unchanged = is_stock(agent, "losses", step, "optimize", "features", *methods)
+    return is_ours and is_unchanged and agent.preprocessor.is_stock()
 
 
 @functools.cache

@@ -28,9 +28,8 @@ def update(agent: Any, rollout: Trajectory) -> bool:
     gradient: Any = None
     step_again = None
     for group in column_groups(columns, settings.minibatches, settings.epochs, agent.rng):
-        if (
-            not step_again
-        ):  # what is computed from the weights, as a learned initial state is, moves
+        # What is computed from the weights, as a learned initial state is, moves with each step.
+        if not step_again:
             gradient = weigh(agent, loss, columns)
         kl, clipped, entropy, policy, error = loss(group)
         agent.tracker.add_means({"kl": kl, "clip_fraction": clipped, "entropy": entropy}, None)

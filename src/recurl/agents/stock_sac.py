@@ -37,7 +37,10 @@ class StockStep:
         """None unless all is stock, and every weight is one that an optimiser moves directly."""
         if not runs_stock(agent, "sac", *_STANDS_FOR) or agent.stores_state:
             return None
-        others = agent.critic, agent.critic.twins, agent.target.module, agent.target.module.twins
+        critics = agent.critic, agent.target.module
+        if not (is_stock(agent.target, "follow") and all(is_stock(c, "forward") for c in critics)):
+            return None
+        others = *critics, *(critic.twins for critic in critics)
         encoder, networks = plain_encoder(*_networks(agent).values()), _networks(agent).values()
         if not (
             encoder
@@ -57,11 +60,13 @@ class StockStep:
         learning = [(x, x) for x in (*compiled.weights, agent.log_alpha) if x.requires_grad]
         step = cls(agent, compiled)
         are_ours = all(type(one) is Adam and is_stock(one, "step") for one in step._optimizers)
-        owned = [
-            id(p) for one in step._optimizers for group in one.param_groups for p in group["params"]
-        ]
-        is_all = sorted(owned) == sorted(id(x) for x, _ in learning)
-        return step if are_ours and is_all and Gradient(learning).is_direct else None
+        if not are_ours:
+            return None
+        sides = agent.network.parameters(), agent.critic.parameters(), [agent.log_alpha]
+        owned = [{id(p) for g in one.param_groups for p in g["params"]} for one in step._optimizers]
+        is_each_its_own = owned == [set(map(id, side)) for side in sides]
+        is_all = sorted(i for own in owned for i in own) == sorted(id(x) for x, _ in learning)
+        return step if is_each_its_own and is_all and Gradient(learning).is_direct else None
 
     def __call__(self, batch: Trajectory) -> None:
         agent, max_norm = self._agent, self._agent.settings.max_grad_norm

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from recurl.agents.off_policy import OffPolicy, Target
 from recurl.agents.optim import Adam
@@ -26,9 +27,9 @@ class Critic(nn.Module):
         width = network.memory_size + action_size
         self.twins = Ensemble(MLP(width, sizes, 1, activation=activation) for _ in "12")
 
-    def forward(self, memory: Tensor, action: Tensor, learns: bool = True) -> Tensor:
-        """[T, B, H], [T, B, K] -> both values [2, T, B]; unless it `learns`, at fixed weights."""
-        return self.twins(torch.cat([memory, action], -1), learns).squeeze(-1)
+    def forward(self, memory: Tensor, action: Tensor) -> Tensor:
+        """[T, B, H], [T, B, K] -> both values [2, T, B]."""
+        return self.twins(torch.cat([memory, action], -1)).squeeze(-1)
 
 
 class SAC(OffPolicy):
@@ -95,7 +96,8 @@ class SAC(OffPolicy):
             returns = self.returns(batch, target_q, bonus=-alpha * log_prob)
         memory = self.remember(self.critic.network, batch, features)
         q = self.critic(memory, batch.action)
-        policy_q = self.critic(memory.detach(), action, learns=False).amin(0)
+        fixed = {k: v.detach() for k, v in self.critic.twins.named_parameters("twins")}
+        policy_q = functional_call(self.critic, fixed, (memory.detach(), action)).amin(0)
 
         entropy = -log_prob.detach()
         wanted = self.settings.target_entropy * self.spaces.action_size

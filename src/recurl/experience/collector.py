@@ -22,6 +22,7 @@ from recurl.experience.recorder import Recorder, Row
 from recurl.experience.source import Episode, Source, Totals
 from recurl.experience.trajectory import Trajectory
 from recurl.ops import rollout as compiled
+from recurl.ops.program import is_stock
 from recurl.policy.policy import Policy
 
 logger = logging.getLogger("recurl")
@@ -136,7 +137,8 @@ class Collector(Source):
             raise RecurlError(f"Env {error.index}, step {self.steps}: {error}.") from None
 
     def _collect_fused(self, policy: Policy, length: int, stride: int | None) -> Trajectory | None:
-        if not (self.envs.resets_next_step and (frozen := policy.frozen(self.envs.size))):
+        is_usual = self.envs.resets_next_step and is_stock(self, "advance")
+        if not (is_usual and (frozen := policy.frozen(self.envs.size))):
             return None
         with self._stepping(policy) as position:
             if not compiled.accepts(frozen, self.spaces, position.inputs):

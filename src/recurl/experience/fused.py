@@ -10,6 +10,7 @@ import numpy as np
 from recurl.envs.batches import EnvBatch, Native, Step
 from recurl.envs.checks import ValueChecker, check_finite, read_mask
 from recurl.envs.spaces import Spaces
+from recurl.errors import BadValue
 from recurl.experience.figures import Figures
 from recurl.experience.position import Position
 from recurl.experience.recorder import as_trajectory
@@ -91,6 +92,7 @@ class FusedRollout:
         )
         ValueChecker(self._spaces).check(answers.observations)
         read_mask(answers.observations["action_mask"], self._spaces, is_other)
+        raise BadValue("the env's answer is not valid", env)
 
 
 def _blank(spaces: Spaces, position: Position) -> Native:

@@ -29,7 +29,7 @@ class Graph(nn.Module):
         self.takes_mask, self.observations = action_mask, _names("observation", self.spaces.leaves)
         actions = _names("action", [part.leaf for part in self.spaces.parts])
         self.outputs = [*actions.values(), "next_state"]
-        self.policy = agent._policy(agent.policy_network, None)
+        self.policy = agent._policy_of(agent.policy_network, None)
         if agent.device.type != "cpu":
             self.policy = copy.deepcopy(self.policy).cpu()
             self.policy.network.device = torch.device("cpu")  # type: ignore[misc]

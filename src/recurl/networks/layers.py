@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from recurl.ops.network import feed_forward
 from recurl.ops.program import Layer, Opaque, Program
@@ -53,16 +52,10 @@ class MLP(nn.Sequential):
 class Ensemble(nn.ModuleList):
     """Modules of one output size, side by side on the same input."""
 
-    def forward(self, x: Tensor, learns: bool = True) -> Tensor:
-        """[..., D] -> [len(self), ..., size]. Unless it `learns`, its weights get no gradient."""
-        if outputs := feed_forward(self._alone, x, learns):
-            return torch.stack(list(outputs.values()))
-        if learns:
-            return torch.stack([member(x) for member in self])
-        weights = [{k: v.detach() for k, v in member.named_parameters()} for member in self]
-        return torch.stack(
-            [functional_call(*pair, (x,)) for pair in zip(self, weights, strict=True)]
-        )
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., D] -> [len(self), ..., size]."""
+        outputs = feed_forward(self._alone, x)
+        return torch.stack(list(outputs.values()) if outputs else [member(x) for member in self])
 
     def _alone(self, program: Program, x: int) -> None:
         for index, member in enumerate(self):

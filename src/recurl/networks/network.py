@@ -46,7 +46,9 @@ class Network(nn.Module):
 
     def read(self, memory: Tensor, features: Tensors) -> Tensors:
         """The core's output [T, B, H] -> each head's output [T, B, size]."""
-        outputs = network.feed_forward(self._head_layers, memory) if self.heads else None
+        are_apart = torch.is_grad_enabled() and not memory.requires_grad  # as on a frozen trunk
+        is_one_call = self.heads and not are_apart
+        outputs = network.feed_forward(self._head_layers, memory) if is_one_call else None
         return _masked(
             outputs or {name: head(memory) for name, head in self.heads.items()}, features
         )
@@ -95,6 +97,8 @@ class Network(nn.Module):
         compiled = network.recall(describe, like, *state.values())
         if compiled is None or first.ndim != 2 or first.dtype is not torch.bool:
             return None
+        if torch.is_grad_enabled() and not compiled.weights[0].requires_grad:
+            return None  # on a frozen trunk, each head has a graph of its own
         initial = network.held(self.initial_state, first.shape[1])
         if shapes(state) != shapes(initial):
             return None  # and the core will say what is wrong

@@ -60,12 +60,15 @@ class Preprocessor(nn.Module):
             features["action_mask"] = self._mask(inputs)
         return features
 
+    def is_stock(self) -> bool:
+        """Whether no hook or code of the user's takes part."""
+        return all(is_stock(m, "forward") and not has_hooks(m) for m in (self, *self.steps))
+
     def as_features(self, names: list[str]) -> dict[str, Feature]:
         """How the features `names` are made, input by input."""
         steps = dict(self._by_name())
         inputs = [one for name in names for one in (self.history if name == "history" else [name])]
-        is_own = any(has_hooks(m) or not is_stock(m, "forward") for m in (self, *steps.values()))
-        if is_own or self.mask_names or (self._floats and self._choices is not None):
+        if not self.is_stock() or self.mask_names or (self._floats and self._choices is not None):
             raise Opaque
         return {name: steps[name].as_feature() for name in inputs}
 

@@ -87,11 +87,8 @@ def forget() -> None:
     _recalled.clear()
 
 
-def feed_forward(describe: Describe, x: Tensor, learns: bool = True) -> dict[str, Tensor] | None:
-    """The outputs [..., size] of a module without memory on x [..., D]; None as for `recall`.
-
-    Unless it `learns`, its weights get no gradient.
-    """
+def feed_forward(describe: Describe, x: Tensor) -> dict[str, Tensor] | None:
+    """The outputs [..., size] of a module without memory on x [..., D]; None as for `recall`."""
     if (
         backend.is_traced()
         or x.shape[:-1].numel() < _LEAST_ROWS
@@ -100,8 +97,7 @@ def feed_forward(describe: Describe, x: Tensor, learns: bool = True) -> dict[str
         return None
     if x.requires_grad and not all(weight.requires_grad for weight in compiled.weights[:1]):
         x = x.clone()  # a frozen layer of PyTorch's keeps no input, so the caller may change it
-    weights = compiled.weights if learns else [weight.detach() for weight in compiled.weights]
-    return compiled.run(weights, x, [], None)[0]
+    return compiled.run(compiled.weights, x, [], None)[0]
 
 
 def _described(describe: Describe, width: int) -> "Compiled | None":
@@ -178,7 +174,8 @@ class _WithGradient(torch.autograd.Function):
         if layout.states:
             raise RecurlError(
                 "The compiled kernels have no second derivative. For create_graph=True, "
-                "unroll with the plain loop: recurl.cores.Core.unroll(core, x, state, first)."
+                "unroll with the plain loop: recurl.cores.Core.unroll(core, x, state, first). "
+                "For a head's alone, apply network.read to the result of network.remember."
             )
         plain = functools.partial(_in_pytorch, layout.layers)
         return None, None, *backend.plain_backward(plain, inputs, d_results)

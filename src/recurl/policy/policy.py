@@ -158,7 +158,8 @@ class Policy(nn.Module):
         sampler = self.chooser
         if not (isinstance(sampler, Sampler) and is_stock(sampler.distribution, "sample")):
             return None
-        is_plain = self.spaces.is_plain and is_stock(self, "read")
+        is_plain = self.spaces.is_plain and is_stock(self, "read", "choose")
+        is_plain = is_plain and is_stock(sampler, "__call__")
         if not (is_plain and (frozen := self._frozen_network(batch))):
             return None
         sampling = sampler.distribution.as_sampling(sampler.epsilon)

@@ -166,7 +166,7 @@ def from_snapshot(
         names = [name for name in given if name != "env_kwargs"]
         cause = f"these {', '.join(names)}" if names else "the agent's modules"
         raise RecurlError(f"The saved weights do not fit {cause}: {error}") from error
-    changes.apply(agent, given)
+    changes.apply(agent, old, agent.settings, given)
     if old.seed != new.seed:
         agent.rng.bit_generator.state = first_stream
     if env is None:

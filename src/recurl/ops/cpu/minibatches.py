@@ -43,7 +43,7 @@ class ClippedLoss:
         self._loss = loss = clipped.Loss.of(
             given=np.ascontiguousarray(given), fields=given.shape[1]
         )
-        loss.set(entries=action.shape[-1], has_masks=mask is not None, log_std=log_std)
+        loss.set(entries=action.shape[-1], has_masks=mask is not None)
         loss.set(counts=None if counts is None else np.array(counts, np.int64))
         loss.set(valid_steps=valid.numpy().sum(0, np.int64), totals=self._totals)
         loss.clip_range, loss.value_coef, loss.entropy_coef = coefficients
@@ -64,7 +64,7 @@ class ClippedLoss:
         scratch = np.zeros((job.groups, 2 * layout.outputs["action"] + 3, LANES), np.float32)
         self._job = job
         self._loss.set(job=job, parameters=heads["action"], value=heads["value"])
-        self._loss.set(sums=sums, sums_size=sums.shape[1], scratch=scratch)
+        self._loss.set(sums=sums, sums_size=sums.shape[1], scratch=scratch, log_std=self._log_std)
         if self._log_std is not None and self._log_std.requires_grad:
             pairs.append((self._log_std, torch.from_numpy(self._totals[clipped.LOG_STD :])))
         return Gradient(pairs)

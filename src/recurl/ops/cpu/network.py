@@ -106,7 +106,7 @@ def _add_backward(
         slot_gradients=memory, gradients=[*gradients, *(d_results or [None] * len(layout.states))]
     )
     job.sums = job.slot_gradients + 4 * job.groups * job.slots_size
-    job.backward, job.backward_count = ctypes.addressof(layers), len(layers)
+    job.set(backward=layers, backward_count=len(layers))
     return gradients
 
 
