@@ -8,11 +8,26 @@ import torch
 
 from recurl.auditing.script import audit_script
 from recurl.auditing.session import Limits
+from recurl.auditing.twins.launcher import Launcher
 
 CORPUS = Path(__file__).parent / "corpus"
 BRIEFLY = {"updates": 4, "episodes": 6, "seconds": 600}
 LIMITS = {"meta_trials": {"trial_episodes": 3}, "r2d2_burn_in": {"updates": 20}}
 CELLS = {"own_cell": ["Leaky"]}
+
+
+def edited(name, edits):
+    source = (CORPUS / f"{name}.py").read_text()
+    for old, new in dict(edits).items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
+@pytest.fixture
+def no_twins(monkeypatch):
+    """For tests about state alone: following rewards takes as long as all the rest."""
+    monkeypatch.setattr(Launcher, "after_env_step", lambda self: None)
 
 
 @pytest.fixture
@@ -21,11 +36,7 @@ def audit_corpus(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(CORPUS)
 
     def run(name, edits=(), *, cells=None, **limits):
-        source = (CORPUS / f"{name}.py").read_text()
-        for old, new in dict(edits).items():
-            assert source.count(old) == 1, old
-            source = source.replace(old, new)
-        (path := tmp_path / f"{name}.py").write_text(source)
+        (path := tmp_path / f"{name}.py").write_text(edited(name, edits))
         for seed_with in (random.seed, np.random.seed, torch.manual_seed):
             seed_with(0)
         limits = Limits(**BRIEFLY | LIMITS.get(name, {}) | limits)

@@ -17,6 +17,8 @@ from torch import nn
 import recurl
 from tests.audit.corpus.worlds import Drift
 
+pytestmark = pytest.mark.usefixtures("no_twins")
+
 
 class Ticks:
     """Episodes of a fixed length, in which no observation repeats."""

@@ -1,12 +1,13 @@
-"""The audit: measures where gradient and state go in a running program.
+"""The audit: measures where gradient, state and reward go in a running program.
 
-`probes` record a `Trace` of it, `checks` judge the trace, and `session` joins the two.
+`probes` record a `Trace` of it, `labelling` makes a table of the trace, `twins` make another of
+its rewards, `checks` judge the two, and `session` joins them all.
 """
 
 from recurl.auditing.agent import audit
 from recurl.auditing.findings import Finding
-from recurl.auditing.maps import GradientMap
+from recurl.auditing.maps import CreditMap, GradientMap
 from recurl.auditing.report import Report
 from recurl.auditing.session import audit_training
 
-__all__ = ["Finding", "GradientMap", "Report", "audit", "audit_training"]
+__all__ = ["CreditMap", "Finding", "GradientMap", "Report", "audit", "audit_training"]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 from unittest import mock
@@ -16,9 +17,9 @@ from torch import nn
 from recurl.agents.attributes import copy_into, untrained
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
-from recurl.auditing.report import Report, fault, note
+from recurl.auditing.report import Report, note
 from recurl.auditing.session import Limits, Session
-from recurl.auditing.sites import NOWHERE, Site
+from recurl.auditing.sites import NOWHERE
 from recurl.envs.maker import EnvLike, saved_id
 from recurl.errors import RecurlError
 
@@ -34,7 +35,7 @@ def audit(
     episodes: int = 10,
     seconds: float = 60.0,
 ) -> Report:
-    """Measures where gradient and state go in `agent`'s real collector, losses and updates.
+    """Measures where gradient, state and reward go in `agent`'s real collector, losses and updates.
 
     A copy is trained, on new envs or on `env`. The agent, its envs and the global random
     generators are left as they were.
@@ -60,8 +61,7 @@ def audit(
     for i, found in enumerate(report.findings):
         if found.code == "autoreset-in-loss":  # a Trajectory marks such rows as not valid
             fix = "Average the loss over `batch.valid` alone, as `Agent.optimize` does."
-            site = Site(found.file, found.line)
-            report.findings[i] = fault("padding-in-loss", site, found.message, fix)
+            report.findings[i] = replace(found, code="padding-in-loss", severity="fault", fix=fix)
     if message := untrained(twin):
         report.findings.append(note("untrained-parameters", NOWHERE, message))
     return report

@@ -33,3 +33,18 @@ class GradientMap:
     def crosses(self, loss_step: int, input_step: int) -> bool:
         """Whether an episode starts after the input, and no later than the loss."""
         return any(input_step < start <= loss_step for start in self.episode_starts)
+
+
+@dataclass(frozen=True)
+class CreditMap:
+    """size[k][j]: how much the reward of an episode's step k moves the targets of some steps.
+
+    Column 0 is all other episodes. Then come the episode's own steps 0, 1, 2, ..., the last
+    standing for every later one too. A row's largest is 1, and None is not known.
+    """
+
+    size: list[list[float | None]]
+
+    def columns(self) -> list[str]:
+        steps = [str(step) for step in range(len(self.size[0]) - 1)]
+        return ["other episodes", *steps[:-1], f"{steps[-1]}+"]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from html import escape
 
 from recurl.auditing.findings import Finding
-from recurl.auditing.maps import USEFUL, GradientMap
+from recurl.auditing.maps import USEFUL, CreditMap, GradientMap
 from recurl.auditing.results import Results
-from recurl.auditing.summary import LEGEND, figures, shade
+from recurl.auditing.summary import CREDIT_LEGEND, LEGEND, figures, shade
 
 BLUE, RED, AMBER, GREEN = "#2f6fde", "#d93a3a", "#c77d00", "#1f8a4c"
 COLUMNS = 128
@@ -39,6 +39,8 @@ def page(report: Results) -> str:
     ]
     if report.gradient_map is not None:
         body += ["<h2>Where the gradient goes</h2>", fragment(report.gradient_map)]
+    if report.credit_map is not None:
+        body += ["<h2>Where the rewards go</h2>", _credit(report.credit_map)]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -54,20 +56,56 @@ def fragment(found: GradientMap) -> str:
     They use no id and no class, and take their text colour from the page.
     """
     key = (
-        f'Darker is larger, on a log scale. <b style="color:{AMBER}">Lines</b> mark episode '
+        f'<b style="color:{AMBER}">Lines</b> mark episode '
         f'starts; gradient that crosses one is <b style="color:{RED}">red</b>.'
     )
     curve = f"Mean gradient size against distance. Below {USEFUL:g}, float32 loses it."
-    return _figure(*_heat_map(found), f"{LEGEND} {key}") + _figure(*_curve(found), curve)
+    scale = _scale([(f"1e-{k}" if k else "1", _opacity(10.0**-k, 1)) for k in (6, 4, 2, 1, 0)])
+    return _figure(*_heat_map(found), f"{LEGEND} {key} {scale}") + _figure(*_curve(found), curve)
 
 
 def _finding(finding: Finding) -> str:
+    source = f"<p><code>{escape(finding.source)}</code>" if finding.source else ""
+    related = "".join(
+        f"<p>{escape(line.role)} <code>{escape(line.file)}:{line.line}</code>"
+        f"<br><code>{escape(line.source)}</code>"
+        for line in finding.related
+    )
     fix = f"<p><b>Fix:</b> {escape(finding.fix)}" if finding.fix else ""
     return (
         f'<section class="{finding.severity}"><b>{finding.severity} {escape(finding.code)}</b> '
         f"<code>{escape(finding.file)}:{finding.line}</code>"
-        f"<p>{escape(finding.message)}{fix}</section>"
+        f"{source}<p>{escape(finding.message)}{related}{fix}</section>"
     )
+
+
+def _credit(found: CreditMap) -> str:
+    names, tall = found.columns(), 36
+    width, shapes = _WIDTH / len(names), []
+    for step, row in enumerate(found.size):
+        for column, size in enumerate(row):
+            x, y = column * width, step * tall
+            shapes.append(
+                f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="{tall}" '
+                f'fill="{BLUE if column else RED}" opacity="{0.8 * (size or 0):.2f}"/>'
+                f'<text x="{x + width / 2:.1f}" y="{y + 22}" text-anchor="middle">'
+                f"{'?' if size is None else f'{size:.2f}'}</text>"
+            )
+    across = [((column + 0.5) * width, name) for column, name in enumerate(names)]
+    down = [((step + 0.5) * tall, step) for step in range(len(found.size))]
+    height = tall * len(found.size)
+    shapes += _axes(height, across, down, "loss step", "reward step")
+    scale = _scale([(f"{size:g}", 0.8 * size) for size in (0.25, 0.5, 1)])
+    return _figure(shapes, height, f"{CREDIT_LEGEND} {scale}")
+
+
+def _scale(levels: list[tuple[str, float]]) -> str:
+    swatches = (f'<span style="color:{BLUE};opacity:{o:.2f}">■</span> {text}' for text, o in levels)
+    return f"<br/>Share of the largest: {' '.join(swatches)}"
+
+
+def _opacity(size: float, largest: float) -> float:
+    return 0.1 + 0.9 * shade(size, largest) ** 2
 
 
 def _figure(shapes: list[str], height: float, caption: str) -> str:
@@ -95,7 +133,7 @@ def _heat_map(found: GradientMap) -> tuple[list[str], float]:
                     f'<rect x="{(source - first) * width:.1f}" y="{i * tall:.1f}" '
                     f'width="{width:.1f}" '
                     f'height="{tall:.1f}" fill="{colour}" shape-rendering="crispEdges" '
-                    f'opacity="{0.1 + 0.9 * shade(row[source], largest) ** 2:.2f}">'
+                    f'opacity="{_opacity(row[source], largest):.2f}">'
                     f"<title>loss {step}, input {source}: {row[source]:.1e}</title></rect>"
                 )
     for start in (start for start in found.episode_starts if first <= start < end):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from recurl.auditing.findings import Finding
-from recurl.auditing.maps import GradientMap
+from recurl.auditing.maps import CreditMap, GradientMap
 
 Verdict = Literal["clean", "faulty", "unchecked"]
 
@@ -23,6 +23,8 @@ class Results:
     episodes: int = 0
     updates: int = 0
     gradient_map: GradientMap | None = field(default=None, repr=False)
+    rewards_unchecked: list[str] = field(default_factory=list)
+    credit_map: CreditMap | None = field(default=None, repr=False)
 
     @property
     def faults(self) -> list[Finding]:

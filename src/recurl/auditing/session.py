@@ -9,26 +9,30 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from recurl.auditing.checks.actors import episodes_acted
-from recurl.auditing.checks.parameters import check_parameters
-from recurl.auditing.checks.verdict import check_memory
-from recurl.auditing.findings import Finding
+from recurl.auditing.conclusion import Evidence, conclude
+from recurl.auditing.labelling.actors import episodes_acted
 from recurl.auditing.probes import agents, children
 from recurl.auditing.probes.backward import BackwardProbe
+from recurl.auditing.probes.broadcasts import Broadcasts
 from recurl.auditing.probes.cores import CoreProbe
 from recurl.auditing.probes.encoders import FirstLayers
 from recurl.auditing.probes.envs import EnvProbe
 from recurl.auditing.probes.finiteness import Finiteness
+from recurl.auditing.probes.forks import Forks
 from recurl.auditing.probes.graph import Gates
 from recurl.auditing.probes.masks import BlankRows
 from recurl.auditing.probes.operations import OperationProbe
 from recurl.auditing.probes.packing import Packing
 from recurl.auditing.probes.patches import Patches
+from recurl.auditing.probes.provenance import Provenance
+from recurl.auditing.probes.tape import Tape
 from recurl.auditing.probes.unknown_memory import UnknownMemory
 from recurl.auditing.probes.weights import Weights
 from recurl.auditing.report import Report
 from recurl.auditing.trace import Trace
+from recurl.auditing.twins.launcher import Launcher
 from recurl.errors import RecurlError
 
 ROUNDS = 3
@@ -36,6 +40,9 @@ ROUNDS = 3
 REAL_UPDATES = 5
 SHARE_FOR_RUNNING = 0.8
 """Of the time allowed; the checks need the rest."""
+SHARE_FOR_TWINS = 1 / 3
+UPDATES_WITHOUT_ENV = 10
+"""Times the updates asked for. A program that has not even reset an env by then has none."""
 _watching = threading.Lock()
 
 
@@ -91,6 +98,11 @@ class Session:
         self._limits = limits
         self._cells = [cell if isinstance(cell, str) else cell.__name__ for cell in cells]
         self._patches = Patches(self.trace)
+        self._env_patches = Patches(self.trace)
+        """These stay active in a twin."""
+        self._tape = Tape(self.trace)
+        self._launcher = Launcher(self.trace, self._tape, self._env_patches.move_here)
+        self._timed_out = self._has_alarm = self._is_dormant = False
         self._stop_at: int | None = None
         self._look_again_at = 0.0
         self._deadline: float | None = None
@@ -104,29 +116,55 @@ class Session:
         try:
             self._fit_probes()
         except BaseException:
+            self._env_patches.close()
             self._patches.close()
             raise
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> bool:
+        if (twin := self._launcher.twin) is not None:
+            twin.stop(f"it stopped with {type(error).__name__}: {error}" if error else "")
         self._deadline = None
-        self._weights.settle(finishing=True)
-        self._patches.close()
-        if isinstance(error, KeyboardInterrupt):
-            return False
-        expected = error is None or isinstance(error, Enough) or error is self._backward.crash
-        self.crash = None if expected else error
-        self._write_report(self.crash)
+        end = self._started + self._limits.seconds
+        with contextlib.closing(self._launcher):
+            with contextlib.closing(self._patches), contextlib.closing(self._env_patches):
+                self._weights.settle(finishing=True)
+                if isinstance(error, KeyboardInterrupt):
+                    return False
+                of_child = None if self.trace.updates else self._forks.result(end)
+            expected = error is None or isinstance(error, Enough) or error is self._backward.crash
+            self.crash = None if expected else error
+            if of_child is None:
+                self._conclude(end)
+            else:
+                vars(self.report).update(vars(of_child), target=self.report.target)
         return expected
+
+    def _conclude(self, end: float) -> None:
+        evidence = Evidence(
+            trace=self.trace,
+            weights=self._weights,
+            unknown_memory=self._unknown,
+            unseen_cells=self._cores.unseen_cells,
+            tape=self._tape,
+            launcher=self._launcher,
+            crash=self.crash,
+            timed_out=self._timed_out,
+            spawned=self._forks.started_others,
+        )
+        limits = self._limits
+        deadline = min(end, time.monotonic() + SHARE_FOR_TWINS * limits.seconds)
+        conclude(evidence, self.report, limits.trial_episodes, deadline)
 
     def _fit_probes(self) -> None:
         trace, patches, gates = self.trace, self._patches, Gates()
         self._started = time.monotonic()
         self._deadline = self._started + SHARE_FOR_RUNNING * self._limits.seconds
         children.end_with(patches)
+        self._forks = Forks(patches, self._in_child)
         self._run_eagerly()
-        operations = OperationProbe(trace, patches)
-        self._cores = CoreProbe(trace, patches, gates, self._cells)
+        operations, provenance = OperationProbe(trace, patches), Provenance(trace)
+        self._cores = CoreProbe(trace, patches, gates, provenance, self._cells)
         self._weights = Weights(
             trace, patches, operations, self._cores.networks, self._check_progress
         )
@@ -134,13 +172,60 @@ class Session:
         self._unknown = UnknownMemory(trace, self._cores.networks)
         self._cores.on_packed, self._cores.on_call = packing.from_module, first_layers.on_call
         operations.observers += [self._weights.usage, values, packing, first_layers, self._unknown]
-        operations.observers.append(BlankRows(trace))
+        operations.observers += [BlankRows(trace), Broadcasts(trace), provenance]
         self._backward = BackwardProbe(trace, patches, gates, self._weights, values, _stop)
-        agents.fit(trace, patches, self._cores)
-        # Whatever `step` a network runs in is a trainer's, and no wrapper of the env.
-        self._cores.before_call = EnvProbe(trace, patches, self._before_env_step).count
+        agents.fit(trace, patches, self._env_patches, self._cores)
+        self._envs = EnvProbe(
+            trace,
+            self._env_patches,
+            self._tape,
+            self._before_env_step,
+            self._launcher.after_env_step,
+        )
+        self._cores.before_call = self._envs.on_training
+        self._backward.before_pass = self._before_backward
+        patches.enter_context(register_module_forward_pre_hook(self._before_module))
         patches.enter_context(operations)
         self._set_alarm()
+
+    @contextlib.contextmanager
+    def _in_child(self) -> Iterator[None]:
+        """Goes on in a forked child once it calls a module. A worker that only steps never does."""
+        self._is_dormant = not self.trace.updates
+        try:
+            yield
+        except BaseException as error:
+            if not self._patches.active and self._launcher.twin is None:
+                raise
+            expected = isinstance(error, Enough) or error is self._backward.crash
+            self.crash = None if expected else error
+        if (twin := self._launcher.twin) is not None:
+            twin.stop("")
+        if self._patches.active:
+            self._deadline = None
+            self._weights.settle(finishing=True)
+            self._patches.suspend()
+            self._env_patches.suspend()
+            with contextlib.closing(self._launcher):
+                if self.trace.backwards:
+                    self._conclude(self._started + self._limits.seconds)
+                    self._forks.deliver(self.report, wake=self._has_alarm)
+            if self.crash is not None:
+                raise self.crash
+
+    def _before_module(self, *_: Any) -> None:
+        if self._is_dormant:
+            self._is_dormant = False
+            self.trace.forget()
+            self._launcher.forget()
+            self._patches.move_here()
+            self._env_patches.move_here()
+        if self._patches.active:
+            self._envs.on_module()
+
+    def _before_backward(self) -> None:
+        self._forks.claim()
+        self._envs.on_training()
 
     def _run_eagerly(self) -> None:
         """Compiled code would hide its calls."""
@@ -155,10 +240,16 @@ class Session:
         """Stops a program that neither steps nor learns. It rings again if it is swallowed."""
         main = threading.current_thread() is threading.main_thread()
         if main and hasattr(signal, "setitimer") and not any(signal.getitimer(signal.ITIMER_REAL)):
-            handler = signal.signal(signal.SIGALRM, lambda *_: self._check_time())
+            self._has_alarm = True
+            handler = signal.signal(signal.SIGALRM, self._on_alarm)
             self._patches.callback(signal.signal, signal.SIGALRM, handler)
             self._patches.callback(signal.setitimer, signal.ITIMER_REAL, 0)
             signal.setitimer(signal.ITIMER_REAL, SHARE_FOR_RUNNING * self._limits.seconds, 0.5)
+
+    def _on_alarm(self, *_: Any) -> None:
+        if self._deadline is not None and self._forks.has_result and not self.trace.updates:
+            raise Enough
+        self._check_time()
 
     def _before_env_step(self) -> None:
         self._weights.settle()
@@ -166,18 +257,22 @@ class Session:
 
     def _check_time(self) -> None:
         if self._deadline is not None and time.monotonic() >= self._deadline:
+            self._timed_out |= self.trace.recording
             raise Enough
 
     def _check_progress(self) -> None:
         """After each update: records until enough is seen, then lets a few real updates pass."""
         trace, limits = self.trace, self._limits
+        has_env = trace.ticks or self._envs.was_reset
+        if not has_env and trace.updates >= UPDATES_WITHOUT_ENV * limits.updates:
+            raise Enough
         if self._stop_at is None:
             seen = trace.updates >= limits.updates and trace.episodes >= limits.episodes
             late = time.monotonic() - self._started > 0.6 * limits.seconds
             taught = trace.rewarded or any(o.moved for o in self._weights.owned.values())
             seen = seen and taught and trace.rounds >= ROUNDS and self._has_seen_the_actor()
             if seen or (late and trace.episodes and trace.rounds > 1):
-                trace.recording = False
+                trace.recording, self._timed_out = False, not seen
                 self._stop_at = trace.updates + REAL_UPDATES * bool(self._cores.networks)
         if self._stop_at is not None and trace.updates >= self._stop_at:
             raise Enough
@@ -193,46 +288,6 @@ class Session:
         self._look_again_at = 1.25 * len(events)
         return episodes_acted(events) >= self._limits.episodes / 2
 
-    def _write_report(self, crash: BaseException | None) -> None:
-        trace, report = self.trace, self.report
-        report.env_steps, report.episodes, report.updates = (
-            trace.env_steps,
-            trace.episodes,
-            trace.updates,
-        )
-        report.findings += trace.findings.values()
-        if crash is not None:
-            report.unchecked.append(_describe(crash))
-        if not trace.ticks:
-            report.unchecked.append(
-                "No env was seen: no object's `step` returned (obs, reward, done, ...)."
-            )
-        if not trace.updates and not report.faults:
-            report.unchecked.append("No update was seen in this process and thread.")
-        report.unchecked += [
-            f"No module of class {name} was called." for name in sorted(self._cores.unseen_cells)
-        ]
-        report.unchecked += [*trace.blind, *filter(None, [self._unknown.reason()])]
-        check_memory(trace, report, self._limits.trial_episodes)
-        if not {"nan-loss", "stale-graph", "no-gradient"} & set(trace.findings):
-            findings, unchecked, idle = check_parameters(self._weights, trace.rewarded)
-            report.findings += findings
-            report.unchecked += unchecked
-            report.parameters_without_gradient = idle
-        # An actor and a critic that share a line share its fault.
-        report.unchecked = list(dict.fromkeys(report.unchecked))
-        distinct: dict[object, Finding] = {}
-        for found in report.findings:
-            distinct.setdefault((found.code, found.file, found.line), found)
-        report.findings = sorted(distinct.values(), key=lambda found: found.severity != "fault")
-
 
 def _stop() -> None:
     raise Enough
-
-
-def _describe(crash: BaseException) -> str:
-    if isinstance(crash, SystemExit):
-        return f"The script exited early, with status {crash.code}."
-    first_line = str(crash).partition("\n")[0]
-    return f"The script stopped with {type(crash).__name__}: {first_line}"

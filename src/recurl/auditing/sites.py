@@ -15,6 +15,8 @@ _LAUNCHERS = {str(_PACKAGE / "auditing" / name) for name in ("script.py", "agent
 class Site(NamedTuple):
     file: str
     line: int
+    beneath: "Site | None" = None
+    """The line of an installed library that this one had called."""
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -41,7 +43,8 @@ def stack(depth: int) -> tuple[Site, ...]:
         if owner == "user" or (
             owner == "library" and frame.f_globals.get("__name__") == "__main__"
         ):
-            sites.append(Site(file, frame.f_lineno))
+            beneath = None if sites or fallback is NOWHERE else fallback
+            sites.append(Site(file, frame.f_lineno, beneath))
         elif owner == "library" and fallback is NOWHERE:
             fallback = Site(file, frame.f_lineno)
         frame = frame.f_back

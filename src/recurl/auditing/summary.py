@@ -7,6 +7,7 @@ from recurl.auditing.results import Results
 from recurl.wording import counted
 
 LEGEND = "Gradient from the loss at each step (down) to the input at each step (across)."
+CREDIT_LEGEND = "Credit from the reward at each step of an episode (down) to the targets (across)."
 
 
 def figures(report: Results) -> list[tuple[str, str]]:
@@ -21,6 +22,11 @@ def figures(report: Results) -> list[tuple[str, str]]:
             ("Compared with actor", counted(report.steps_compared, "step")),
             ("Padding", f"{report.padding_share:.0%} of the learner's steps"),
         ]
+    if report.rewards_unchecked:
+        how = "followed only in part" if report.credit_map else "could not be followed"
+        rows.append(("Rewards", f"{how}: {'; '.join(report.rewards_unchecked)}"))
+    elif report.credit_map:
+        rows.append(("Rewards", "followed into the loss"))
     if idle := report.parameters_without_gradient:
         rows.append(("Without gradient", ", ".join(idle[:6]) + ", ..." * (len(idle) > 6)))
     return rows

@@ -5,12 +5,13 @@ import os
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
+from rich.table import Column, Table
 from rich.text import Text
 
-from recurl.auditing.findings import Finding
-from recurl.auditing.maps import GradientMap
+from recurl.auditing.findings import Finding, Line
+from recurl.auditing.maps import USEFUL, CreditMap, GradientMap
 from recurl.auditing.results import Results
-from recurl.auditing.summary import LEGEND, figures, shade
+from recurl.auditing.summary import CREDIT_LEGEND, LEGEND, figures, shade
 
 _COLOURS = {
     "clean": "green",
@@ -34,9 +35,14 @@ def render(report: Results) -> RenderableType:
         parts += ["", *_finding(finding)]
     for reason in report.unchecked:
         parts += ["", Text.assemble(("unchecked", "bold yellow"), f"  {reason}")]
-    parts += ["", *(Text(f"{name:<20}{value}") for name, value in figures(report))]
+    table = Table.grid(Column(width=20), Column(overflow="fold"))
+    for name, value in figures(report):
+        table.add_row(name, Text(value))
+    parts += ["", table]
     if report.gradient_map is not None:
         parts += ["", *_map(report.gradient_map)]
+    if report.credit_map is not None:
+        parts += ["", *_credit(report.credit_map)]
     return Group(*parts)
 
 
@@ -49,13 +55,31 @@ def plain(report: Results) -> str:
 
 
 def _finding(finding: Finding) -> list[RenderableType]:
-    inside = finding.file.startswith(os.getcwd() + os.sep)
-    place = f"  {os.path.relpath(finding.file) if inside else finding.file}:{finding.line}"
     label = f"{finding.severity} {finding.code}", f"bold {_COLOURS[finding.severity]}"
-    body = [Text(finding.message)] + [Text.assemble(("Fix: ", "bold"), finding.fix)] * bool(
-        finding.fix
-    )
-    return [Text.assemble(label, place), Padding(Group(*body), (0, 0, 0, 2))]
+    body = [Text(f"> {finding.source}", "dim")] if finding.source else []
+    body.append(Text(finding.message))
+    for line in finding.related:
+        body.append(Text.assemble(f"{line.role} {_place(line)}  ", (line.source, "dim")))
+    if finding.fix:
+        body.append(Text.assemble(("Fix: ", "bold"), finding.fix))
+    return [Text.assemble(label, f"  {_place(finding)}"), Padding(Group(*body), (0, 0, 0, 2))]
+
+
+def _place(line: Finding | Line) -> str:
+    inside = line.file.startswith(os.getcwd() + os.sep)
+    return f"{os.path.relpath(line.file) if inside else line.file}:{line.line}"
+
+
+def _credit(found: CreditMap) -> list[Text]:
+    names = [f"{name:>6}" for name in found.columns()]
+    lines = [Text(CREDIT_LEGEND), Text(" " * 6 + "".join(names))]
+    for step, row in enumerate(found.size):
+        line = Text(f"{step:>5} ")
+        for column, (name, size) in enumerate(zip(names, row, strict=True)):
+            text = "?" if size is None else f"{size:.2f}" if size else _SHADES[0]
+            line.append(text.rjust(len(name)), ("blue" if column else "red") if size else "dim")
+        lines.append(line)
+    return lines
 
 
 def _map(found: GradientMap) -> list[Text]:
@@ -67,7 +91,11 @@ def _map(found: GradientMap) -> list[Text]:
         return []
     columns = range(max(rows[-1][0] + 1 - COLUMNS, 0), rows[-1][0] + 1)
     largest = max(map(max, found.size))
-    lines = [Text(f"{LEGEND} v: an episode starts. X: gradient crosses it.")]
+    scale = "  ".join(f"{mark} {USEFUL ** (1 - i / 3):.0e}" for i, mark in enumerate(_SHADES[1:]))
+    lines = [
+        Text(LEGEND),
+        Text(f"{scale} of the largest. v: an episode starts. X: gradient crosses it."),
+    ]
     lines.append(
         Text(" " * 6 + "".join("v" if s in found.episode_starts else " " for s in columns))
     )

@@ -17,13 +17,17 @@ class Network:
     name: str
     pieces: list[slice]
     """Where each layer's h, c, ... lies in a flattened state."""
-    fingerprint: float
+    fingerprints: set[float]
+    """Of each value that its weights had. Networks that share one are copies."""
     onlooker: bool = False
     """It acts only because the audit makes it, without a state: just its inputs mean anything."""
     frozen: bool = False
     """None of its weights asks for gradient."""
     changed_at: int = 0
     """The last update that changed the weights."""
+
+    def is_copy_of(self, other: "Network") -> bool:
+        return self.pieces == other.pieces and bool(self.fingerprints & other.fingerprints)
 
 
 @dataclass(eq=False)
@@ -41,6 +45,9 @@ class Call:
     update: int
     """How many calls of an env's `step`, and how many updates, came before it."""
     observations: ndarray | None = None  # [T, B, F]: what the encoder made `x` from, if known
+    input_from: tuple[Site, ...] = ()
+    state_from: tuple[Site, ...] = ()
+    """The last lines that picked, moved or masked the input and the state, latest first."""
 
     @property
     def site(self) -> Site:
@@ -85,18 +92,36 @@ class Backward:
     sample: Sample | None = None
 
 
+Ending = Literal["terminated", "truncated", "both", "done", "cut"]
+"""An env that says only `done` may mean either flag. A `reset` that no flag asked for cuts."""
 Autoreset = Literal["same-step", "next-step", "none", "unknown"]
+
+
+@dataclass(eq=False)
+class Answer:
+    """What one call of an env returned, to be played back to a twin of the program."""
+
+    call: tuple[str, str]
+    """The names of the class and of the method."""
+    pickled: bytes
+    inner: list["Answer"] = field(default_factory=list)
+    """The answers given during a `reset`. They stand for it if its object is no env."""
 
 
 @dataclass(eq=False)
 class EnvStep:
     env: int
     done: ndarray  # [N]
+    endings: list[Ending | None]
     reward: ndarray  # [N]
     actions: ndarray | None  # [N], if they are integers
     observations: ndarray | None  # [N, F], if they are small
     vector: bool
     autoreset: Autoreset
+    which: ndarray | None  # [N]: the envs that were stepped; None for all
+    action_shape: tuple[int, ...]
+    site: Site
+    answer: Answer | None = None
 
 
 @dataclass(eq=False)
@@ -104,6 +129,8 @@ class EnvReset:
     env: int
     observations: ndarray | None  # flat
     which: ndarray | None  # a mask or indices; None for all
+    site: Site
+    answer: Answer | None = None
 
 
 @dataclass(eq=False)
@@ -123,6 +150,20 @@ class Meeting:
     """How many backward passes came before it."""
 
 
+@dataclass(eq=False)
+class Broadcast:
+    """An operation in a loss that stretched a prediction along an axis of a constant."""
+
+    stack: tuple[Site, ...]
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    """Of the prediction and of the constant."""
+    is_all_pairs: bool
+    """The axis is as long as the batch, like one that the prediction has or was summed over."""
+    summed_at: Site | None
+    constant: bytes
+    backward: int
+
+
 Event = Call | Backward | EnvStep | EnvReset
 
 
@@ -130,6 +171,7 @@ Event = Call | Backward | EnvStep | EnvReset
 class Trace:
     events: list[Event] = field(default_factory=list)
     meetings: list[Meeting] = field(default_factory=list)
+    broadcasts: list[Broadcast] = field(default_factory=list)
     findings: dict[str, Finding] = field(default_factory=dict)
     """What a probe could judge on the spot: the first of each code."""
     blind: dict[str, None] = field(default_factory=dict)
@@ -146,10 +188,19 @@ class Trace:
     rounds: int = 0
     """Turns from acting to learning."""
     rewarded: bool = False
+    has_time_limit: bool = False
+    """An env says that it has one, though no episode may have reached it."""
+    has_teams: bool = False
+    """An env's rows are agents of one world, who may share their rewards."""
 
     def add(self, event: Event) -> None:
         if self.recording:
             self.events.append(event)
+
+    def forget(self) -> None:
+        """In a forked child: what the parent played is not the child's."""
+        self.events.clear()
+        self.ticks = self.env_steps = self.episodes = 0
 
     def found(self, finding: Finding) -> None:
         self.findings.setdefault(finding.code, finding)

@@ -1,4 +1,4 @@
-"""`recurl audit`: measure where gradient and state go."""
+"""`recurl audit`: measure where gradient, state and reward go."""
 
 import argparse
 import contextlib
@@ -102,7 +102,7 @@ def _audit_run(flags: argparse.Namespace, script_args: list[str]) -> "Report":
 def _parser() -> Parser:
     parser = Parser(
         "audit",
-        "Measure where gradient and state go, in a saved run or in any PyTorch script. "
+        "Measure where gradient, state and reward go, in a saved run or in any PyTorch script. "
         "A script is really run, side effects included.",
     )
     parser.usage = "%(prog)s TARGET [options] [-- SCRIPT ARGS]"

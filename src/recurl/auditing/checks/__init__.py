@@ -1,1 +1,1 @@
-"""Judgements on a finished `Trace`. NumPy only."""
+"""Judges the labelled table by three rules, and the losses and parameters beside it."""

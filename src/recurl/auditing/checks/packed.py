@@ -1,18 +1,17 @@
 """Are the constants that meet `PackedSequence.data` in its order, time step by time step?"""
 
 import itertools
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.checks.matching import earliest
-from recurl.auditing.checks.order import Order
-from recurl.auditing.checks.timeline import Timeline
 from recurl.auditing.findings import Finding, fault
+from recurl.auditing.labelling.matching import earliest
+from recurl.auditing.labelling.order import Order
+from recurl.auditing.labelling.timeline import Timeline
 from recurl.auditing.sites import Site
-from recurl.auditing.trace import Meeting, Network
+from recurl.auditing.trace import Backward, Meeting, Network
 
 Judgement = Literal["right", "wrong", "unknown"]
 _FIX = (
@@ -25,7 +24,7 @@ def check_packing(
     meetings: list[Meeting],
     timeline: Timeline,
     orders: dict[Network, Order | None],
-    loss_site: Callable[[int], Site],
+    backwards: list[Backward],
 ) -> tuple[list[Finding], list[str]]:
     # With one sequence, or one step each, every order is the packed order.
     meetings = [meeting for meeting in meetings if 1 < meeting.batch_sizes[0] < len(meeting.values)]
@@ -41,10 +40,11 @@ def check_packing(
         if judgement == "wrong":
             message = (
                 f"Here the rows of a PackedSequence from {group[0].call.site}, which are ordered "
-                f"by time step, meet {evidence}. "
-                f"The loss goes backward at {loss_site(group[0].backward)}."
+                f"by time step, meet {evidence}."
             )
-            return [fault("packed-order", site, message, _FIX)], []
+            related = [("packed rows from", group[0].call.site)]
+            related += [("backward at", b.site) for b in backwards[group[0].backward :][:1]]
+            return [fault("packed-order", site, message, _FIX, related)], []
         if not all(meeting.packed for meeting in group):
             confirmed |= judgement == "right"
             undecided += [site] * (judgement == "unknown")

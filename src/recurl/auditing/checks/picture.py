@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from recurl.auditing.checks.actors import Actors
-from recurl.auditing.checks.order import Order
+from recurl.auditing.labelling.actors import Actors
+from recurl.auditing.labelling.order import Order
 from recurl.auditing.maps import GradientMap
 from recurl.auditing.trace import Network, Sample
 

@@ -1,208 +1,124 @@
-"""Runs every check on a trace, and puts their results together."""
+"""Applies the rules to the table, and says what could not be judged."""
 
-import math
-
-from recurl.auditing.checks.acting import Acting, check_acting
-from recurl.auditing.checks.actors import find_actors
-from recurl.auditing.checks.chains import Chain, Chains, as_if_unmasked
-from recurl.auditing.checks.learning import check_learning
-from recurl.auditing.checks.matching import Producers
-from recurl.auditing.checks.order import Order
+from recurl.auditing.checks import wording
+from recurl.auditing.checks.causes import causes
 from recurl.auditing.checks.packed import check_packing
 from recurl.auditing.checks.picture import best_map
-from recurl.auditing.checks.states import States
-from recurl.auditing.checks.timeline import Timeline
-from recurl.auditing.checks.windows import Style, check_windows, style_of
-from recurl.auditing.checks.wording import called_from
-from recurl.auditing.findings import Finding, fault, note
-from recurl.auditing.report import Report
-from recurl.auditing.sites import NOWHERE, Site
-from recurl.auditing.trace import Backward, Call, Network, Row, Trace
+from recurl.auditing.checks.rules import Kind, flaws_of, lacks_gradient_through_time
+from recurl.auditing.findings import Finding, note
+from recurl.auditing.labelling.table import Labels, StateTable
+from recurl.auditing.results import Results
+from recurl.auditing.trace import Network, Trace
+from recurl.wording import counted
 
 HEAVY_PADDING = 0.4
+UNSURE = 0.25
+"""The share of a learner's sequences that may be unexplained."""
+_NOISE = (
+    "Noise between the env and the module has that effect, and so has a normaliser inside the "
+    "encoder. Turn it off for the audit."
+)
 
 
-def check_memory(trace: Trace, report: Report, trial_episodes: int) -> None:
-    """Adds to `report` all that the trace says about recurrent modules."""
-    if any(isinstance(event, Call) for event in trace.events):
-        _Checks(trace, report).run(trial_episodes)
+def check_memory(trace: Trace, table: StateTable, report: Results) -> None:
+    """Adds to `report` all that the table says about recurrent modules."""
+    if table.actors.is_sideways:
+        report.findings.append(wording.sideways(table.actors.sideways[0]))
+        return
+    for network, labels in table.networks.items():
+        report.findings += _check_actor(labels, table, report)
+        report.findings += _check_learner(network, labels, table, report)
+    orders = {n: labels.learning.order for n, labels in table.networks.items() if labels.learning}
+    findings, unchecked = check_packing(trace.meetings, table.timeline, orders, table.backwards)
+    report.findings += findings
+    report.unchecked += unchecked
+    if table.timeline.steps and not report.faults and (gap := _gap_in_coverage(table)):
+        report.unchecked.append(gap)
+    samples = [event.sample for event in table.backwards if event.sample]
+    report.gradient_map = best_map(samples, table.actors, orders)
+    if computed := sum(labels.computed for labels in table.networks.values()):
+        needed = sum(labels.needed for labels in table.networks.values())
+        report.padding_share = max(1 - needed / computed, 0)
+    if report.padding_share > HEAVY_PADDING and not report.faults:
+        message = f"{report.padding_share:.0%} of the steps that the learner computes are padding."
+        fix = "Pack the sequences, or unroll across episodes with resets, as recurl.cores do."
+        report.findings.append(note("heavy-padding", table.backwards[0].site, message, fix))
 
 
-class _Checks:
-    def __init__(self, trace: Trace, report: Report) -> None:
-        self._trace, self._report = trace, report
-        self._timeline = Timeline(trace.events)
-        self._actors = find_actors(trace.events, self._timeline)
-        self._backwards = [event for event in trace.events if isinstance(event, Backward)]
-        self._calls: dict[Network, list[Call]] = {}
-        self._position: dict[Call, int] = {}
-        for position, event in enumerate(trace.events):
-            if isinstance(event, Call):
-                self._calls.setdefault(event.network, []).append(event)
-                self._position[event] = position
-        self._acting: dict[Network, Acting] = {}
-        self._orders: dict[Network, Order | None] = {}
-        self._computed = self._needed = 0
-
-    def run(self, trial_episodes: int) -> None:
-        report = self._report
-        producers = {network: Producers(calls) for network, calls in self._calls.items()}
-        styles = {
-            network: self._check_actor(network, producers[network], trial_episodes)
-            for network in self._actors.networks()
-            if not network.onlooker
-        }
-        if len(self._actors.sideways) > max(len(self._actors.steps), 3):
-            report.findings.append(_sideways(self._actors.sideways[0]))
-            return
-        for network in self._calls:
-            if styles.get(network) != "other":
-                self._check_learner(network, producers[network], styles.get(network))
-        findings, unchecked = check_packing(
-            self._trace.meetings, self._timeline, self._orders, self._loss_site
-        )
-        report.findings += findings
-        report.unchecked += unchecked
-        self._check_coverage(styles)
-        samples = [event.sample for event in self._backwards if event.sample]
-        report.gradient_map = best_map(samples, self._actors, self._orders)
-        report.padding_share = max(1 - self._needed / max(self._computed, 1), 0) * bool(
-            self._computed
-        )
-        if report.padding_share > HEAVY_PADDING and not report.faults:
+def _check_actor(labels: Labels, table: StateTable, report: Results) -> list[Finding]:
+    findings = []
+    if leaks := causes(flaws_of(labels.windows, table))["leak"]:
+        findings.append(wording.of_learner(leaks, len(labels.windows)))
+    if (acting := labels.acting) is not None:
+        kinds = causes(flaws_of(acting.entries, table))
+        found = (kinds[kind] for kind in wording.WHILE_ACTING if kinds[kind])
+        findings += [wording.of_actor(flaws, len(acting.entries)) for flaws in found]
+        report.unchecked += [] if kinds["start-leak"] else acting.doubts
+        if acting.skipped:
             message = (
-                f"{report.padding_share:.0%} of the steps that the learner computes are padding."
+                f"The actor did not run on every observation: {counted(acting.skipped, 'gap')}."
             )
-            fix = "Pack the sequences, or unroll across episodes with resets, as recurl.cores do."
-            report.findings.append(note("heavy-padding", self._backwards[0].site, message, fix))
+            fix = "Unless frames are skipped on purpose, run the network on random actions too."
+            findings.append(note("steps-skipped", labels.calls[0].site, message, fix))
+    return findings
 
-    def _check_actor(self, network: Network, producers: Producers, trial_episodes: int) -> Style:
-        style = style_of(network, self._timeline, producers)
-        if style == "stateful":
-            trained: set[Row] = {
-                (call, int(column))
-                for event in self._backwards
-                for call, reading in event.readings.items()
-                if len(call.x) == 1
-                for column in reading.direct[0].nonzero()[0]
-            }
-            acting = check_acting(network, self._timeline, producers, trained, trial_episodes)
-            self._acting[network] = acting
-            self._report.findings += acting.findings
-            self._report.unchecked += acting.unchecked
-        elif style == "window" and trial_episodes == 1:
-            self._report.findings += check_windows(network, self._timeline, producers)
-        return style
 
-    def _check_learner(self, network: Network, producers: Producers, style: Style | None) -> None:
-        report = self._report
-        acting = self._acting.get(network) or self._acting_copy(network)
-        states = States(self._timeline, acting, None if acting else producers.usual_start())
-        builder = Chains(producers, states.is_initial, states.is_actors)
-        chains: list[Chain] = []
-        through_masks: list[Chain] = []
-        for event in self._backwards:
-            calls = sorted(
-                (c for c in event.readings if c.network is network), key=self._position.__getitem__
-            )
-            readings = {call: event.readings[call] for call in calls}
-            found = list(builder.of(event, readings))
-            if style != "window":  # such an actor's own input is padded, as the learner's is
-                through_masks += builder.of(event, as_if_unmasked(readings))
-            if found:
-                self._computed += sum(int(call.lengths.sum()) for call in calls)
-                self._needed += len(
-                    {link for chain in found for link in chain.links if link.call in event.readings}
-                )
-            chains += found
-        if not chains or not self._timeline.steps:
-            return
-        learning = check_learning(
-            network, chains, self._timeline, self._actors, states, self._trace.whole_run
-        )
-        if through_masks and not any(found.severity == "fault" for found in learning.findings):
-            # Only for padding: whatever else is wrong with those steps, the mask keeps out.
-            again = check_learning(
-                network, through_masks, self._timeline, self._actors, states, self._trace.whole_run
-            )
-            report.findings += [f for f in again.findings if f.code == "padding-in-loss"]
-        reach = max(chain.reach() for chain in chains)
-        if reach == 1 and self._episodes_are_long() and not (acting and acting.never_carries):
-            # Windows of one step that start afresh, or badly, are what no-bptt is about.
-            explained = {"zero-start", "stale-state", "wrong-start-state"}
-            learning.findings = [f for f in learning.findings if f.code not in explained]
-            report.findings.append(_no_bptt(chains))
-        self._orders[network] = learning.order
-        self._needed -= learning.padded
-        report.gradient_reach = max(report.gradient_reach, reach)
-        report.steps_compared += learning.compared
-        report.findings += learning.findings
-        report.unchecked += learning.unchecked
+def _check_learner(
+    network: Network, labels: Labels, table: StateTable, report: Results
+) -> list[Finding]:
+    if (learning := labels.learning) is None:
+        flaws = flaws_of(labels.as_target, table)
+        return [wording.of_learner(flaws, len(flaws))] if flaws else []
+    report.gradient_reach = max(report.gradient_reach, *(c.reach() for c in labels.chains))
+    report.steps_compared += learning.compared
+    if learning.unknown:
+        why = _NOISE if table.actors.steps else "No recurrent module had acted yet."
+        report.unchecked.append(f"{learning.unknown} {why}")
+    kinds, total = causes(flaws_of(learning.entries, table)), len(learning.entries)
+    doubtful: tuple[Kind, ...] = () if table.whole_run else ("scrambled", "leak")
+    for kind in doubtful:
+        # With repeating observations, data from before the audit began can look out of order.
+        if not any(f.certain for f in kinds[kind]) and 0 < len(kinds[kind]) < UNSURE * total:
+            report.unchecked.append(f"Some sequences of {network.name} are older than the audit.")
+            kinds[kind] = []
+    if len(unknown := kinds["unknown-start"]) > UNSURE * total:
+        place = f"{network.name} at {unknown[0].call.site}"
+        report.unchecked.append(f"{place} learns from start states that the actor never had.")
 
-    def _acting_copy(self, network: Network) -> Acting | None:
-        copies = (
-            acting
-            for actor, acting in self._acting.items()
-            if math.isclose(actor.fingerprint, network.fingerprint)
-            and actor.pieces == network.pieces
-        )
-        return next(copies, None)
+    findings = []
+    carries = labels.acting is None or any(
+        e.source and e.source.enters for e in labels.acting.entries
+    )
+    if carries and lacks_gradient_through_time(labels.chains, table):
+        # Windows of one step that start afresh, or badly, are what no-bptt is about.
+        kinds["fresh-window"] = kinds["stale-state"] = kinds["wrong-start"] = []
+        findings.append(wording.no_bptt(labels.chains))
+    if not any(kinds[kind] for kind in wording.FAULTS):
+        # Only for padding: whatever else is wrong with masked steps, the mask keeps out.
+        kinds["padding"] = causes(flaws_of(labels.behind_masks, table))["padding"]
+    found = [kind for kind in wording.FAULTS if kinds[kind]] or list(wording.NOTES)
+    return findings + [wording.of_learner(kinds[kind], total) for kind in found if kinds[kind]]
 
-    def _episodes_are_long(self) -> bool:
-        return any(step.t > 0 and not step.final for step in self._timeline.steps)
 
-    def _check_coverage(self, styles: dict[Network, Style]) -> None:
-        unchecked = self._report.unchecked
-        if not self._timeline.steps or self._report.faults:
-            return
-        if not styles:
-            unchecked.append("No call of a recurrent module could be paired with the env's steps.")
-        elif set(styles.values()) == {"other"}:
-            unchecked.append("The recurrent modules do not take one step for each step of the env.")
-        elif self._backwards and not self._orders and not all(n.frozen for n in self._calls):
-            unchecked.append("No loss that was measured sends gradient to a recurrent module.")
-        elif not any(
-            step.rows
-            and (step.first or step.t == 1)
-            and (step.episode or self._envs_are_replaced())
-            for step in self._timeline.steps
-        ):
-            unchecked.append("The actor never began a second episode, so no reset was seen.")
-
-    def _envs_are_replaced(self) -> bool:
-        return sum(lane.steps[-1].final for lane in self._timeline.lanes) > 1
-
-    def _loss_site(self, count: int) -> Site:
+def _gap_in_coverage(table: StateTable) -> str | None:
+    timeline, styles = table.timeline, {labels.style for labels in table.networks.values()} - {None}
+    if timeline.lost:
         return (
-            self._backwards[min(count, len(self._backwards) - 1)].site
-            if self._backwards
-            else NOWHERE
+            f"The step at {timeline.lost[0].site} stepped some of a batch's envs, and no argument "
+            "says which. Pass their indices to `step`."
         )
-
-
-def _no_bptt(chains: list[Chain]) -> Finding:
-    chain = max(chains, key=len)
-    call = chain.links[-1].call
-    how = (
-        "its state is detached after each step"
-        if len(chain) > 1
-        else "each step starts from a constant"
-    )
-    message = (
-        f"No loss reaches an earlier step through {call.network.name}: {how}, so nothing teaches "
-        f"it what to remember.{called_from(call)}"
-    )
-    fix = (
-        "Learn on sequences: recompute the states over each one inside the loss, starting from "
-        "the state stored for its first step, and detach only at its edge."
-    )
-    return fault("no-bptt", call.site, message, fix)
-
-
-def _sideways(call: Call) -> Finding:
-    message = (
-        f"While acting, {call.network.name} reads the {len(call.x)} envs as {len(call.x)} steps of "
-        f"one sequence, so state runs from env to env.{called_from(call)}"
-    )
-    fix = "Give it [1, envs, features], or [envs, 1, features] with batch_first=True."
-    return fault("scrambled-sequences", call.site, message, fix)
+    if not styles:
+        return (
+            "No recurrent module was called with one row for each env just before the envs were "
+            "stepped, so its rows could not be paired with their steps."
+        )
+    if styles == {"other"}:
+        return "The recurrent modules do not take one step for each step of the env."
+    is_trained = any(labels.learning for labels in table.networks.values())
+    if table.backwards and not is_trained and not all(n.frozen for n in table.networks):
+        return "No loss that was measured sends gradient to a recurrent module."
+    are_replaced = sum(lane.steps[-1].final for lane in timeline.lanes) > 1
+    starts = (step for step in timeline.steps if step.rows and (step.first or step.t == 1))
+    if not any(step.episode or are_replaced for step in starts):
+        return "The actor never began a second episode, so no reset was seen."
+    return None

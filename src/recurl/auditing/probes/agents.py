@@ -9,11 +9,14 @@ from recurl.auditing.probes.cores import CoreProbe
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.trace import Trace
 from recurl.networks.network import Network
+from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor
 from recurl.policy.policy import Policy
 
 
-def fit(trace: Trace, patches: Patches, cores: CoreProbe) -> None:
+def fit(trace: Trace, patches: Patches, in_twins: Patches, cores: CoreProbe) -> None:
+    """The patches `in_twins` stay active there."""
+
     def hold_statistics(update: Any, *args: Any, **kwargs: Any) -> None:
         """Running statistics are held still, like the weights."""
         if not trace.recording:
@@ -45,5 +48,6 @@ def fit(trace: Trace, patches: Patches, cores: CoreProbe) -> None:
         policy.register_forward_pre_hook(show)
         return policy
 
-    patches.wrap(Preprocessor, "update", hold_statistics)
+    in_twins.wrap(Preprocessor, "update", hold_statistics)
+    in_twins.wrap(RewardScale, "update", hold_statistics)
     patches.wrap(Agent, "policy", with_onlookers)

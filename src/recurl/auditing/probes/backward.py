@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from recurl.auditing import sites
 from recurl.auditing.findings import Finding, fault, note
-from recurl.auditing.probes import encoders, finiteness, masks, stale
+from recurl.auditing.probes import broadcasts, encoders, finiteness, masks, stale
 from recurl.auditing.probes.finiteness import Finiteness, is_finite
 from recurl.auditing.probes.gradients import Passes, differentiate
 from recurl.auditing.probes.graph import Gates, Graph, origin
@@ -41,6 +41,7 @@ class BackwardProbe:
         self._maps_due = list(MAPPED_ROUNDS)
         self._inside = False
         self.site = sites.NOWHERE
+        self.before_pass: Callable[[], None] = lambda: None
         self.crash: BaseException | None = None
         """The script's error, if a finding explains it."""
         patches.wrap(torch.autograd, "backward", self._backward)
@@ -67,6 +68,7 @@ class BackwardProbe:
         if self._inside or not all(isinstance(loss, Tensor) for loss in losses):
             return run()
         trace, graph, site = self._trace, Graph(), sites.here()
+        self.before_pass()
         self.site, self._inside = site, True
         try:
             with self._patches.measuring("a backward pass"):
@@ -81,7 +83,10 @@ class BackwardProbe:
             raise
         finally:
             self._inside = False
-        if given.get("inputs") is None and (old := stale.outdated(graph, site, trace.updates)):
+        steps = self._weights.steps
+        if given.get("inputs") is None and (
+            old := stale.outdated(graph, site, trace.updates, steps)
+        ):
             trace.found(old)
         if not (given.get("retain_graph") or given.get("create_graph")):
             stale.mark_freed(graph, site)
@@ -108,6 +113,8 @@ class BackwardProbe:
             again = lambda: differentiate(losses, graph.leaves, seeds)  # noqa: E731
             trace.found(finiteness.of_gradient(graph, again, self.site))
             return
+        if trace.recording and self._in_round <= MEASURED_PER_ROUND:
+            trace.broadcasts += broadcasts.in_loss(graph, losses, seeds, trace.backwards)
         due = self._measured < MEASURED_IN_FULL or trace.rounds % 10 == 0
         if trace.recording and graph.taps and due and self._in_round <= MEASURED_PER_ROUND:
             self._measured += 1
@@ -143,7 +150,7 @@ class BackwardProbe:
             self._trace.found(note("graph-per-step", self.site, message, fix))
 
     def _explain(self, error: RuntimeError, graph: Graph) -> None:
-        finding = stale.explain(error, graph, self.site, self._trace.updates)
+        finding = stale.explain(error, graph, self.site, self._trace.updates, self._weights.steps)
         if "does not require grad" in str(error):
             finding = _no_graph(self.site)
         if finding is not None:

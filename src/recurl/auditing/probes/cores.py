@@ -16,6 +16,8 @@ from recurl.auditing.probes import layouts
 from recurl.auditing.probes.graph import Gates, Tap, mark
 from recurl.auditing.probes.layouts import Layout, sketch_input, sketch_state, tensors
 from recurl.auditing.probes.patches import Patches
+from recurl.auditing.probes.provenance import Provenance
+from recurl.auditing.sites import Site
 from recurl.auditing.trace import Call, Network, Trace, close
 from recurl.cores.base import Core, FrozenStep, Memoryless, State, reset, to_device
 
@@ -26,8 +28,15 @@ class CoreProbe:
     """Wraps `forward` itself, since a direct call of it skips a module's hooks."""
 
     def __init__(
-        self, trace: Trace, patches: Patches, gates: Gates, cells: Collection[str]
+        self,
+        trace: Trace,
+        patches: Patches,
+        gates: Gates,
+        provenance: Provenance,
+        cells: Collection[str],
     ) -> None:
+        self._provenance = provenance
+        self._fingerprinted: dict[Network, int] = {}
         self._trace, self._patches, self._gates = trace, patches, gates
         self.unseen_cells = set(cells)
         self._cells = frozenset(cells)
@@ -35,12 +44,13 @@ class CoreProbe:
         self._by_weight: dict[int, Network] = {}
         self.onlookers: set[nn.Module] = set()
         self._inside = False
+        self._came_from: tuple[tuple[Site, ...], ...] = ((), ())
         self.before_call: Callable[[], None] = lambda: None
         self.on_call: Callable[[Call], None] = lambda call: None
         self.on_packed: Callable[[Call, PackedSequence], None] = lambda call, output: None
         for module in (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell):
             patches.wrap(module, "forward", self._outermost(self._torch_module))
-        patches.on_every_class(self._hook)
+        patches.on_every_class(self._hook, "step", "unroll", "freeze", *cells)
 
     def _hook(self, cls: type) -> None:
         if Core in cls.__mro__:
@@ -142,6 +152,8 @@ class CoreProbe:
             start, end = _paired_by_shape(tensors(others), tensors(result))
             if not start and len(names) < 2:
                 raise TypeError("its state must be an argument of forward, and be returned")
+            if not start and any(other.is_floating_point() for other in tensors(others)):
+                return result  # it reads a cache and returns no state: see `UnknownMemory`
             layout, output = layouts.of_cell(x), tensors(result)[0]
             if not start:  # None stands for the initial state
                 state = result[-1] if isinstance(result, tuple) else result
@@ -160,6 +172,7 @@ class CoreProbe:
         return result
 
     def _gate(self, module: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        self._came_from = self._provenance.of([x]), self._provenance.of(tensors(state))
         if not torch.is_grad_enabled():
             return x, state
         with self._patches.measuring(f"the inputs of {type(module).__name__}"):
@@ -196,7 +209,11 @@ class CoreProbe:
             resets=np.zeros((steps, width), bool),
             tick=self._trace.ticks,
             update=self._trace.updates,
+            input_from=self._came_from[0],
+            state_from=self._came_from[1],
         )
+        self._provenance.forget([output, *end])
+        self._fingerprint(call.network)
         self._trace.add(call)
         self.on_call(call)
         if not x.requires_grad and x.is_floating_point():
@@ -218,11 +235,17 @@ class CoreProbe:
         for network, known in self.networks.items():
             if known and weights and known[0].data_ptr() == weights[0].data_ptr():
                 return network
-        fingerprint = sum(float(weight.detach().double().sum()) for weight in weights)
-        network = Network(type(module).__name__, pieces, fingerprint, module in self.onlookers)
+        network = Network(type(module).__name__, pieces, set(), module in self.onlookers)
         network.frozen = not any(weight.requires_grad for weight in weights)
         self.networks[network], self._by_weight[id(owner)] = weights, network
         return network
+
+    def _fingerprint(self, network: Network) -> None:
+        """Once an update, as a copy may be brought up to date at any time."""
+        if self._fingerprinted.get(network) != self._trace.updates:
+            self._fingerprinted[network] = self._trace.updates
+            sums = (float(weight.detach().double().sum()) for weight in self.networks[network])
+            network.fingerprints.add(float(np.float32(sum(sums))))
 
 
 def _honoured(core: Core, x: Tensor, outputs: Tensor, first: Any) -> Tensor:

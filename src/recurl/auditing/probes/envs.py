@@ -1,18 +1,23 @@
 """Records env steps and resets. An env is whatever steps like one, whichever class it has."""
 
-import itertools
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from numpy import ndarray
 
-from recurl.auditing.probes.patches import Patches, defines
-from recurl.auditing.trace import Autoreset, Call, EnvReset, EnvStep, Event, Trace
+from recurl.auditing import sites
+from recurl.auditing.probes import outcomes
+from recurl.auditing.probes.classes import defines, stored
+from recurl.auditing.probes.outcomes import Outcome
+from recurl.auditing.probes.patches import Patches
+from recurl.auditing.probes.tape import Tape
+from recurl.auditing.trace import Autoreset, EnvReset, EnvStep, Event, Trace
 
-LARGEST_OBSERVATIONS = 4096
+_STEPS = ("step", "step_wait", "step_and_maybe_reset")
 _DECLARED: dict[str, Autoreset] = {
     "NextStep": "next-step",
     "SameStep": "same-step",
@@ -20,11 +25,18 @@ _DECLARED: dict[str, Autoreset] = {
 }
 
 
-class Outcome(NamedTuple):
-    observation: Any
-    reward: ndarray
-    done: ndarray
-    restarted: bool = False
+@dataclass
+class _Running:
+    """A call of `step` or `reset` that has not returned yet."""
+
+    events: int
+    pending: int
+    answers: int
+    """How many of each there were when it began."""
+    is_step: bool
+    ran_a_module: bool = False
+    trains: bool = False
+    """A recurrent module or a backward pass ran inside, so it is an agent's or a trainer's."""
 
 
 class EnvProbe:
@@ -34,120 +46,210 @@ class EnvProbe:
     that delivers step results is taken for the env behind it.
     """
 
-    def __init__(self, trace: Trace, patches: Patches, before_step: Callable[[], None]) -> None:
-        self._trace, self._patches, self._before_step = trace, patches, before_step
+    def __init__(
+        self,
+        trace: Trace,
+        patches: Patches,
+        tape: Tape,
+        before_step: Callable[[], None],
+        after_step: Callable[[], None],
+    ) -> None:
+        self._trace, self._patches, self._tape = trace, patches, tape
+        self._before_step, self._after_step = before_step, after_step
         self._envs: dict[int, object] = {}  # kept alive, so that no id is used twice
-        self._depth = 0
+        self._running: list[_Running] = []
+        self._trainers: set[int] = set()
         self._finished: dict[int, ndarray] = {}
         self._pending: list[EnvStep] = []
+        self._declared: dict[int, Autoreset | None] = {}
+        self._agents: dict[int, dict[Any, int]] = {}
+        self._asked_to_reset: dict[int, EnvReset] = {}
+        self._seen_flags = False
+        self.was_reset = False
+        """Something that may be an env has been reset."""
         patches.callback(self._envs.clear)
-        patches.on_every_class(self._hook)
+        patches.on_every_class(self._hook, "reset", *_STEPS)
         patches.wrap(Connection, "send", self._send)
         patches.wrap(Connection, "recv", self._receive)
 
+    def on_module(self) -> None:
+        for running in self._running:
+            running.ran_a_module = True
+
+    def on_training(self) -> None:
+        """Whatever `step` a recurrent module or a backward pass runs in is no wrapper of an env."""
+        for running in self._running:
+            running.trains = True
+        self._running.clear()
+        self._count()
+
     def _hook(self, cls: type) -> None:
-        if defines(cls, "step") and defines(cls, "reset"):
-            for name in ("step", "step_wait", "step_and_maybe_reset"):
-                self._patches.wrap(cls, name, self._step)
+        if not defines(cls, "step"):
+            return
+        # Optimisers, schedulers and cores have a `step` too, and no `reset`.
+        is_other = defines(cls, "zero_grad") or str(cls.__module__).startswith("torch.")
+        if defines(cls, "reset") or not is_other:
+            for name in _STEPS:
+                self._patches.wrap(cls, name, functools.partial(self._step, name))
             self._patches.wrap(cls, "reset", self._reset)
 
-    def _step(self, original: Any, env: object, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._depth:
+    def _step(self, name: str, original: Any, env: object, /, *args: Any, **kwargs: Any) -> Any:
+        if self._tape.is_playing:
+            return self._tape.play(env, name, lambda: original(env, *args, **kwargs))
+        if id(type(env)) in self._trainers:
+            return original(env, *args, **kwargs)
+        if not self._running:
             self._before_step()
-        counted = len(self._pending)
-        result, inside = self._run(original, env, args, kwargs)
+        result, call = self._run(original, env, args, kwargs, is_step=True)
         with self._patches.measuring("an env's step"):
-            outcome = _outcome(result)
-            if outcome is not None and inside is not None:
-                self._forget(inside)
-                del self._pending[counted:]
-                self._record(env, outcome, args[0] if args else None, inside)
-        self._count_if_outermost()
+            if (outcome := self._outcome(env, result, call, bool(args or kwargs))) is not None:
+                inside = self._take_over(call, lambda event: True)
+                which = outcomes.envs_stepped(original, args, kwargs, outcome.reward.size)
+                step = self._record(env, outcome, args[0] if args else None, which, inside)
+                if not any(running.is_step for running in self._running):
+                    step.answer = self._tape.record(env, name, result, call.answers, is_step=True)
+            elif call.trains or len(self._pending) > call.pending:
+                self._trainers.add(id(type(env)))
+        self._finish_if_outermost()
         return result
 
+    def _outcome(self, env: object, result: Any, call: _Running, acted: bool) -> Outcome | None:
+        resets = defines(type(env), "reset")
+        if call.trains or (call.ran_a_module and not resets):
+            return None
+        if (outcome := outcomes.outcome_of(result)) is not None:
+            if not self._seen_flags:  # what returned bare numbers so far was a schedule
+                self._seen_flags = True
+                self._trace.events[:] = [
+                    e for e in self._trace.events if not isinstance(e, EnvStep)
+                ]
+                call.events = min(call.events, len(self._trace.events))
+            return outcome
+        is_plain = resets and acted and not self._seen_flags and not call.ran_a_module
+        return outcomes.reward_alone(result) if is_plain else None
+
     def _reset(self, original: Any, env: object, /, *args: Any, **kwargs: Any) -> Any:
-        which, counted = None, len(self._pending)
+        if self._tape.is_playing:
+            return self._tape.play(env, "reset", lambda: original(env, *args, **kwargs))
+        which, self.was_reset = None, True
         with self._patches.measuring("an env's reset"):
-            which = _which(original, args, kwargs)  # now: Gymnasium takes the mask out of options
-        result, inside = self._run(original, env, args, kwargs)
+            which = outcomes.envs_to_reset(original, args, kwargs)  # Gymnasium pops the mask
+        result, call = self._run(original, env, args, kwargs, is_step=False)
         with self._patches.measuring("an env's reset"):
-            if inside is not None:
+            if not call.trains:
                 # An outer object that is no env may reset one, so inner resets stay.
-                self._forget([event for event in inside if isinstance(event, EnvStep)])
-                del self._pending[counted:]
-                observation = result[0] if _has_info(result) else result
-                self._record_reset(env, _flat(observation), which)
-        self._count_if_outermost()
+                self._take_over(call, lambda event: isinstance(event, EnvStep))
+                observation = result[0] if outcomes.has_info(result) else result
+                reset = self._record_reset(env, outcomes.flat(observation), which)
+                if not any(running.is_step for running in self._running):
+                    reset.answer = self._tape.record(env, "reset", result, call.answers)
+        self._finish_if_outermost()
         return result
 
     def _send(self, original: Any, pipe: object, message: Any) -> None:
+        if self._tape.is_playing:
+            return
         command = message[0] if isinstance(message, tuple | list) and message else message
         if isinstance(command, str) and command.lower() == "reset":
-            self._record_reset(pipe, None, None)
+            self._asked_to_reset[id(pipe)] = self._record_reset(pipe, None, None)
         original(pipe, message)
 
     def _receive(self, original: Any, pipe: object) -> Any:
-        if not self._depth:
+        if self._tape.is_playing:
+            return self._tape.play(pipe, "recv", None)
+        if not self._running:
             self._before_step()
         message = original(pipe)
         with self._patches.measuring("a worker's message"):
-            if (outcome := _outcome(message)) is not None:
-                self._record(pipe, outcome, None, [])
-        self._count_if_outermost()
+            event: EnvStep | EnvReset | None = self._asked_to_reset.pop(id(pipe), None)
+            if event is None and (outcome := outcomes.outcome_of(message)) is not None:
+                self._seen_flags = True
+                event = self._record(pipe, outcome, None, None, [])
+            if not any(running.is_step for running in self._running):
+                answer = self._tape.record(pipe, "recv", message, len(self._tape), is_step=True)
+                if event is not None:
+                    event.answer = answer
+        self._finish_if_outermost()
         return message
 
     def _run(
-        self, original: Any, env: object, args: Any, kwargs: Any
-    ) -> tuple[Any, list[Event] | None]:
-        """The result and the events inside; None if a network ran, as an agent's `step` does."""
-        mark = len(self._trace.events)
-        self._depth += 1
+        self, original: Any, env: object, args: Any, kwargs: Any, is_step: bool
+    ) -> tuple[Any, _Running]:
+        call = _Running(len(self._trace.events), len(self._pending), len(self._tape), is_step)
+        self._running.append(call)
         try:
-            result = original(env, *args, **kwargs)
+            return original(env, *args, **kwargs), call
         finally:
-            self._depth -= 1
-        inside = self._trace.events[mark:]
-        return result, None if any(isinstance(event, Call) for event in inside) else inside
+            if not call.trains:
+                self._running.pop()
 
-    def _forget(self, recent: list[Event]) -> None:
-        if recent:
-            events, gone = self._trace.events, set(recent)
-            first = len(events) - 1
-            while events[first] is not recent[0]:
-                first -= 1
-            events[first:] = [event for event in events[first:] if event not in gone]
+    def _take_over(self, call: _Running, is_replaced: Callable[[Event], bool]) -> list[Event]:
+        """Forgets what wrapped envs said during `call`, and returns it."""
+        events = self._trace.events
+        inside = events[call.events :]
+        events[call.events :] = [event for event in inside if not is_replaced(event)]
+        del self._pending[call.pending :]
+        return inside
 
-    def _record(self, env: object, outcome: Outcome, action: Any, inside: list[Event]) -> None:
-        vector = outcome.done.ndim > 0 or outcome.reward.size > 1
+    def _record(
+        self, env: object, outcome: Outcome, action: Any, which: ndarray | None, inside: list[Event]
+    ) -> EnvStep:
+        if id(env) not in self._declared:
+            self._meet(env)
         reward, done = np.broadcast_arrays(outcome.reward.ravel(), outcome.done.ravel())
-        observations, actions = _flat(outcome.observation), _array(action)
+        if outcome.agents:
+            numbers = self._agents.setdefault(id(env), {})
+            which = np.array([numbers.setdefault(name, len(numbers)) for name in outcome.agents])
+            self._trace.has_teams = True
+        observations, actions = outcomes.flat(outcome.observation), outcomes.as_array(action)
+        action_shape = () if actions is None else actions.shape
         if actions is not None and (actions.dtype.kind not in "iu" or actions.size != done.size):
             actions = None
         if observations is not None and observations.size % done.size:
             observations = None
+        mode = _autoreset(self._declared[id(env)], type(env), done, inside)
         step = EnvStep(
             env=id(env),
             done=done.copy(),
+            endings=outcome.endings(len(done)),
             reward=reward.copy(),
             actions=None if actions is None else actions.flatten(),
             observations=None if observations is None else observations.reshape(done.size, -1),
-            vector=vector,
-            autoreset="same-step" if outcome.restarted else _autoreset(env, done, inside),
+            vector=outcome.done.ndim > 0 or outcome.reward.size > 1,
+            autoreset="same-step" if outcome.restarted else mode,
+            which=which,
+            action_shape=action_shape,
+            site=sites.NOWHERE if self._running else sites.here(),
         )
-        self._envs[id(env)] = env
         self._trace.add(step)
         self._pending.append(step)
+        return step
+
+    def _meet(self, env: object) -> None:
+        """Reads what an env and those that it wraps say about themselves."""
+        self._envs[id(env)], self._declared[id(env)] = env, None
+        for layer in _layers(env):
+            mode, metadata = stored(layer, "autoreset_mode"), stored(layer, "metadata")
+            if mode is None and stored(layer, "num_envs") and isinstance(metadata, Mapping):
+                mode = metadata.get("autoreset_mode")
+            name = mode if isinstance(mode, str) else stored(mode, "_value_")
+            self._declared[id(env)] = _DECLARED.get(name, self._declared[id(env)])
+            if isinstance(is_late := stored(layer, "resets_next_step"), bool):  # recurl's own
+                self._declared[id(env)] = "next-step" if is_late else "same-step"
+            self._trace.has_time_limit |= stored(layer, "_max_episode_steps") is not None
+            self._trace.has_teams |= any(stored(layer, n) for n in ("n_agents", "num_agents"))
 
     def _record_reset(
         self, env: object, observations: ndarray | None, which: ndarray | None
-    ) -> None:
+    ) -> EnvReset:
         self._envs[id(env)] = env
-        self._trace.add(EnvReset(id(env), observations, which))
+        self._trace.add(reset := EnvReset(id(env), observations, which, sites.here()))
         finished = self._finished.pop(id(env), None)
         if which is None and finished is not None and not finished.any():
             self._trace.episodes += len(finished)  # the script's own time limit
+        return reset
 
-    def count(self) -> None:
+    def _count(self) -> None:
         """Counts the steps that no wrapper can speak for any more."""
         for step in self._pending:
             self._trace.ticks += 1
@@ -160,102 +262,34 @@ class EnvProbe:
             self._trace.rewarded |= bool(step.reward.any())
         self._pending.clear()
 
-    def _count_if_outermost(self) -> None:
-        if not self._depth:
-            self.count()
+    def _finish_if_outermost(self) -> None:
+        if self._pending and not self._running:
+            self._count()
+            self._after_step()
 
 
-def _outcome(result: Any) -> Outcome | None:
-    """Reads Gymnasium's, old gym's, dm_env's and TorchRL's results, and home-made ones."""
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping):
-        outcome = _outcome(result[0])  # the step's result, and the next step's input
-        return outcome and outcome._replace(restarted=True)
-    if isinstance(result, tuple) and callable(getattr(result, "last", None)):
-        step: Any = result
-        observation, reward, flags = step.observation, step.reward, [step.last()]
-    elif isinstance(result, tuple | list) and 3 <= len(result) <= 6:
-        observation, reward, *flags = result[:4]
-    elif isinstance(result, Mapping) and (step := result.get("next", None)) is not None:
-        observation, reward = step.get("observation", None), step.get("reward", None)
-        flags = [step.get("done", None)]
-    elif (names := _flag_names(result)) and hasattr(result, "reward"):
-        observation = getattr(result, "observation", getattr(result, "obs", None))
-        reward, flags = result.reward, [getattr(result, name) for name in names]
-    else:
-        return None
-    rewards, done, *more = (_array(value) for value in [reward, *flags])
-    if rewards is None or done is None or not _is_flag(done) or done.size not in (1, rewards.size):
-        return None
-    if more and more[0] is not None and more[0].size in (1, done.size) and _is_flag(more[0]):
-        done = (done != 0) | (more[0] != 0).reshape(done.shape if more[0].size > 1 else ())
-    return Outcome(observation, rewards.astype(float), done != 0) if done.size else None
+def _layers(env: object) -> Iterator[object]:
+    """An env, and those inside it if it is a wrapper."""
+    seen: set[int] = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        inner = (stored(env, name) for name in ("env", "venv", "_env"))
+        env = next((found for found in inner if found is not None), None)
 
 
-def _flag_names(record: Any) -> list[str]:
-    return [name for name in ("done", "terminated", "truncated") if hasattr(record, name)][-2:]
-
-
-def _is_flag(values: ndarray) -> bool:
-    return values.dtype == bool or bool(((values == 0) | (values == 1)).all())
-
-
-def _autoreset(env: Any, done: ndarray, inside: list[Event]) -> Autoreset:
+def _autoreset(
+    declared: Autoreset | None, cls: type, done: ndarray, inside: list[Event]
+) -> Autoreset:
     """When a finished env is restarted for the script: as declared, else as seen."""
     inner = [event for event in inside if isinstance(event, EnvStep)]
-    if len(inner) == 1 and inner[0].vector and inner[0].autoreset != "unknown":
-        restarts = any(isinstance(event, EnvReset) for event in inside)
-        return "same-step" if restarts and inner[0].autoreset == "none" else inner[0].autoreset
-    base = getattr(env, "unwrapped", env)
-    mode = getattr(base, "autoreset_mode", None)
-    metadata = getattr(base, "metadata", None)
-    if mode is None and hasattr(base, "num_envs") and isinstance(metadata, Mapping):
-        mode = metadata.get("autoreset_mode")
-    if (declared := str(getattr(mode, "value", mode))) in _DECLARED:
-        return _DECLARED[declared]
     restarted = {event.env for event in inside if isinstance(event, EnvReset)}
+    if len(inner) == 1 and inner[0].vector and inner[0].autoreset != "unknown":
+        return "same-step" if restarted and inner[0].autoreset == "none" else inner[0].autoreset
+    if declared is not None:
+        return declared
     if restarted:
         stepped = {event.env for event in inner} or restarted
         return "same-step" if done.any() and restarted & stepped else "next-step"
     # Stable-Baselines3's VecEnv and old gym's: both restart at once.
-    return "same-step" if defines(type(base), "step_wait") else "unknown"
-
-
-def _which(reset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ndarray | None:
-    """The envs that a call of `reset` names, as a mask or as indices; None for all."""
-    names = itertools.chain(
-        reset.__code__.co_varnames[1 : reset.__code__.co_argcount], itertools.repeat("args")
-    )
-    for name, value in [*zip(names, args, strict=False), *kwargs.items()]:
-        if isinstance(value, Mapping):  # Gymnasium's options, or a TensorDict
-            value = value.get("reset_mask" if name == "options" else "_reset", None)
-        if (
-            "seed" not in name
-            and not isinstance(value, bool)
-            and (named := _array(value)) is not None
-        ):
-            return named.flatten()
-    return None
-
-
-def _has_info(result: Any) -> bool:
-    return isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-
-
-def _flat(observation: Any) -> ndarray | None:
-    values = _array(observation)
-    if values is None or values.size > LARGEST_OBSERVATIONS:
-        return None
-    return values.astype(np.float32).ravel()
-
-
-def _array(value: Any) -> ndarray | None:
-    """`value` as numbers, if it is numbers."""
-    if isinstance(value, torch.Tensor):
-        return value.numpy(force=True)
-    if not isinstance(value, ndarray | np.generic | int | float | list | tuple):
-        return None
-    try:
-        values = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):
-        return None
-    return values if values.dtype.kind in "biuf" else None
+    return "same-step" if defines(cls, "step_wait") else "unknown"

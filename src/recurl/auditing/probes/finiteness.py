@@ -52,7 +52,8 @@ class Finiteness:
         if births:
             operation, where = births[0].operation.strip("_"), births[0].site
             cause = f"The first operation to give inf or NaN was `{operation}` at {where}."
-        return fault("nan-loss", site, f"The loss is not finite. {cause}", _FIX)
+        made = [("made at", birth.site) for birth in births[:1]]
+        return fault("nan-loss", site, f"The loss is not finite. {cause}", _FIX, made)
 
 
 def of_gradient(graph: Graph, backward: Callable[[], object], site: Site) -> Finding:
@@ -72,12 +73,13 @@ def of_gradient(graph: Graph, backward: Callable[[], object], site: Site) -> Fin
     finally:
         for handle in handles:
             handle.remove()
-    cause = "It overflowed while being summed."
+    cause, made = "It overflowed while being summed.", None
     if spoilers:
         made = origin(spoilers[0]) or _origin_of_consumer(graph, spoilers[0])
         cause = f"The first derivative to give inf or NaN was {spoilers[0].name()}"
         cause += f", of `{made.operation.strip('_')}` at {made.place}." if made else "."
-    return fault("nan-loss", site, f"The loss is finite, but its gradient is not. {cause}", _FIX)
+    message = f"The loss is finite, but its gradient is not. {cause}"
+    return fault("nan-loss", site, message, _FIX, [("made at", made.stack[0])] if made else [])
 
 
 def is_finite(tensors: Iterable[Tensor | None]) -> bool:

@@ -20,18 +20,23 @@ FARTHEST = 8
 
 
 class BlankRows:
-    """Marks each linear layer with a bias that reads rows of zeros out of something learned."""
+    """Marks where rows of zeros, out of something learned, are given a bias or other features."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
 
     def observe(self, name: str, args: tuple[Any, ...], inputs: list[Tensor], out: Tensor) -> None:
-        if name != "linear" or len(inputs) < 3 or not self._trace.recording:
+        if name == "linear" and len(inputs) == 3 and inputs[2].requires_grad:
+            read = inputs[:1]
+        elif name in ("cat", "concat") and out.ndim > 1 and inputs:
+            read = inputs if inputs[0].shape[-1] < out.shape[-1] else []
+        else:
             return
-        x, _, bias = inputs
-        if x.grad_fn and out.grad_fn and bias.requires_grad and (rows := ~x.any(-1)).any():
-            node: Node = out.grad_fn
-            node.metadata["blank rows"] = GradientEdge(x.grad_fn, x.output_nr), rows
+        node: Node = out.grad_fn
+        for x in read if node and self._trace.recording else ():
+            if x.grad_fn and (rows := ~x.any(-1)).any():
+                edge = GradientEdge(x.grad_fn, x.output_nr)
+                node.metadata.setdefault("blank rows", []).append((edge, rows))
 
 
 def behind_masks(
@@ -42,9 +47,9 @@ def behind_masks(
     with gates.set(input="closed", start="closed"):  # a layer that feeds a core is no head
         gradients = differentiate(losses, [GradientEdge(node, 0) for node in heads], seeds)
     for node, gradient in zip(heads, gradients, strict=True):
-        edge, rows = node.metadata["blank rows"]
-        if gradient is not None and (read := rows & gradient.any(-1).view(rows.shape)).any():
-            yield from _past_the_mask(edge, noise_like(blank(edge)) * read[..., None])
+        for edge, rows in node.metadata["blank rows"] if gradient is not None else ():
+            if (read := rows & gradient.any(-1).view(rows.shape)).any():
+                yield from _past_the_mask(edge, noise_like(blank(edge)) * read[..., None])
 
 
 def _past_the_mask(edge: GradientEdge, seed: Tensor) -> Iterator[tuple[GradientEdge, Tensor]]:

@@ -61,11 +61,7 @@ class OperationProbe(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self._trace.recording:
-            has_statistics = name == "batch_norm" and args[1] is not None
-            if (name in _DROPOUTS or has_statistics) and "training" in kwargs:
-                kwargs = {**kwargs, "training": False}
-            elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-                args = tuple(0.0 if isinstance(arg, float) else arg for arg in args)
+            args, kwargs = without_noise(name, args, kwargs)
         result = func(*args, **kwargs)
         written = args[0] if name == "__setitem__" else result
         if isinstance(written, Tensor | tuple) and not self.paused and self._patches.active:
@@ -80,7 +76,7 @@ class OperationProbe(TorchFunctionMode):
         inputs = list(_plain_tensors((*args, *kwargs.values())))
         made = None
         for out in _plain_tensors((result,)):
-            node = _node(out)
+            node = node_of(out)
             if node is not None and "origin" not in node.metadata:
                 made = made or Origin(name, sites.stack(2), self._trace.ticks, self._trace.updates)
                 node.metadata["origin"] = made
@@ -88,7 +84,17 @@ class OperationProbe(TorchFunctionMode):
                 observer.observe(name, args, inputs, out)
 
 
-def _node(tensor: Tensor) -> Node:
+def without_noise(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """An operation's arguments with dropout off, and batch norm on its running statistics."""
+    has_statistics = name == "batch_norm" and args[1] is not None
+    if (name in _DROPOUTS or has_statistics) and "training" in kwargs:
+        return args, {**kwargs, "training": False}
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        return tuple(0.0 if isinstance(arg, float) else arg for arg in args), kwargs
+    return args, kwargs
+
+
+def node_of(tensor: Tensor) -> Node:
     try:
         return tensor.grad_fn
     except RuntimeError:  # a view made under no_grad, whose base has changed since

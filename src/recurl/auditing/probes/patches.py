@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import functools
 import inspect
+import itertools
 import operator
 import os
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+from recurl.auditing.probes.classes import ClassStatement, all_classes
 from recurl.auditing.trace import Trace
 
 Around = Callable[..., Any]
@@ -26,15 +28,24 @@ class Patches(contextlib.ExitStack):
         super().__init__()
         self._trace = trace
         self._home: tuple[int, int] | None = (os.getpid(), threading.get_ident())
-        self._existing: list[type] = []
+        self._classes: dict[int, type] = {}
+        self._names: set[str] = set()
         self._class_hooks: list[Callable[[type], None]] = []
 
     @property
     def active(self) -> bool:
         return self._home == (os.getpid(), threading.get_ident())
 
+    def move_here(self) -> None:
+        """Makes the patches active in a forked child."""
+        self._home = os.getpid(), threading.get_ident()
+
+    def suspend(self) -> None:
+        """From now on a patched method, even a bound one that someone kept, calls through."""
+        self._home = None
+
     def close(self) -> None:
-        self._home = None  # a bound method that someone kept now calls straight through
+        self.suspend()
         super().close()
 
     def wrap(self, owner: Any, name: str, around: Around) -> None:
@@ -49,13 +60,18 @@ class Patches(contextlib.ExitStack):
         self.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, value)
 
-    def on_every_class(self, hook: Callable[[type], None]) -> None:
-        """Calls `hook` on each class that exists, and on each that is defined from now on."""
+    def on_every_class(self, hook: Callable[[type], None], *names: str) -> None:
+        """Calls `hook` on each class that exists, and on later ones that have one of `names`.
+
+        That is the name of the class itself, or of something that its body defines.
+        """
         if not self._class_hooks:
-            self._hook_class_statement()
-            self._existing = _all_classes()
+            self._classes = all_classes()
+            statement = ClassStatement(self._names, self._hook_new_classes)
+            self.replace(builtins, "__build_class__", statement)
         self._class_hooks.append(hook)
-        for cls in self._existing:
+        self._names.update(names)
+        for cls in self._classes.values():
             hook(cls)
 
     @contextlib.contextmanager
@@ -68,17 +84,12 @@ class Patches(contextlib.ExitStack):
             first_line = str(error).partition("\n")[0]
             self._trace.missed(f"Could not measure {what}: {type(error).__name__}: {first_line}")
 
-    def _hook_class_statement(self) -> None:
-        build = builtins.__build_class__
-
-        def build_and_hook(*args: Any, **kwargs: Any) -> Any:
-            cls = build(*args, **kwargs)
-            if isinstance(cls, type) and self.active:
-                for hook in self._class_hooks:
-                    hook(cls)
-            return cls
-
-        self.replace(builtins, "__build_class__", build_and_hook)
+    def _hook_new_classes(self) -> None:
+        if self.active:
+            new = {key: cls for key, cls in all_classes().items() if key not in self._classes}
+            self._classes |= new
+            for cls, hook in itertools.product(new.values(), self._class_hooks):
+                hook(cls)
 
 
 class _Wrapped:
@@ -102,24 +113,3 @@ class _Wrapped:
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle sends a script's env class to a worker by value, methods included.
         return operator.itemgetter(0), ((self._original,),)
-
-
-def defines(cls: type, name: str) -> bool:
-    """Like `hasattr`, without waking a metaclass's `__getattr__`."""
-    try:
-        type.__getattribute__(cls, name)
-    except Exception:
-        return False
-    return True
-
-
-def _all_classes() -> list[type]:
-    found: dict[int, type] = {}
-    pending: list[type] = [object]
-    while pending:
-        subclasses: list[type] = type.__subclasses__(pending.pop())
-        for cls in subclasses:
-            if id(cls) not in found:
-                found[id(cls)] = cls
-                pending.append(cls)
-    return list(found.values())

@@ -1,11 +1,12 @@
 """Explains a backward pass through a graph that was freed, or whose tensors have changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from recurl.auditing.findings import Finding, fault
-from recurl.auditing.probes.graph import Graph, Node, origin
+from recurl.auditing.probes.graph import Graph, Node, Origin, origin
 from recurl.auditing.sites import Site
 
+Steps = Iterable[tuple[int, Site, set[int]]]
 _FIX = (
     "Collect under torch.no_grad(), detach what outlives an update (state, buffers, another "
     "optimiser's features), and recompute in each loss. retain_graph=True only hides this."
@@ -18,47 +19,71 @@ def mark_freed(graph: Graph, site: Site) -> None:
             node.metadata.setdefault("freed", site)
 
 
-def explain(error: RuntimeError, graph: Graph, site: Site, update: int) -> Finding | None:
+def explain(
+    error: RuntimeError, graph: Graph, site: Site, update: int, steps: Steps
+) -> Finding | None:
     """The finding behind PyTorch's error, if it is one of the two about stale graphs."""
     if "backward through the graph a second time" in str(error):
         freed = next((n.metadata["freed"] for n in graph.nodes if "freed" in n.metadata), None)
         what = (
             f"a graph that the backward at {freed} has already freed" if freed else "a freed graph"
         )
-        story = _story(graph, site, lambda node: "freed" in node.metadata)
-    elif "modified by an inplace operation" in str(error):
-        what = "a graph whose weights an update has changed since"
-        story = _story(graph, site, _older_than(update))
-        if not story:
-            what = "a graph with a tensor that was overwritten in place"
-            spoiled = _story(graph, site, _is_overwritten)
-            message = f"This backward runs through {what}.{spoiled}"
-            fix = "Build a new tensor instead: h = h * mask or torch.where, not h[done] = 0."
-            return fault("stale-graph", site, message, fix)
-    else:
+        story, lines = _story(graph, site, lambda node: "freed" in node.metadata)
+        lines += [("freed at", freed)] if freed else []
+        return fault("stale-graph", site, f"This backward runs through {what}.{story}", _FIX, lines)
+    if "modified by an inplace operation" not in str(error):
         return None
-    return fault("stale-graph", site, f"This backward runs through {what}.{story}", _FIX)
+    if (finding := _across_a_step(graph, site, update, steps)) is not None:
+        return finding
+    story, lines = _story(graph, site, _is_overwritten)
+    message = f"This backward runs through a tensor that was overwritten in place.{story}"
+    fix = "Build a new tensor instead: h = h * mask or torch.where, not h[done] = 0."
+    return fault("stale-graph", site, message, fix, lines)
 
 
-def outdated(graph: Graph, site: Site, update: int) -> Finding | None:
+def outdated(graph: Graph, site: Site, update: int, steps: Steps) -> Finding | None:
     """PyTorch cannot tell when weights were changed through `.data`; the audit can."""
     if all(tap.call.update >= tap.call.network.changed_at for tap in graph.taps):
         return None
-    story = _story(graph, site, _older_than(update))
-    message = f"This backward runs through steps computed with weights that have changed.{story}"
-    return fault("stale-graph", site, message, _FIX)
+    return _across_a_step(graph, site, update, steps)
 
 
-def _story(graph: Graph, site: Site, is_old: Callable[[Node], bool]) -> str:
+def _across_a_step(graph: Graph, site: Site, update: int, steps: Steps) -> Finding | None:
+    """The finding if a part of the graph is older than an update."""
+    old = [made for node in graph.nodes if (made := origin(node)) and made.update < update]
+    if not old:
+        return None
+    story, lines = _story(graph, site, _older_than(update))
+    leaves = {id(leaf) for leaf in graph.leaves}
+    since = min(made.update for made in old)
+    step = next((at for number, at, changed in steps if number > since and changed & leaves), None)
+    what, fix = "an update", _FIX
+    if step is not None:
+        what, lines = f"the step at {step}", [*lines, ("weights changed at", step)]
+        latest = max(made.tick for node in graph.nodes if (made := origin(node)))
+        if old[0].tick == latest and old[0].update == update - 1:  # no env step lies in between
+            fix = (
+                f"Compute this loss after the step at {step}, from a new forward pass, or call "
+                "every backward before any optimiser steps. Detach what this loss must not train."
+            )
+    message = f"This backward runs through a graph whose weights {what} has changed since.{story}"
+    return fault("stale-graph", site, message, fix, lines)
+
+
+def _story(
+    graph: Graph, site: Site, is_old: Callable[[Node], bool]
+) -> tuple[str, list[tuple[str, Site]]]:
     """Names the two ends of the edge that leads from the new graph into the old."""
-    user = dict.fromkeys(graph.nodes[:1], str(site))
+    users: dict[Node, Origin | None] = {}
     for node in graph.nodes:
-        made = origin(node)
+        made, user = origin(node), users.get(node)
         if made and is_old(node):
-            return f" It was made and kept at {made.place}, and reused at {user[node]}."
+            reused = user.place if user else site
+            lines = [("made at", made.stack[0]), ("reused at", user.stack[0] if user else site)]
+            return f" It was made and kept at {made.place}, and reused at {reused}.", lines
         for child, _ in node.next_functions:
-            user.setdefault(child, made.place if made else user[node])
-    return ""
+            users.setdefault(child, made or user)
+    return "", []
 
 
 def _older_than(update: int) -> Callable[[Node], bool]:

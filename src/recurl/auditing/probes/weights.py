@@ -6,6 +6,7 @@ errors arise as they would without the audit. Heads learn throughout: one that s
 would otherwise never let gradient through.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +20,10 @@ from torch.optim.optimizer import (
 )
 
 from recurl.auditing import sites
+from recurl.auditing.probes.classes import defines, stored
 from recurl.auditing.probes.graph import Graph
 from recurl.auditing.probes.operations import OperationProbe
-from recurl.auditing.probes.patches import Patches, defines
+from recurl.auditing.probes.patches import Patches
 from recurl.auditing.probes.usage import Usage
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Network, Trace
@@ -53,6 +55,8 @@ class Weights:
         self.networks, self._after_update = networks, after_update
         self.owned: dict[int, Owned] = {}
         self.usage = Usage()
+        self.steps: deque[tuple[int, Site, set[int]]] = deque(maxlen=64)
+        """The latest optimiser steps: the update, the line, and the ids of the weights changed."""
         self.real_updates = 0
         self.blocked = False
         """A held weight is all zeros, and may be keeping gradient from others."""
@@ -64,7 +68,7 @@ class Weights:
         self._stepping = self._has_optimizer = False
         patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
         patches.enter_context(register_optimizer_step_post_hook(self._after_step))
-        patches.on_every_class(self._hook_other_optimizer)
+        patches.on_every_class(self._hook_other_optimizer, "step")
         patches.enter_context(register_module_forward_pre_hook(lambda *_: self.settle()))
 
     def before_backward(self, graph: Graph) -> None:
@@ -94,7 +98,10 @@ class Weights:
         """PyTorch's hooks do not reach an optimiser that is not one of its own, as recurl's."""
 
         def step(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not hasattr(optimizer, "param_groups") or hasattr(optimizer, "optimizer"):
+            has_groups = stored(optimizer, "param_groups") or defines(
+                type(optimizer), "param_groups"
+            )
+            if not has_groups or stored(optimizer, "optimizer") is not None:
                 return original(optimizer, *args, **kwargs)
             self._before_step(optimizer)
             result = original(optimizer, *args, **kwargs)
@@ -145,6 +152,7 @@ class Weights:
             trace.updates += 1
             self.real_updates += not (trace.recording and self.networks)
         changed_ids = {id(weight) for weight in changed}
+        self.steps.append((trace.updates, sites.here(), changed_ids))
         for network, weights in self.networks.items():
             if any(id(weight) in changed_ids for weight in weights):
                 network.changed_at = trace.updates

@@ -1,19 +1,17 @@
 """Actors that keep no state, and read their recent observations again at every step."""
 
-import dataclasses
 import itertools
 from typing import Literal
 
 import numpy as np
 
-from recurl.auditing.checks.chains import Chain, window
-from recurl.auditing.checks.flaws import summarise
-from recurl.auditing.checks.matching import Producers, inputs_of
-from recurl.auditing.checks.order import Order
-from recurl.auditing.checks.sequences import Sequences
-from recurl.auditing.checks.states import States
-from recurl.auditing.checks.timeline import Step, Timeline
-from recurl.auditing.findings import Finding
+from recurl.auditing.labelling.chains import Chain, window
+from recurl.auditing.labelling.entries import Entry
+from recurl.auditing.labelling.matching import Producers, inputs_of
+from recurl.auditing.labelling.order import Order
+from recurl.auditing.labelling.sequences import Reader
+from recurl.auditing.labelling.sources import Initial, Sources
+from recurl.auditing.labelling.timeline import Step, Timeline
 from recurl.auditing.trace import Network, close
 
 Style = Literal["stateful", "window", "other"]
@@ -45,19 +43,14 @@ def style_of(network: Network, timeline: Timeline, producers: Producers) -> Styl
     return "stateful" if single and np.mean(single) > 0.9 else "other"
 
 
-def check_windows(network: Network, timeline: Timeline, producers: Producers) -> list[Finding]:
+def label_windows(network: Network, timeline: Timeline, producers: Producers) -> list[Entry]:
     order = Order(timeline, inputs_of(network, timeline))
-    sequences = Sequences(timeline, order, States(timeline, None))
-    acted = [step for step in timeline.steps if network in step.rows]
-    for step in acted[: 10 * SAMPLE : len(acted[: 10 * SAMPLE]) // SAMPLE + 1]:
+    reader = Reader(timeline, order, Sources(timeline, Initial()))
+    acted = [step for step in timeline.steps if network in step.rows][: 10 * SAMPLE]
+    for step in acted[:: len(acted) // SAMPLE + 1]:
         chain = _window(step, network, producers)
-        sequences.judge(chain, chain.inputs())
-    findings, _ = summarise(sequences.tally, network.name, whole_run=True)
-    return [
-        dataclasses.replace(finding, message=f"While acting, {finding.message}")
-        for finding in findings
-        if finding.code == "episode-leak"
-    ]
+        reader.read(chain, chain.inputs())
+    return reader.entries
 
 
 def _window(step: Step, network: Network, producers: Producers) -> Chain:

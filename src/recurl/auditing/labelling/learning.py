@@ -1,4 +1,4 @@
-"""Does one network's learner see what the actor saw, and does its gradient go back in time?"""
+"""Labels a learner's chains, by whichever of their values tell the steps that were played."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -6,124 +6,121 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.checks.actors import Actors
-from recurl.auditing.checks.chains import Chain
-from recurl.auditing.checks.flaws import summarise
-from recurl.auditing.checks.matching import Table, inputs_of
-from recurl.auditing.checks.order import Order
-from recurl.auditing.checks.rescaling import Rescaling
-from recurl.auditing.checks.sequences import Flaw, Sequences, Tally
-from recurl.auditing.checks.states import States
-from recurl.auditing.checks.timeline import Timeline
-from recurl.auditing.findings import Finding
+from recurl.auditing.labelling.actors import Actors
+from recurl.auditing.labelling.chains import Chain
+from recurl.auditing.labelling.entries import Entry, Padding
+from recurl.auditing.labelling.matching import Table, inputs_of
+from recurl.auditing.labelling.order import Order
+from recurl.auditing.labelling.rescaling import Rescaling
+from recurl.auditing.labelling.resets import label_shifted_resets
+from recurl.auditing.labelling.sequences import Reader
+from recurl.auditing.labelling.sources import Sources
+from recurl.auditing.labelling.timeline import Timeline
 from recurl.auditing.trace import Backward, Network
 from recurl.wording import counted
 
 ROWS = 40_000
-"""At most about this many of a network's rows are judged."""
+"""At most about this many of a network's rows are labelled."""
 MOSTLY = 0.5
 ENOUGH_ROWS = 200
 
 
 @dataclass
 class Learning:
-    findings: list[Finding] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    unknown: str = ""
+    """Why the rows could not be told, if they could not."""
     order: Order | None = None
     """Set if the network's inputs themselves identify steps."""
     compared: int = 0
-    padded: int = 0
 
 
-def check_learning(
-    network: Network,
-    chains: list[Chain],
-    timeline: Timeline,
-    actors: Actors,
-    states: States,
-    whole_run: bool,
+def label_learning(
+    network: Network, chains: list[Chain], timeline: Timeline, actors: Actors, sources: Sources
 ) -> Learning:
-    own, flaws, acted = _beyond_the_actor(chains, actors)
-    stride = sum(map(len, own)) // ROWS + 1
-    own = own[:: stride + (stride > 1 and stride % 2 == 0)]  # odd, to miss no alternating kind
+    own, entries, acted = _beyond_the_actor(chains, actors)
+    own = _sampled(own)
 
-    def judge(order: Order, states: States, rows: Callable[[Chain], ndarray | None]) -> Tally:
-        sequences = Sequences(timeline, order, states)
+    def read(table: Table, rows: Callable[[Chain], ndarray | None]) -> Reader:
+        reader = Reader(timeline, Order(timeline, table), sources)
         for chain in own:
             if (found := rows(chain)) is not None and len(found):
-                sequences.judge(
-                    chain.part(len(chain) - len(found)) if len(found) < len(chain) else chain, found
-                )
-        return sequences.tally
+                whole = len(found) == len(chain)
+                reader.read(chain if whole else chain.part(len(chain) - len(found)), found)
+        return reader
 
-    result, tally = Learning(), Tally()
+    result, reader = Learning(), read(Table({}), lambda chain: None)
     if (table := _best_inputs(network, own, timeline, actors)) is not None:
-        result.order = Order(timeline, table)
-        tally = judge(result.order, states, Chain.inputs)
-    if own and tally.share < MOSTLY:
-        tallies = [
-            judge(Order(timeline, table), states, lambda chain, c=columns: _observed(chain, c))  # type: ignore[misc]
+        reader = read(table, Chain.inputs)
+        result.order = reader.order
+    if own and reader.share < MOSTLY:
+        readers = [
+            read(table, lambda chain, c=columns: _observed(chain, c))  # type: ignore[misc]
             for table, columns in _observation_tables(own, timeline)
         ]
-        tally = min(tallies, key=lambda tally: len(tally.flaws), default=tally)
-    if own and tally.share < MOSTLY:
-        tallies = [
-            judge(Order(timeline, table), states, rows.get)
-            for table, rows in _before_normalising(own, timeline)
-        ]
-        tally = max([tally, *tallies], key=lambda tally: tally.share)
+        reader = min(readers, key=_oddities, default=reader)
+    if own and reader.share < MOSTLY:
+        readers = [read(table, rows.get) for table, rows in _before_normalising(own, timeline)]
+        reader = max([reader, *readers], key=lambda reader: reader.share)
 
     # Random warm-up episodes are unknown for a good reason; the rest must make up for them.
     warm_up = result.order is not None and result.order.unseen.bit_count() > len(timeline.steps) / 2
-    if (
-        own
-        and not acted
-        and tally.share < MOSTLY
-        and not (warm_up and tally.recognised >= ENOUGH_ROWS)
-    ):
-        result.unchecked.append(
-            f"Only {tally.share:.0%} of the steps that {network.name} learns from, at "
-            f"{own[0].links[-1].call.site}, equal steps that were played. Noise between "
-            "the env and the module has that effect, and so has a normaliser inside the encoder."
+    if not own or acted or reader.share >= MOSTLY or (warm_up and reader.recognised >= ENOUGH_ROWS):
+        label_shifted_resets(reader.entries, reader.order)
+        result.entries, result.compared = reader.entries, reader.recognised + acted
+    else:
+        result.unknown = (
+            f"Only {reader.share:.0%} of the steps that {network.name} learns from, at "
+            f"{own[0].links[-1].call.site}, equal steps that were played."
         )
-        tally = Tally()
-    tally.flaws += [*flaws, *_unpacked_padding(chains)]
-    tally.chains = max(tally.chains, len(chains) if acted else 0)
-    findings, unchecked = summarise(tally, network.name, whole_run)
-    result.findings, result.unchecked = findings, result.unchecked + unchecked
-    result.compared, result.padded = tally.recognised + acted, tally.padded
+    result.entries += [*entries, *_unpacked_padding(chains)]
     return result
 
 
-def _beyond_the_actor(chains: list[Chain], actors: Actors) -> tuple[list[Chain], list[Flaw], int]:
-    """Sets aside the rows that are the actor's own calls: `check_acting` has judged those."""
-    own, flaws, acted = [], [], 0
+def _sampled(chains: list[Chain]) -> list[Chain]:
+    """Whole losses if there are enough, so that a sequence keeps its neighbours."""
+    stride = sum(map(len, chains)) // ROWS + 1
+    stride += stride > 1 and stride % 2 == 0  # odd, to miss no alternating kind
+    losses = list(dict.fromkeys(chain.backward for chain in chains))
+    kept = set(losses[::stride])
+    return [c for c in chains if c.backward in kept] if len(kept) > 2 else chains[::stride]
+
+
+def _oddities(reader: Reader) -> int:
+    return sum(bool(entry.jump or entry.padding) for entry in reader.entries)
+
+
+def _beyond_the_actor(chains: list[Chain], actors: Actors) -> tuple[list[Chain], list[Entry], int]:
+    """Sets aside the rows that are the actor's own calls, whose steps and states are known."""
+    own, entries, acted = [], [], 0
     for chain in chains:
         steps = [
             actors.steps.get(link.row) if len(link.call.x) == 1 else None for link in chain.links
         ]
-        idle = [i for i, link in enumerate(chain.links) if link.row in actors.idle]
+        idle = sum(link.row in actors.idle for link in chain.links)
         known = [i for i, step in enumerate(steps) if step is not None]
         acted += int(chain.direct[known].sum())
-        if len(idle) > 1:  # one may be a bootstrap from the final observation
-            evidence = f"the last {len(idle)} rows of a sequence come after its episode's end"
-            flaws.append(Flaw("padding", chain, idle[0], evidence))
+        if known or idle > 1:
+            entries.append(entry := Entry(chain.links[0].call, chain=chain))
+            at = 0 if steps[0] is None else 1 << steps[0].index
+            entry.can_start_at = lambda among, at=at: bool(among & at)  # type: ignore[misc]
+        if idle > 1:  # one may be a bootstrap from the final observation
+            words = f"the last {idle} rows of a sequence come after its episode's end"
+            entry.padding = Padding(0, words)
         elif not known:
             own.append(chain)
         elif known[-1] < len(chain) - 1:
             own.append(chain.part(known[-1]))
-        if chain.gradient_escapes and steps[0] is not None and steps[0].first:
-            flaws.append(Flaw("gradient-leak", chain, 0))
-    return own, flaws, acted
+    return own, entries, acted
 
 
-def _unpacked_padding(chains: list[Chain]) -> Iterator[Flaw]:
+def _unpacked_padding(chains: list[Chain]) -> Iterator[Entry]:
     for chain in chains:
         call, column, _ = chain.links[-1]
         reading = chain.backward.readings.get(call)
         if reading and reading.unpacked_padding and call.lengths[column] < len(call.x):
-            evidence = f"{counted(reading.unpacked_padding, 'step')} that pad_packed_sequence added"
-            yield Flaw("padding", chain, len(chain) - 1, evidence)
+            words = f"{counted(reading.unpacked_padding, 'step')} that pad_packed_sequence added"
+            yield Entry(call, chain=chain, padding=Padding(0, words))
 
 
 def _best_inputs(

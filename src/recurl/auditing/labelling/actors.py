@@ -6,12 +6,13 @@ as a critic or a context encoder may, is moved back by one.
 """
 
 import itertools
+import operator
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numpy.lib.stride_tricks import sliding_window_view
 
-from recurl.auditing.checks.timeline import Step, Timeline
+from recurl.auditing.labelling.timeline import Step, Timeline
 from recurl.auditing.trace import Backward, Call, EnvStep, Event, Network, Row, close
 
 SAMPLE = 200
@@ -24,6 +25,10 @@ class Actors:
     """Rows computed for an env that had finished and was not restarted."""
     sideways: list[Call] = field(default_factory=list)
     """Calls that took the envs of a batch for the steps of one sequence."""
+
+    @property
+    def is_sideways(self) -> bool:
+        return len(self.sideways) > max(len(self.steps), 3)
 
     def networks(self) -> list[Network]:
         return list(dict.fromkeys(call.network for call, _ in self.steps))
@@ -59,9 +64,43 @@ def find_actors(events: list[Event], timeline: Timeline) -> Actors:
 
 def episodes_acted(events: list[Event]) -> int:
     """In how many finished episodes a recurrent module acted. A random warm-up adds none."""
+    events = seat_teams(events)
     timeline = Timeline(events)
-    acted = {(step.env, step.episode) for step in find_actors(events, timeline).steps.values()}
-    return len(acted & {(step.env, step.episode) for step in timeline.steps if step.last})
+    actors = find_actors(events, timeline)
+    ended = {(step.env, step.episode) for step in timeline.steps if step.last}
+    acted = {(step.env, step.episode) for step in actors.steps.values()}
+    return len(ended if actors.is_sideways else acted & ended)
+
+
+def seat_teams(events: list[Event]) -> list[Event]:
+    """Gives each agent a row of its own, where several share an env's one reward and flag."""
+    sizes: dict[int, Counter[int]] = {}
+    call = None
+    for event in events:
+        call = event if isinstance(event, Call) else call
+        if isinstance(event, EnvStep) and call is not None:
+            agents, rest = divmod(call.width, len(event.done))
+            acts = call.width in itertools.accumulate(event.action_shape, operator.mul)
+            sizes.setdefault(event.env, Counter())[agents if acts and not rest else 1] += 1
+            call = None
+    teams = {env: size for env, seen in sizes.items() if (size := seen.most_common(1)[0][0]) > 1}
+    return [
+        _seated(e, teams[e.env]) if isinstance(e, EnvStep) and e.env in teams else e for e in events
+    ]
+
+
+def _seated(step: EnvStep, agents: int) -> EnvStep:
+    rows, seen = agents * len(step.done), step.observations
+    return replace(
+        step,
+        done=step.done.repeat(agents),
+        endings=[ending for ending in step.endings for _ in range(agents)],
+        reward=step.reward.repeat(agents),
+        actions=None,
+        observations=None if seen is None or seen.size % rows else seen.reshape(rows, -1),
+        vector=True,
+        answer=None,
+    )
 
 
 class _Finder:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.checks.timeline import Timeline
+from recurl.auditing.labelling.timeline import Timeline
 from recurl.auditing.trace import Call, Network, Row, close
 
 Steps = int
@@ -86,7 +86,7 @@ class Producers:
         given = (call.start[column] for call, column in rows if self.of(call, column) is None)
         starts = np.array(list(itertools.islice(given, 200)))
         values, counts = np.unique(starts, axis=0, return_counts=True)
-        return values[counts.argmax()] if counts.max() > max(len(starts) / 2, 1) else None
+        return values[counts.argmax()] if counts.max(initial=0) > max(len(starts) / 2, 1) else None
 
 
 def _keys(rows: ndarray) -> ndarray:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.checks.matching import Producers
+from recurl.auditing.labelling.matching import Producers
 from recurl.auditing.trace import Backward, Call, Reading, Row
 
 CONTEXT = 128
@@ -40,6 +40,8 @@ class Chain:
     """None if the state before the first step is judged elsewhere."""
     gradient_escapes: bool = False
     """It starts from the initial state's value, yet gradient goes on into earlier steps."""
+    follows: Link | None = None
+    """The step computed just before it in the same column, if the state was reset in between."""
 
     def __len__(self) -> int:
         return len(self.links)
@@ -89,6 +91,7 @@ class Chains:
                     chain = _chain(backward, rows, readings, open_start)
                     head, before = rows[0], neighbours.get(rows[0][0])
                     if before is not None and chain.start is not None:
+                        chain.follows = Link(before, head[1], int(before.lengths[head[1]]) - 1)
                         chain.gradient_escapes = (
                             self._is_initial(chain.start)
                             and not head[0].resets[0, head[1]]
@@ -179,4 +182,5 @@ def _split_at_resets(chain: Chain) -> Iterator[Chain]:
             part.gradient_escapes = (
                 bool(chain.flows[first - 1]) if first else chain.gradient_escapes
             )
+            part.follows = chain.links[first - 1] if first else chain.follows
             yield part

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from numpy import ndarray
 
-from recurl.auditing.checks.matching import Steps, Table, as_steps
-from recurl.auditing.checks.timeline import Timeline
+from recurl.auditing.labelling.matching import Steps, Table, as_steps
+from recurl.auditing.labelling.timeline import Timeline
 
 DISCRETE = 0.3
 """With this share of repeats among the rows seen, any row may also be one that was not seen."""
@@ -33,7 +33,7 @@ class Order:
         self.table = table
         self.firsts = as_steps(step.index for step in steps if step.first)
         self.finals = as_steps(step.index for step in steps if step.final)
-        self._ends = as_steps(step.index for step in steps if step.last) | self.finals
+        self.ends = as_steps(step.index for step in steps if step.last) | self.finals
         everything = (1 << len(steps)) - 1
         self.unseen = everything & ~table.steps
         lane_starts = as_steps(lane.steps[0].index for lane in timeline.lanes)
@@ -59,7 +59,7 @@ class Order:
         for i in range(1, len(rows) if clean else 0):
             here = self.candidates(rows[i])
             # A row that is only known not to be another step is too little to convict on.
-            ended = (clean | crossed) & self._ends & (self.table.steps if i == 1 else -1)
+            ended = (clean | crossed) & self.ends & (self.table.steps if i == 1 else -1)
             crossed = (self._next(crossed) | (self.firsts if ended else 0)) & here
             if in_order == i:
                 clean = self._next(clean) & here or rejoin(i) & here

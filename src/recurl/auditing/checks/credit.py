@@ -1,0 +1,137 @@
+"""Is each reward credited to the action that earned it, and to no other episode?"""
+
+import numpy as np
+from numpy import ndarray
+
+from recurl.auditing.checks import broadcasts
+from recurl.auditing.findings import Finding, fault
+from recurl.auditing.maps import CreditMap
+from recurl.auditing.sites import Site
+from recurl.auditing.twins.credit import STEPS, Credit
+from recurl.auditing.twins.pairings import Operation
+
+STRONG = 0.2
+"""Of a reward's credit at its own step. Running statistics move other targets by less."""
+ENOUGH = 3
+CROSSING_FIX = (
+    "Stop every sum at each episode's end, time limits included, and keep envs apart: "
+    "G = r + gamma * (1 - done) * G. recurl.returns does so for returns, GAE and n-step targets."
+)
+_ALIGN_FIX = (
+    "Row t needs the reward that step t's action returned. Store both at the same index, and "
+    "flatten, reverse and shuffle predictions and targets in the same way."
+)
+
+
+def check_credit(credits: list[Credit], shares_rewards: bool) -> Finding | None:
+    """The first of three faults, since each makes the later ones appear."""
+    judged = [credit for credit in credits if credit.pairs.operation.has_constant_target]
+    for credit in judged:
+        if _is_broadcast(credit):
+            message = "One reward moves the targets of other rows' predictions as much as its own."
+            return at("loss-broadcast", credit.pairs.operation, message, broadcasts.FIX)
+    for credit in judged:
+        if evidence := _misalignment(credit):
+            return at("reward-misaligned", credit.pairs.operation, evidence, _ALIGN_FIX)
+    for credit in [] if shares_rewards else judged:
+        if len(shares := _shares_abroad(credit)):
+            message = (
+                f"Rewards from the start of an episode enter {len(shares)} targets of other "
+                f"episodes, at up to {shares.max():.0%} of their weight in their own."
+            )
+            return at("return-crosses-episode", credit.pairs.operation, message, CROSSING_FIX)
+    return None
+
+
+def at(code: str, operation: Operation, message: str, fix: str) -> Finding:
+    return fault(code, operation.stack[0], message, fix, lines_of(operation))
+
+
+def lines_of(operation: Operation) -> list[tuple[str, Site]]:
+    made = [("target from", site) for site in operation.target_from]
+    return made + [("called from", site) for site in operation.stack[1:2]]
+
+
+def can_show_crossing(credit: Credit) -> bool:
+    """Not if rewards pass through running statistics, which move all later targets a little."""
+    lead = credit.lead
+    later = np.concatenate([credit.at(lead, step) for step in range(lead + 1, STEPS + 1)])
+    unit = credit.unit(lead)
+    return bool(unit) and not ((later != 0) & (np.abs(later) < STRONG * abs(unit))).any()
+
+
+def is_isolated(credit: Credit) -> bool:
+    """Whether a reward is seen to reach no later step and no other episode, even by a baseline."""
+    beyond = credit.elsewhere()
+    return bool(credit.unit(credit.lead)) and len(beyond) > 0 and not beyond.any()
+
+
+def _is_broadcast(credit: Credit) -> bool:
+    if not credit.pairs.operation.stretches_prediction or not (unit := credit.unit(credit.lead)):
+        return False
+    return bool(np.isclose(credit.elsewhere(), unit, rtol=0.01, atol=0).sum() >= ENOUGH)
+
+
+def _misalignment(credit: Credit) -> str | None:
+    name = credit.pairs.operation.name
+    if "add" in name:  # r + gamma V(s') with a graph: that prediction is the next step's by right
+        return None
+    credited = [np.nan_to_num(given) for given in credit.given]
+    chances = sum(
+        min(len(credit.at(k, k)), int(np.count_nonzero(credited[k]))) for k in range(STEPS)
+    )
+    hits = sum(np.count_nonzero(credit.at(k, k)) for k in range(STEPS))
+    total = np.concatenate(credited)
+    abroad = sum(np.count_nonzero(credit.abroad(k)) for k in range(STEPS))
+    # A model may predict the reward that came with an observation. Returns and policies may not.
+    weighs_actions = name in ("mul", "rmul", "dot") and abs(total.sum()) > np.abs(total).sum() / 2
+    spans_steps = np.count_nonzero(credited[-1]) > 1.5 * np.count_nonzero(credited[0]) > 0
+    if not (weighs_actions or credit.bootstraps or spans_steps or abroad >= ENOUGH):
+        return None
+    if chances >= ENOUGH and hits <= chances / 4:
+        where = "another env or episode" if abroad > np.count_nonzero(total) / 2 else "other steps"
+        return f"A step's reward does not reach that step's target, and is credited to {where}."
+    if not (unit := credit.unit(1)) or not _all_hold(credit.at(1, 2), unit):
+        return None
+    # A whole episode's return reaches both earlier and later steps, and is right.
+    if _none_hold(credit.at(1, STEPS)):
+        return "Each reward is credited one step late: to the action after the one that earned it."
+    if _none_hold(credit.at(1, 0)):
+        return "Each reward is credited to later actions, and not to earlier ones."
+    return None
+
+
+def _all_hold(responses: ndarray, unit: float) -> bool:
+    shares = responses / unit
+    return len(shares) > 0 and bool(shares.min() > 0 and np.median(shares) > 0.7)
+
+
+def _none_hold(responses: ndarray) -> bool:
+    return len(responses) > 0 and not responses.any()
+
+
+def _shares_abroad(credit: Credit) -> ndarray:
+    """A baseline takes from other episodes' targets what a reward adds. A return adds to them."""
+    if not can_show_crossing(credit):
+        return np.zeros(0)
+    shares = credit.abroad(credit.lead) / credit.unit(credit.lead)
+    taken, given = -shares[shares < 0].sum(), shares[shares > 0].sum()
+    return shares[shares > STRONG] if taken < given / 10 else np.zeros(0)
+
+
+def credit_map(credits: list[Credit]) -> CreditMap | None:
+    """Of the operation in which credit is best known, a leak first."""
+
+    def row(credit: Credit, k: int) -> list[float | None]:
+        cells = [credit.abroad(k), *(credit.at(k, step) for step in range(STEPS + 1))]
+        sizes = [float(np.abs(cell).max()) if len(cell) else None for cell in cells]
+        unit = max(filter(None, sizes), default=1.0)
+        return [size and size / unit for size in sizes]
+
+    def interest(found: CreditMap) -> tuple[bool, int, int]:
+        cells = [cell for row in found.size for cell in row]
+        crosses = any((row[0] or 0) > STRONG for row in found.size)
+        return crosses, sum(cell is not None for cell in cells), sum(map(bool, cells))
+
+    maps = [CreditMap([row(credit, k) for k in range(STEPS)]) for credit in credits]
+    return max((found for found in maps if interest(found)[2]), key=interest, default=None)

@@ -1,0 +1,87 @@
+"""The three rules that every entry of the table must keep, the actor's and the learner's alike.
+
+1. State comes from the step before, or is initial exactly at an episode's start.
+2. Losses read only real rows, paired with their own targets (see also `packed` and `broadcasts`).
+3. Gradient crosses the links inside an episode, and no others.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from numpy import ndarray
+
+from recurl.auditing.labelling.chains import Chain
+from recurl.auditing.labelling.entries import Entry
+from recurl.auditing.labelling.matching import earliest
+from recurl.auditing.labelling.table import StateTable
+from recurl.auditing.trace import Call
+
+Kind = Literal[
+    "scrambled", "leak", "start-leak", "wrong-start", "dropped", "fresh-window", "stale-state",
+    "unknown-start", "padding", "autoreset", "gradient-leak",
+]  # fmt: skip
+STALE_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Flaw:
+    kind: Kind
+    entry: Entry
+    call: Call
+    evidence: str = ""
+    certain: bool = True
+    filler: ndarray | None = None
+    """For padding, its row. For another flaw: it is padding, if this row turns out to be."""
+
+
+def flaws_of(entries: Iterable[Entry], table: StateTable) -> list[Flaw]:
+    rules = (continuity, real_rows, no_gradient_across_episodes)
+    return [flaw for entry in entries for rule in rules for flaw in rule(entry, table)]
+
+
+def continuity(entry: Entry, table: StateTable) -> Iterator[Flaw]:
+    """Rule 1."""
+    if (jump := entry.jump) is not None:
+        kind: Kind = "leak" if jump.into_next_episode else "scrambled"
+        if jump.between_sequences:
+            kind = "start-leak" if jump.into_next_episode else "wrong-start"
+        yield Flaw(kind, entry, jump.call, jump.words, jump.certain, jump.filler)
+    if (source := entry.source) is None:
+        return
+    steps, known = table.timeline.steps, entry.candidates
+    where = entry.step or (steps[earliest(known)] if known.bit_count() == 1 else "a sequence")
+    if source.initial:
+        if not entry.can_start_at(table.firsts | table.finals):
+            yield Flaw("dropped" if entry.step else "fresh-window", entry, entry.call, str(where))
+    elif entry.can_start_at(source.enters):
+        stored = steps[(source.enters & known or source.enters).bit_length() - 1].round
+        if entry.chain and table.timeline.round_of[entry.chain.backward] - stored >= STALE_ROUNDS:
+            yield Flaw("stale-state", entry, entry.call)
+    elif not source.words:
+        yield Flaw("unknown-start", entry, entry.call)
+    else:
+        kind = "start-leak" if source.ended and entry.can_start_at(table.firsts) else "wrong-start"
+        # If the state fits the first row, the flaw may really lie further on.
+        certain = not source.enters & known
+        yield Flaw(kind, entry, entry.call, f"{where} starts from {source.words}", certain)
+
+
+def real_rows(entry: Entry, table: StateTable) -> Iterator[Flaw]:
+    """Rule 2."""
+    if (padding := entry.padding) is not None:
+        yield Flaw("padding", entry, entry.call, padding.words, filler=padding.filler)
+    if entry.ends_on_final:
+        yield Flaw("autoreset", entry, entry.call)
+
+
+def no_gradient_across_episodes(entry: Entry, table: StateTable) -> Iterator[Flaw]:
+    """Rule 3: no other links."""
+    if entry.chain and entry.chain.gradient_escapes and entry.can_start_at(table.firsts):
+        yield Flaw("gradient-leak", entry, entry.call)
+
+
+def lacks_gradient_through_time(chains: list[Chain], table: StateTable) -> bool:
+    """Rule 3: the links inside an episode. Truncation is allowed, down to two steps."""
+    has_links = any(step.t > 0 and not step.final for step in table.timeline.steps)
+    return has_links and bool(chains) and max(chain.reach() for chain in chains) == 1

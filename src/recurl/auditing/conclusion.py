@@ -1,0 +1,125 @@
+"""Turns what the probes gathered into a report."""
+
+import time
+from dataclasses import dataclass
+
+from recurl.auditing.checks.broadcasts import check_broadcasts
+from recurl.auditing.checks.parameters import check_parameters
+from recurl.auditing.checks.rewards import check_cache, check_ends, check_rewards
+from recurl.auditing.checks.verdict import check_memory
+from recurl.auditing.findings import Finding
+from recurl.auditing.labelling.table import StateTable
+from recurl.auditing.labelling.timeline import Timeline
+from recurl.auditing.probes.tape import Tape
+from recurl.auditing.probes.unknown_memory import UnknownMemory
+from recurl.auditing.probes.weights import Weights
+from recurl.auditing.results import Results
+from recurl.auditing.trace import Trace
+from recurl.auditing.twins.credit import CreditTable
+from recurl.auditing.twins.experiments import CannotFollow, Experiments
+from recurl.auditing.twins.launcher import Launcher
+from recurl.wording import counted
+
+_FATAL = {"nan-loss", "stale-graph", "no-gradient"}
+
+
+@dataclass
+class Evidence:
+    trace: Trace
+    weights: Weights
+    unknown_memory: UnknownMemory
+    unseen_cells: set[str]
+    tape: Tape
+    launcher: Launcher
+    crash: BaseException | None
+    timed_out: bool
+    spawned: bool
+    """The program started a child by another method than fork."""
+
+
+def conclude(evidence: Evidence, report: Results, trial_episodes: int, deadline: float) -> None:
+    """Twins may run until `deadline`."""
+    trace = evidence.trace
+    report.env_steps, report.episodes = trace.env_steps, trace.episodes
+    report.updates = trace.updates
+    report.findings += [*trace.findings.values(), *check_broadcasts(trace.broadcasts)]
+    report.unchecked += _what_was_missing(evidence, report)
+    table = StateTable(trace, trial_episodes)
+    if table.networks:
+        check_memory(trace, table, report)
+    if not _FATAL & set(trace.findings):
+        findings, unchecked, idle = check_parameters(evidence.weights, trace.rewarded)
+        report.findings += findings
+        report.unchecked += unchecked
+        report.parameters_without_gradient = idle
+    report.findings += check_ends(table.timeline)
+    _follow_rewards(evidence, table.timeline, report, deadline)
+    if evidence.timed_out and report.verdict == "unchecked":
+        seen = f"{counted(trace.episodes, 'episode end')} and {counted(trace.updates, 'update')}"
+        report.unchecked.insert(0, f"The time ran out after {seen}. Raise --seconds.")
+
+    # An actor and a critic that share a line share its fault.
+    report.unchecked = list(dict.fromkeys(report.unchecked))
+    distinct: dict[object, Finding] = {}
+    for found in report.findings:
+        place = (found.file, found.line) if found.code != "played-past-end" else None
+        distinct.setdefault((found.code, place), found)
+    report.findings = sorted(distinct.values(), key=lambda found: found.severity != "fault")
+
+
+def _what_was_missing(evidence: Evidence, report: Results) -> list[str]:
+    trace, memory = evidence.trace, evidence.unknown_memory
+    reasons = [] if evidence.crash is None else [_describe(evidence.crash)]
+    elsewhere = (
+        "Spawned children are not watched: use the start method 'fork', or one process."
+        if evidence.spawned
+        else "Other threads are not watched, nor children that only act."
+    )
+    if not trace.ticks and not reasons:
+        reasons.append(
+            "No env was seen. Give it a class whose `step` returns (obs, reward, done, ...), and "
+            f"step it where the network learns. {elsewhere}"
+        )
+    if not trace.updates and not report.faults and evidence.crash is None:
+        reasons.append("No update was seen." + f" {elsewhere}" * (not evidence.timed_out))
+    reasons += [f"No module of class {name} was called." for name in sorted(evidence.unseen_cells)]
+    if memory.kind == "state":
+        reasons.append(
+            f"The code at {memory.site} carries state from step to step, but is no module that the "
+            "audit knows. Name its class with --cell."
+        )
+    return [*reasons, *trace.blind]
+
+
+def _follow_rewards(
+    evidence: Evidence, timeline: Timeline, report: Results, deadline: float
+) -> None:
+    memory, nursery = evidence.unknown_memory, evidence.launcher.best_nursery()
+    cache: Finding | bool = memory.kind != "cache"
+    try:
+        if problem := evidence.launcher.problem:
+            raise CannotFollow(problem)
+        if nursery is None or not evidence.trace.updates:
+            raise CannotFollow(evidence.tape.problem or "no update followed an env's step")
+        answers = evidence.tape.since(nursery.position)
+        table = CreditTable(Experiments(nursery, answers, timeline, deadline - time.monotonic()))
+        cache = cache or check_cache(table, memory.site)
+        check_rewards(table, evidence.trace, timeline, report)
+    except CannotFollow as reason:
+        report.rewards_unchecked.append(evidence.tape.problem or str(reason))
+    except (OSError, EOFError):
+        report.rewards_unchecked.append("the forked copy of the program was ended from outside")
+    if isinstance(cache, Finding):
+        report.findings.append(cache)
+    elif not cache:
+        report.unchecked.append(
+            f"The code at {memory.site} reads a cache of earlier steps, and twins could not show "
+            f"that it keeps episodes apart: {'; '.join(report.rewards_unchecked)}."
+        )
+
+
+def _describe(crash: BaseException) -> str:
+    if isinstance(crash, SystemExit):
+        return f"The script exited early, with status {crash.code}."
+    first_line = str(crash).partition("\n")[0]
+    return f"The script stopped with {type(crash).__name__}: {first_line}"

@@ -1,0 +1,114 @@
+"""The table for rewards: which step each pair of a loss is, and which rewards its target holds."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray
+
+from recurl.auditing.twins.experiments import CannotFollow, Experiments, Record
+from recurl.auditing.twins.responses import Paired
+
+STEPS = 3
+"""The rewards of this many steps from the start of each marked episode are followed."""
+
+
+@dataclass
+class Credit:
+    """One operation that pairs predictions with targets made of rewards."""
+
+    pairs: Paired
+    step: ndarray  # [n]: 0 to STEPS in a marked episode, where STEPS is any later one; else -1
+    given: ndarray  # [STEPS, n]: the response to each step's reward; NaN if it is unknown
+    bootstraps: bool
+    """A target depends on the observations after its prediction's."""
+
+    def at(self, reward_step: int, loss_step: int) -> ndarray:
+        """The known responses to one step's reward, at another step of the same episode."""
+        return _known(self.given[reward_step, self.step == loss_step])
+
+    def abroad(self, reward_step: int) -> ndarray:
+        """The same in other episodes."""
+        return _known(self.given[reward_step, self.pairs.foreign])
+
+    @property
+    def lead(self) -> int:
+        """The first step whose reward is seen at its own target. A burn-in hides earlier ones."""
+        return next((k for k in range(STEPS) if self.unit(k)), 0)
+
+    def elsewhere(self) -> ndarray:
+        """The responses to the `lead` reward in other episodes, and late in its own."""
+        return np.concatenate([self.abroad(self.lead), self.at(self.lead, STEPS)])
+
+    def unit(self, reward_step: int) -> float:
+        """The usual response to a reward at its own step; 0 if there is none."""
+        own = self.at(reward_step, reward_step)
+        return float(np.median(own[own != 0])) if own.any() else 0.0
+
+
+class CreditTable:
+    def __init__(self, experiments: Experiments) -> None:
+        self.experiments = lab = experiments
+        keys = dict.fromkeys(key for found in lab.control for key in found.pairs)
+        self.paired = [Paired(key, lab.control) for key in keys]
+        self.from_step = functools.cache(self._from_step)
+        others = lab.run(lab.observations(lab.other_steps))
+        for pairs in self.paired:
+            pairs.label(self.from_step(0), others)
+        # Next-step autoreset plays a row for each final observation. It belongs to no episode.
+        if shown := lab.observations(step for step in lab.played if step.final):
+            finals = lab.run(shown)
+            for pairs in self.paired:
+                real = pairs.stays(finals)
+                pairs.live, pairs.own = pairs.live & real, pairs.own & real
+                pairs.foreign, pairs.mixed = pairs.foreign & real, pairs.mixed & real
+
+    def credits(self) -> list[Credit]:
+        lab, labelled = self.experiments, [pairs for pairs in self.paired if pairs.own.any()]
+        if not labelled:
+            raise CannotFollow(self._why_unlabelled())
+        twins = [lab.run(lab.rewards(lab.marked_steps(k, k + 1))) for k in range(STEPS)]
+        credits = [
+            self._credit(pairs, twins)
+            for pairs in labelled
+            if any(_known(pairs.change(twin)).any() for twin in twins)
+        ]
+        if not credits:
+            raise CannotFollow(
+                "changing the rewards of episodes' first steps changed no target in a loss. The "
+                "program may compute rewards of its own, or have drawn none of those steps"
+            )
+        return credits
+
+    def _from_step(self, first: int) -> Record:
+        """The twin in which marked episodes show other observations from step `first` on."""
+        return self.experiments.run(
+            self.experiments.observations(self.experiments.marked_steps(first))
+        )
+
+    def _credit(self, pairs: Paired, twins: list[Record]) -> Credit:
+        # A prediction belongs to the latest step whose observation it depends on.
+        step, bootstraps = np.where(pairs.own, STEPS, -1), False
+        for k in reversed(range(STEPS)):
+            earlier = pairs.own & pairs.stays(self.from_step(k + 1))
+            step[earlier] = k
+            bootstraps |= bool(
+                _known(pairs.response(self.from_step(k + 1), pairs.own)[earlier]).any()
+            )
+        given = np.array([pairs.response(twin, pairs.own) for twin in twins])
+        return Credit(pairs, step, given, bootstraps)
+
+    def _why_unlabelled(self) -> str:
+        again = self.experiments.run(())
+        if any(pairs.moves(again).any() for pairs in self.paired):
+            return "two runs with the same random numbers and env answers differ"
+        if any(pairs.mixed.any() for pairs in self.paired):
+            return (
+                "predictions depend on other episodes' observations, as with a leak, or with a "
+                "running normaliser that is not a wrapper of the env"
+            )
+        return "no prediction in a loss changed with the observations that the env's step returned"
+
+
+def _known(responses: ndarray) -> ndarray:
+    return responses[~np.isnan(responses)]

@@ -1,0 +1,113 @@
+"""What runs in a twin: it plays the tape back, reports each backward pass, and learns nothing."""
+
+import os
+import pickle
+import time
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode, _pop_mode
+
+from recurl.auditing.probes.graph import Graph
+from recurl.auditing.probes.operations import OperationProbe
+from recurl.auditing.probes.tape import Call
+from recurl.auditing.twins import isolation
+from recurl.auditing.twins.edits import Edit
+from recurl.auditing.twins.pairings import Key, Pairings, Shape
+from recurl.auditing.twins.playback import Playback
+
+PASSES_PER_ROUND = 32
+ENOUGH_PAIRS = 400
+
+
+@dataclass(frozen=True)
+class Job:
+    """A twin ends after `passes`. The control twin has none, and ends once it has seen enough."""
+
+    edits: tuple[Edit, ...] = ()
+    passes: int | None = None
+    enough_answers: int = 0
+    enough_seconds: float = 0
+    silenced: frozenset[Shape] = frozenset()
+    shifted: Key | None = None
+
+
+class Twin:
+    def __init__(self, playback: Playback, job: Job, outlet: BinaryIO) -> None:
+        self._playback, self._job, self._outlet = playback, job, outlet
+        self._edits: dict[int, list[Edit]] = {}
+        for edit in job.edits:
+            self._edits.setdefault(edit.answer, []).append(edit)
+        self._used = self._passes = self._in_round = self._pairs = 0
+        self._started, self._warm_up = time.monotonic(), 0.0
+        self._pairings = Pairings(job.passes is None, job.silenced, job.shifted)
+        isolation.confine(self.stop)
+        torch.autograd.backward, torch.autograd.grad = self._backward, self._grad
+        optimizers: list[Any] = torch.optim.Optimizer.__subclasses__()
+        for optimizer in optimizers:  # grows as it is read
+            optimizer.step = lambda self, closure=None: closure and closure()
+            optimizers += optimizer.__subclasses__()
+        if isinstance(_get_current_function_mode(), OperationProbe):
+            _pop_mode()
+        self._pairings.__enter__()
+
+    def answer(self, call: Call) -> Any:
+        if self._used == len(self._playback.calls):
+            self.stop("")
+        if (recorded := self._playback.calls[self._used]) != call:
+            self.stop(f"it called {call[1]} where the program had called {recorded[1]}")
+        try:
+            result = self._playback.result(self._used, self._edits.get(self._used, []))
+        except Exception:
+            self.stop(f"the audit cannot change what {'.'.join(call)} returns")
+        self._used, self._in_round = self._used + 1, 0
+        self._pairings.set_moment(self._used)
+        return result
+
+    def stop(self, why: str) -> NoReturn:
+        try:
+            self._send(why)
+        finally:
+            os._exit(0)
+
+    def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        """Gradients of zero keep all twins' weights alike, however the program applies them."""
+        with torch._C.DisableTorchFunction():
+            for leaf in self._report(tensors).leaves:
+                leaf.grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.zero_()
+
+    def _grad(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        with torch._C.DisableTorchFunction():
+            if any(isinstance(wanted, nn.Parameter) for wanted in inputs):
+                self._report(outputs)
+            return tuple(wanted * 0 for wanted in inputs)
+
+    def _report(self, roots: Any) -> Graph:
+        losses, job = [roots] if isinstance(roots, Tensor) else list(roots), self._job
+        graph = Graph.behind(loss.grad_fn for loss in losses)
+        self._in_round += 1
+        if self._in_round <= PASSES_PER_ROUND:
+            self._send(found := self._pairings.read(graph, losses, self._used))
+            self._passes += 1
+            self._pairs += min(
+                (len(p.live) for p in found.pairs.values() if len(p.live) > 1), default=1
+            )
+        if self._passes == job.passes or (job.passes is None and self._has_seen_enough()):
+            self.stop("")
+        return graph
+
+    def _has_seen_enough(self) -> bool:
+        """After a long warm-up, which every twin must play, more passes cost little."""
+        job, elapsed = self._job, time.monotonic() - self._started
+        self._warm_up = self._warm_up or elapsed
+        if elapsed > max(job.enough_seconds, 1.25 * self._warm_up):
+            return True
+        has_pairs = self._pairs >= ENOUGH_PAIRS or self._in_round > PASSES_PER_ROUND
+        return has_pairs and self._used >= job.enough_answers + (self._in_round == 1)
+
+    def _send(self, message: object) -> None:
+        pickle.dump(message, self._outlet)
+        self._outlet.flush()

@@ -1,0 +1,156 @@
+"""Where rewards go: planted faults are named, right ways are clean, and twins leave no trace."""
+
+import multiprocessing
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import recurl
+from tests.audit.corpus.worlds import Drift
+from tests.audit.rewards import NOTED, PLANTED_REWARDS, RIGHT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="twins need Linux")
+
+
+@pytest.mark.parametrize("planted", PLANTED_REWARDS.values(), ids=PLANTED_REWARDS)
+def test_a_planted_fault_is_named(audit_corpus, planted):
+    report = audit_corpus(planted.script, planted.edits)
+    assert [fault.code for fault in report.faults] == [planted.code], str(report)
+    (fault,) = report.faults
+    assert any(planted.line in line.source for line in (fault, *fault.related)), str(report)
+
+
+def test_each_fault_is_planted_in_three_scripts():
+    scripts = defaultdict(set)
+    for planted in PLANTED_REWARDS.values():
+        scripts[planted.code].add(planted.script)
+    for script, _, code in NOTED.values():
+        scripts[code].add(script)
+    assert len(scripts) == 7
+    assert min(map(len, scripts.values())) >= 3
+
+
+@pytest.mark.parametrize("variant", NOTED.values(), ids=NOTED)
+def test_a_mishandled_time_limit_is_a_note(audit_corpus, variant):
+    script, edits, code = variant
+    report = audit_corpus(script, edits)
+    assert report.verdict == "clean", str(report)
+    assert code in {finding.code for finding in report.findings}
+
+
+@pytest.mark.parametrize("variant", RIGHT.values(), ids=RIGHT)
+def test_a_right_use_of_rewards_is_followed_and_clean(audit_corpus, variant):
+    report = audit_corpus(*variant)
+    assert report.verdict == "clean", str(report)
+    assert report.credit_map is not None
+    assert "time-limit-as-terminal" not in {finding.code for finding in report.findings}
+
+
+def reinforce(env, returns_of, after_update=lambda: None):
+    policy = nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(policy.parameters(), 1e-3)
+    while True:
+        log_probs, rewards = [], []
+        for _ in range(2):
+            obs, done = env.reset(), False
+            rewards.append([])
+            while not done:
+                choice = torch.distributions.Categorical(logits=policy(torch.tensor(obs)))
+                obs, reward, done, _ = env.step(int(action := choice.sample()))
+                log_probs.append(choice.log_prob(action))
+                rewards[-1].append(reward)
+        returns = torch.tensor([total for episode in rewards for total in returns_of(episode)])
+        optimizer.zero_grad()
+        (-torch.stack(log_probs) * returns).sum().backward()
+        optimizer.step()
+        after_update()
+
+
+def halving(rewards):
+    return [sum(r / 2**k for k, r in enumerate(rewards[t:])) for t in range(len(rewards))]
+
+
+def briefly():
+    return recurl.audit_training(updates=3, episodes=6, seconds=600)
+
+
+def test_the_credit_map_holds_the_discounts():
+    with briefly() as report:
+        reinforce(Drift(), halving)
+    expected = [[0, 1, 0, 0, 0], [0, 0.5, 1, 0, 0], [0, 0.25, 0.5, 1, 0]]
+    assert np.allclose(report.credit_map.size, expected, atol=1e-4)
+    assert (report.verdict, report.rewards_unchecked) == ("clean", [])
+    assert "0.25  0.50  1.00" in str(report)
+    assert "reward step" in report.to_html()
+
+
+@pytest.mark.parametrize(
+    ("returns_of", "reason"),
+    [
+        (lambda rewards: halving([1.0] * len(rewards)), "rewards of its own"),
+        (lambda rewards: os.system("true") or halving(rewards), "os.system"),
+    ],
+)
+def test_what_could_not_be_followed_is_said(returns_of, reason):
+    with briefly() as report:
+        reinforce(Drift(), returns_of)
+    assert report.verdict == "clean"
+    assert reason in " ".join(report.rewards_unchecked)
+    assert "could not be followed" in str(report)
+
+
+def test_twins_change_no_file_no_shared_memory_and_no_env(tmp_path):
+    class Logged(Drift):
+        def step(self, action):
+            os.write(log.fileno(), b".")
+            return super().step(action)
+
+    def save():
+        shared.add_(1)
+        with (tmp_path / "updates").open("a") as file:
+            file.write(".")
+
+    children = Path(f"/proc/self/task/{os.getpid()}/children")
+    shared, before = torch.zeros(1).share_memory_(), children.exists() and children.read_text()
+    with (tmp_path / "steps").open("wb") as log, briefly() as report:
+        reinforce(Logged(), halving, save)
+    assert report.credit_map is not None
+    assert (tmp_path / "steps").stat().st_size == report.env_steps
+    assert (tmp_path / "updates").stat().st_size == shared.item() == report.updates - 1
+    assert (children.exists() and children.read_text()) == before
+    assert not multiprocessing.active_children()
+
+
+class Endless(recurl.PPO):
+    def update(self, rollout):
+        rollout.terminated.zero_()
+        super().update(rollout)
+
+
+class Unsqueezed(recurl.PPO):
+    def evaluate_actions(self, batch):
+        log_prob, entropy, value = super().evaluate_actions(batch)
+        return log_prob, entropy, value.mean().expand(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("cls", "codes"),
+    [
+        (recurl.PPO, set()),
+        (Endless, {"terminal-bootstrapped"}),
+        (Unsqueezed, {"loss-broadcast"}),
+    ],
+)
+def test_an_agent_s_rewards_are_followed(cls, codes):
+    envs = gym.make_vec("CartPole-v1", 3, "sync", {"autoreset_mode": "SameStep"})
+    agent = cls(envs, hidden_size=8, rollout_length=32, epochs=1, minibatches=1, seed=0)
+    report = recurl.audit(agent, updates=3, episodes=6, seconds=600)
+    assert {finding.code for finding in report.findings} == codes, str(report)
+    assert codes or not report.rewards_unchecked
