@@ -17,7 +17,9 @@ from torch import nn
 from recurl.agents.attributes import copy_into, untrained
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
-from recurl.auditing.report import Report, note
+from recurl.auditing.compiled import check_compiled
+from recurl.auditing.findings import note
+from recurl.auditing.report import Report
 from recurl.auditing.session import Limits, Session
 from recurl.auditing.sites import NOWHERE
 from recurl.envs.maker import EnvLike, saved_id
@@ -51,6 +53,7 @@ def audit(
         try:
             with Session(limits, whole_run=True) as session:
                 twin.learn(2**40)
+            session.report.findings += check_compiled(twin)
         finally:
             if env is None or isinstance(env, str) or callable(env):
                 twin.close()
