@@ -100,7 +100,7 @@ def test_a_kernel_refuses_another_layout_or_dtype(sums):
         rowwise.discounted_sum(sums, torch.zeros(3, 2), 3, 2)
 
 
-@pytest.mark.parametrize("name", ["LSTM", "GRU", "LRU", "Transformer"])
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "LRU", "Transformer", "Delta"])
 def test_the_result_does_not_depend_on_the_thread_count(name):
     core, x = getattr(recurl.cores, name)(64, 128), torch.randn(140, 7, 64, requires_grad=True)
     first, results = torch.rand(140, 7) < 0.1, []

@@ -104,6 +104,8 @@ def test_the_number_of_heads(heads):
     [
         ("gru", "attention_window", True),
         ("lru", "attention_heads", True),
+        ("delta", "attention_heads", False),
+        ("delta", "attention_window", True),
         ("none", "num_layers", True),
         ("transformer", "attention_window", False),
         ("gru", "num_layers", False),

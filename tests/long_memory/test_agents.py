@@ -8,7 +8,7 @@ import recurl
 from recurl import algorithms
 from tests.envs import CueRecall
 
-MODERN = ["mingru", "lru", "transformer"]
+MODERN = ["mingru", "lru", "transformer", "delta"]
 SMALL = dict(hidden_size=8, attention_window=5, num_envs=2, rollout_length=12, seed=0)
 
 

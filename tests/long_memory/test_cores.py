@@ -12,10 +12,13 @@ from recurl import cores
 from recurl.cores import Core, check_core
 from recurl.errors import RecurlError
 from recurl.ops import backend as ops_backend
+from recurl.ops.delta import delta_step
 
 SHORT_WINDOW = functools.partial(cores.Transformer, window=6)
 modern = pytest.mark.parametrize(
-    "make", [cores.MinGRU, cores.LRU, SHORT_WINDOW], ids=["mingru", "lru", "transformer"]
+    "make",
+    [cores.MinGRU, cores.LRU, SHORT_WINDOW, cores.Delta],
+    ids=["mingru", "lru", "transformer", "delta"],
 )
 
 
@@ -78,7 +81,7 @@ def test_a_subclass_may_start_from_any_state(make, backend):
     check_core(core)
 
 
-@pytest.mark.parametrize("base", [cores.MinGRU, cores.LRU, cores.Transformer])
+@pytest.mark.parametrize("base", [cores.MinGRU, cores.LRU, cores.Transformer, cores.Delta])
 def test_a_subclass_with_its_own_step_runs_the_loop(base):
     class Doubled(base):
         def step(self, x, state):
@@ -169,3 +172,23 @@ def test_bad_arguments_are_named():
         recurl.PPO("CartPole-v1", core="transformer", attention_window=10**12)
     with pytest.raises(RecurlError, match="return a parameter"):
         recurl.PPO("CartPole-v1", core=cores.GRU(3, 8), learn_initial_state=True)
+
+
+def test_the_delta_rule_replaces_one_keys_value_and_fades_the_others():
+    def step(matrix, query, key, value, decay=1.0, strength=1.0):
+        terms = query, key, value, [decay, strength]
+        read, matrix = delta_step(matrix, *(torch.tensor([x], dtype=torch.float64) for x in terms))
+        return read[0].tolist(), matrix
+
+    left, right = [3, 4], [-8, 6]  # at a right angle, and of any length
+    _, matrix = step(torch.zeros(1, 1, 2, 2).double(), left, left, [1, 2])
+    read, matrix = step(matrix, left, right, [5, 7])
+    assert read == pytest.approx([1, 2])
+    read, matrix = step(matrix, left, left, [9, 0], decay=0.5, strength=0.25)
+    assert read == pytest.approx([0.75 * 0.5 + 0.25 * 9, 0.75 * 1])
+    assert step(matrix, right, left, [0, 0], strength=0)[0] == pytest.approx([2.5, 3.5])
+
+
+@pytest.mark.parametrize("heads", [1, 2, 5, 10])
+def test_the_delta_rule_with_any_number_of_heads(heads):
+    check_core(shaken(cores.Delta(3, 40, heads=heads, learn_initial_state=True)))

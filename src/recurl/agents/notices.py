@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from gymnasium.spaces import Box, MultiBinary
 
-from recurl.cores import Transformer
+from recurl.cores import Delta, Transformer
 from recurl.envs import masks
 from recurl.envs.actions import STAND_IN
 from recurl.envs.spaces import Leaf, Spaces
@@ -22,7 +22,9 @@ _WIDE = 1e5  # half the range of an action whose bounds may only stand in for no
 def warn_of_unused(settings: Settings) -> None:
     """Of settings that were changed, and that the chosen core does not read."""
     core = settings.core
-    unused = [] if core in ("transformer", Transformer) else ["attention_window", "attention_heads"]
+    unused = [] if core in ("transformer", Transformer) else ["attention_window"]
+    if unused and core not in ("delta", Delta):
+        unused += ["attention_heads"]
     if core == "none":
         unused += ["num_layers", "learn_initial_state"]
     elif isinstance(core, torch.nn.Module):

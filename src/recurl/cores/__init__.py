@@ -2,6 +2,7 @@
 
 from recurl.cores.base import Core, Memoryless, State
 from recurl.cores.check import check_core
+from recurl.cores.delta import Delta
 from recurl.cores.linear import LRU, MinGRU
 from recurl.cores.recurrent import GRU, LSTM, RNN
 from recurl.cores.transformer import Transformer
@@ -12,6 +13,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "Core",
+    "Delta",
     "Memoryless",
     "MinGRU",
     "State",

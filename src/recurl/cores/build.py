@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.cores.base import Core, Memoryless, State, checked_initial_state
+from recurl.cores.delta import Delta
 from recurl.cores.linear import LRU, MinGRU
 from recurl.cores.recurrent import GRU, LSTM, RNN
 from recurl.cores.transformer import Transformer
@@ -25,6 +26,7 @@ BUILT_IN: dict[str, Callable[..., Core]] = {
     "mingru": MinGRU,
     "lru": LRU,
     "transformer": Transformer,
+    "delta": Delta,
     "none": lambda *sizes, **options: Memoryless(),
 }
 _FROM_FACTORIES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -37,7 +39,9 @@ def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
     if factory in BUILT_IN.values():
         options: dict[str, object] = {"learn_initial_state": settings.learn_initial_state}
         if factory is Transformer:
-            options |= {"window": _checked_window(settings), "heads": settings.attention_heads}
+            options["window"] = _checked_window(settings)
+        if factory in (Transformer, Delta):
+            options["heads"] = settings.attention_heads
         return factory(input_size, hidden_size, num_layers, **options)
     if settings.learn_initial_state:
         raise RecurlError(

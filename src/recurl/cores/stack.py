@@ -1,4 +1,4 @@
-"""What minGRU, LRU and the transformer share: gated residual blocks around a memory."""
+"""What minGRU, LRU, the transformer and the delta rule share: residual blocks round a memory."""
 
 from collections.abc import Callable
 from typing import Any

@@ -7,7 +7,7 @@ from typing import Any, Self
 from recurl.errors import RecurlError, unknown
 from recurl.settings.fields import convert_fields, setting
 
-CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "none")
+CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "delta", "none")
 ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
 SCHEDULES = ("constant", "linear", "cosine")
 
@@ -25,7 +25,7 @@ class Settings:
         128, "steps that each transformer layer sees, the present one included", least=2
     )
     attention_heads: int | None = setting(
-        None, "heads of each transformer layer; none: 4, or as many as divide the width", least=1
+        None, "heads of each transformer or delta layer; none: up to 4, as fit the width", least=1
     )
     learn_initial_state: bool = setting(False, "learn a built-in core's state at episode starts")
     encoder: Callable[..., Any] | None = setting(None, "your own module in front of the core")

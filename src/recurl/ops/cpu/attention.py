@@ -13,6 +13,7 @@ recomputes the attention weights, which is cheaper than keeping them.
 
 from numpy import inf
 
+from recurl.ops import program
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.pointers import Floats
 from recurl.ops.cpu.records import Layer, Shard, gradients, place, source_of, state_row, values
@@ -34,8 +35,9 @@ from recurl.ops.cpu.simd import (
 )
 
 
-def scratch_size(H: int, W: int, T: int) -> int:
+def scratch_size(layer: program.Layer, T: int) -> int:
     """A line and its gradient; a window's weights and theirs."""
+    H, W = layer.weights[0]
     return 4 * H * (W + T) + 2 * (W + LANES) + LANES
 
 

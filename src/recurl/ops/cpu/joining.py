@@ -1,8 +1,8 @@
-"""Layers that only move numbers: some columns of a slot, and two slots side by side."""
+"""Layers that only move numbers: some columns of a slot, two slots side by side, or a step back."""
 
 from recurl.ops.cpu.jit import Kernel
-from recurl.ops.cpu.records import Layer, Shard, gradients, pass_on, values
-from recurl.ops.cpu.simd import LANES, clear, copy, load
+from recurl.ops.cpu.records import Layer, Shard, carry, carry_back, gradients, pass_on, values
+from recurl.ops.cpu.simd import LANES, clear, copy, load, store
 
 
 @Kernel
@@ -36,3 +36,28 @@ def join_backward(layer: Layer, shard: Shard) -> None:
             for j in range(0, x.width, LANES):
                 d_y = load(gradients(shard, layer.output) + (at + j))
                 pass_on(gradients(shard, x) + (row * x.pitch + j), d_y, layer.passes[i])
+
+
+@Kernel
+def delay_forward(layer: Layer, shard: Shard) -> None:
+    """y[t] = x[t - 1], which is the state."""
+    step, held = shard.width * layer.output.pitch, values(shard, layer.states.slot)
+    for t in range(shard.job.steps):
+        carry(shard, layer.states, t)
+        for at in range(t * step, (t + 1) * step, LANES):
+            store(values(shard, layer.output) + at, load(held + at))
+            store(held + (at + step), load(values(shard, layer.inputs) + at))
+    carry(shard, layer.states, shard.job.steps)
+
+
+@Kernel
+def delay_backward(layer: Layer, shard: Shard) -> None:
+    step, d_held = shard.width * layer.output.pitch, gradients(shard, layer.states.slot)
+    carry_back(shard, layer.states, shard.job.steps)
+    for t in range(shard.job.steps - 1, -1, -1):
+        for at in range(t * step, (t + 1) * step, LANES):
+            pass_on(
+                gradients(shard, layer.inputs) + at, load(d_held + (at + step)), layer.passes[0]
+            )
+            store(d_held + at, load(gradients(shard, layer.output) + at))
+        carry_back(shard, layer.states, t)

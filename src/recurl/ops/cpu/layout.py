@@ -15,7 +15,8 @@ from recurl.ops.cpu.simd import LANES
 # A layer's kernels are compiled when a program first has one.
 _MODULES = dict.fromkeys(["input", "output", "dense"], "dense")
 _MODULES |= {"norm": "blocks", "gated": "blocks", "blend": "scans", "rotation": "scans"}
-_MODULES |= {"constant": "joining", "join": "joining", "squash": "soft"}
+_MODULES |= {"constant": "joining", "join": "joining", "delay": "joining", "squash": "soft"}
+_RECOMPUTED = "attention", "delta"  # backward works their steps' states out again, in the scratch
 
 
 def padded(width: int) -> int:
@@ -46,12 +47,13 @@ class Layout:
         self.in_one_head = [w for w in range(self.input) if w not in self.saved]
         windows = [layer for layer in layers if layer.kind == "attention"]
         self.counters = [list(self.states).index(layer.states[1].name) for layer in windows]
-        if windows or not self.states:
-            self.saved += range(self.input + bool(windows), self.input + 1 + 2 * len(self.states))
-        self._windows = [layer.weights[0] for layer in windows]
+        self._recomputed = [layer for layer in layers if layer.kind in _RECOMPUTED]
+        if self._recomputed or not self.states:
+            start = self.input + bool(self._recomputed)
+            self.saved += range(start, self.input + 1 + 2 * len(self.states))
 
     def scratch_size(self, steps: int) -> int:
-        sizes = (_module("attention").scratch_size(*shape, steps) for shape in self._windows)
+        sizes = (_module(layer.kind).scratch_size(layer, steps) for layer in self._recomputed)
         return padded(max(sizes, default=0))
 
     @functools.cache  # noqa: B019  # layouts are few, and kept anyway
@@ -128,7 +130,7 @@ class Layout:
         record.weights = self._keep([self.weights[w] for w in self._weights_of[index]])
         states = []
         for part in layer.states:
-            slot = self._slot(0 if layer.kind == "attention" else part.width)
+            slot = self._slot(0 if layer.kind in _RECOMPUTED else part.width)
             states.append(
                 State(*self._indices(part.name), part.start, part.size, self._keep([slot]))
             )
