@@ -34,7 +34,7 @@ def look(env, obs):
     obs["near"][0][0, 1] = env.table[env.row, 1] * env.gain
     obs["near"][1][()] = env.row % 3 - 1
     obs["lamps"][env.row % 4] = 1
-    obs["level"] = env.trail[0] ** 2
+    obs["level"] = np.clip(env.trail[0], -1, 1.5) ** 2 + float(env.row % 2 == 0)
     for entry in range(5):
         env.action_mask[entry] = entry != env.row % 5
 

@@ -226,6 +226,21 @@ def _integers(rng, low, high=None, size=None, dtype=np.int64, endpoint=False):  
     return draw
 
 
+@overload(float)
+def _float_of_flag(x):  # type: ignore[no-untyped-def]
+    """Numba lacks `float(action == answer)`, the commonest of rewards."""
+    return (lambda x: 1.0 * x) if isinstance(x, types.Boolean) else None
+
+
+@overload(np.clip)
+def _clip_number(a, a_min, a_max):  # type: ignore[no-untyped-def]
+    """Numba clips only arrays."""
+    are_numbers = all(isinstance(x, types.Number) for x in (a, a_min, a_max))
+    return (
+        (lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)) if are_numbers else None
+    )
+
+
 def power(base: float, exponent: float) -> float:
     """C's `pow`, as in Python. LLVM would turn `x**2` into `x * x`, which rounds otherwise."""
     return base**exponent
