@@ -165,7 +165,7 @@ class SerialEnvs:
         reward = _scalars("the reward", rewards, float)
         figures = logged(infos, self._log_info) if self._log_info else None
         arrays |= self._signals(infos)
-        return Step(arrays, reward, terminated, truncated, success, None, figures, returns)
+        return Step(arrays, reward, terminated, truncated, success, None, figures, returns or None)
 
     def close(self) -> None:
         for env in self.envs:
@@ -280,7 +280,7 @@ class VectorEnvs:
             final, arrays = arrays, {name: array.copy() for name, array in arrays.items()}
             for name, array in arrays.items():
                 array[ended] = fresh[name][ended]
-        return Step(arrays, reward, terminated, truncated, success, final, figures, returns)
+        return Step(arrays, reward, terminated, truncated, success, final, figures, returns or None)
 
     def close(self) -> None:
         self.env.close()

@@ -73,6 +73,7 @@ class WorkerEnvs:
         arrays["waiting"][:] = False if waiting is None else waiting
         crew.step()
         success, returns = arrays["success"], arrays["env_return"]
+        own = {index: float(returns[index]) for index in np.isfinite(returns).nonzero()[0].tolist()}
         return Step(
             {name: arrays[name].copy() for name in self._names},
             arrays["reward"].copy(),
@@ -81,7 +82,7 @@ class WorkerEnvs:
             {index: bool(success[index]) for index in (success >= 0).nonzero()[0].tolist()},
             None,
             arrays["info"].copy() if self._logged else None,
-            {index: float(returns[index]) for index in np.isfinite(returns).nonzero()[0].tolist()},
+            own or None,
         )
 
     def close(self) -> None:

@@ -157,7 +157,7 @@ class _Worker:
         for index, success in step.success.items():
             arrays["success"][index] = success
         arrays["env_return"][:] = np.nan
-        for index, own in step.env_returns.items():
+        for index, own in (step.env_returns or {}).items():
             arrays["env_return"][index] = own
         if step.info is not None:
             arrays["info"][:] = step.info
