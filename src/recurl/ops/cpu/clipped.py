@@ -194,7 +194,7 @@ def _weight(loss: Loss) -> float:
 
 
 @Kernel
-def gradient(loss: Loss, group: int) -> None:
+def gradient(loss: Loss, group: int, thread: int) -> None:
     """Forward, the loss and backward, for a group's shards."""
     job, shard, weight = loss.job, new_shard(), _weight(loss)
     start, stop = shards_of(job, group)
@@ -204,14 +204,14 @@ def gradient(loss: Loss, group: int) -> None:
     )
     clear(job.sums + group * job.sums_size, job.sums_size)
     for index in range(start, stop):
-        open_shard(shard, job, group, index)
+        open_shard(shard, job, group, thread, index)
         run_layers(shard, job.layers, job.layer_count)
         _shard(loss, shard, x, sums, weight)
         run_layers(shard, job.backward, job.backward_count)
 
 
 @Kernel
-def add_up(loss: Loss, share: int) -> None:
+def add_up(loss: Loss, share: int, thread: int) -> None:
     """Moves the groups' sums into `totals`."""
     for i in range(LOG_STD + loss.entries):
         result = 0.0

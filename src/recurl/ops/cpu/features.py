@@ -88,8 +88,8 @@ def step_shard(given: Reading, shard: Shard) -> None:
 
 
 @Kernel
-def step(given: Reading, group: int) -> None:
+def step(given: Reading, group: int, thread: int) -> None:
     shard, (start, stop) = new_shard(), shards_of(given.job, group)
     for index in range(start, stop):
-        open_shard(shard, given.job, group, index)
+        open_shard(shard, given.job, group, thread, index)
         step_shard(given, shard)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from recurl.ops import program
+from recurl.ops.cpu.matmul import panel_size
 from recurl.ops.cpu.records import ADD, SKIP, WRITE, Layer, Slot, State, Weight
 from recurl.ops.cpu.simd import LANES
 
@@ -110,12 +111,12 @@ class Layout:
                 if packing == weight.is_matrix:
                     weight.forward = size
                     size += (
-                        padded(weight.rows) * weight.width
+                        _panels(weight.width, weight.rows)
                         if packing
                         else weight.rows * weight.pitch
                     )
                 elif packing == 2 and weight.is_matrix:
-                    weight.backward, size = size, size + weight.rows * weight.pitch
+                    weight.backward, size = size, size + _panels(weight.rows, weight.width)
             self.packed_sizes.append(size + LANES)
         for weight in weights:
             weight.gradient = self.sums_size
@@ -169,6 +170,10 @@ class Layout:
 
 
 lay_out = functools.cache(Layout)
+
+
+def _panels(depth: int, width: int) -> int:
+    return padded(width) // LANES * panel_size(depth)
 
 
 def _module(kind: str) -> Any:

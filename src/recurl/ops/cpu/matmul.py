@@ -147,20 +147,26 @@ def multiply_unpacked(product: Product, rows: int, depth: int, width: int) -> No
 
 
 @inline
+def panel_size(depth: int) -> int:
+    """An odd number of cache lines, or the panels that a tile reads would share cache sets."""
+    return (depth | 1) * LANES
+
+
+@inline
 def pack(matrix: Floats, rows: int, width: int, panels: Floats, start: int, stop: int) -> None:
     """Rows `start:stop` of `matrix` [rows, width], into its panels."""
     for row in range(start, stop):
         for j in range(0, width, LANES):
-            store(
-                panels + (j * rows + row * LANES), load_part(matrix + (row * width + j), width - j)
-            )
+            target = panels + (j // LANES * panel_size(rows) + row * LANES)
+            store(target, load_part(matrix + (row * width + j), width - j))
 
 
 @inline
 def pack_transposed(matrix: Floats, width: int, panels: Floats, start: int, stop: int) -> None:
     """The same into the panels of its transpose. `start` is a multiple of `LANES`."""
     for row in range(start, (stop + LANES - 1) // LANES * LANES, 8):
-        source, target = matrix + row * width, panels + ((row - row % LANES) * width + row % LANES)
+        source = matrix + row * width
+        target = panels + (row // LANES * panel_size(width) + row % LANES)
         done = width - width % 8 if row + 8 <= stop else 0
         for k in range(0, done, 8):
             transpose_block(source + k, width, target + k * LANES)

@@ -61,7 +61,7 @@ def count_step(tensors: Trained, count: int) -> None:
 
 
 @Kernel
-def adam(step: Step, share: int) -> None:
+def adam(step: Step, share: int, thread: int) -> None:
     """Step t of Adam (Kingma and Ba 2015), on a share of each tensor.
 
     m = beta1 m + (1 - beta1) g;   v = beta2 v + (1 - beta2) g^2

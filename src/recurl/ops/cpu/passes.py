@@ -16,16 +16,15 @@ def shards_of(job: Job, group: int) -> tuple[int, int]:
 
 
 @Kernel
-def open_shard(shard: Shard, job: Job, group: int, index: int) -> None:
+def open_shard(shard: Shard, job: Job, group: int, thread: int, index: int) -> None:
+    """What does not outlast the shard lies in the thread's own memory, which stays in its cache."""
     shard.job, shard.columns = job, job.columns + index * job.shard_width
     shard.width = min(job.shard_width, job.count - index * job.shard_width)
     shard.rows = job.steps * shard.width
-    shard.slots = job.slots + (index if job.keeps_tape else group) * job.slots_size
-    shard.slot_gradients = job.slot_gradients + group * job.slots_size
-    shard.scratch, shard.sums = (
-        job.scratch + group * job.scratch_size,
-        job.sums + group * job.sums_size,
-    )
+    shard.slots = job.slots + (index if job.keeps_tape else thread) * job.slots_size
+    shard.slot_gradients = job.slot_gradients + thread * job.slots_size
+    shard.scratch = job.scratch + thread * job.scratch_size
+    shard.sums = job.sums + group * job.sums_size
 
 
 @inline
@@ -35,19 +34,19 @@ def run_layers(shard: Shard, layers: Layer, count: int) -> None:
 
 
 @Kernel
-def forward(job: Job, group: int) -> None:
+def forward(job: Job, group: int, thread: int) -> None:
     shard, (start, stop) = new_shard(), shards_of(job, group)
     for index in range(start, stop):
-        open_shard(shard, job, group, index)
+        open_shard(shard, job, group, thread, index)
         run_layers(shard, job.layers, job.layer_count)
 
 
 @Kernel
-def backward(job: Job, group: int) -> None:
+def backward(job: Job, group: int, thread: int) -> None:
     shard, (start, stop) = new_shard(), shards_of(job, group)
     clear(job.sums + group * job.sums_size, job.sums_size)
     for index in range(start, stop):
-        open_shard(shard, job, group, index)
+        open_shard(shard, job, group, thread, index)
         run_layers(shard, job.backward, job.backward_count)
 
 
@@ -60,7 +59,7 @@ def rows_of(job: Job, weight: Weight, share: int) -> tuple[int, int]:
 
 
 @Kernel
-def pack(job: Job, share: int) -> None:
+def pack(job: Job, share: int, thread: int) -> None:
     for index in range(job.weight_count):
         weight, source = job.weights + index, job.values[index]
         (start, stop), width = rows_of(job, weight, share), weight.width
@@ -76,7 +75,7 @@ def pack(job: Job, share: int) -> None:
 
 
 @Kernel
-def add_up(job: Job, share: int) -> None:
+def add_up(job: Job, share: int, thread: int) -> None:
     """Each weight's gradient: the groups' sums, added in their order."""
     for index in range(job.weight_count):
         weight, gradient = job.weights + index, job.gradients[index]

@@ -9,7 +9,7 @@ vectors: the padding may be read and written, and means nothing.
 from typing import Annotated, Any
 
 from recurl.ops.cpu.jit import Kernel, inline
-from recurl.ops.cpu.matmul import multiply, multiply_unpacked, new_product
+from recurl.ops.cpu.matmul import multiply, multiply_unpacked, new_product, panel_size
 from recurl.ops.cpu.pointers import Bytes, Floats, Integers, Record, Table
 from recurl.ops.cpu.simd import LANES, Vector, add_to, clear, copy, load, load_part, store, vector
 
@@ -82,7 +82,7 @@ class Job(Record):
     shard_width: int
     groups: int
     shares: int  # into which work on the weights is divided
-    keeps_tape: bool  # each shard has slots of its own; otherwise each group has
+    keeps_tape: bool  # each shard has slots of its own; otherwise each thread has
     slots: Floats
     slot_gradients: Floats
     slots_size: int
@@ -137,7 +137,7 @@ def affine(
     product.bias, product.biased, product.add = job.packed + (weights + 1).forward, True, add
     if job.packing:
         product.b = job.packed + weights.forward
-        product.b_depth, product.b_vector = LANES, LANES * x.width
+        product.b_depth, product.b_vector = LANES, panel_size(x.width)
         multiply(product, rows, x.width, y.width)
     else:
         product.b = job.values[weights.index]
@@ -152,7 +152,7 @@ def affine_backward(
     product = new_product()
     product.a, product.a_row = gradients(shard, y) + first_row * y.pitch, y.pitch
     product.b, product.a_depth = shard.job.packed + weights.backward, 1
-    product.b_depth, product.b_vector = LANES, LANES * y.width
+    product.b_depth, product.b_vector = LANES, panel_size(y.width)
     product.c, product.c_row = gradients(shard, x) + first_row * x.pitch, x.pitch
     product.add = add
     multiply(product, rows, y.width, x.width)

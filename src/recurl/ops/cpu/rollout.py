@@ -200,11 +200,11 @@ def _act(rollout: Rollout, shard: Shard, t: int) -> None:
 
 
 @Kernel
-def advance(rollout: Rollout, group: int) -> None:
+def advance(rollout: Rollout, group: int, thread: int) -> None:
     """For each row: records the step that led to it, acts, and steps envs that are compiled."""
     shard, (start, stop) = new_shard(), shards_of(rollout.job, group)
     for index in range(start, stop):
-        open_shard(shard, rollout.job, group, index)
+        open_shard(shard, rollout.job, group, thread, index)
         first_env, last_env = shard.columns[0], shard.columns[0] + shard.width
         for t in range(rollout.start, rollout.stop):
             for env in range(first_env, last_env if t else 0):

@@ -173,13 +173,13 @@ def _losses(loss: Loss, shard: Shard, sums: Doubles) -> None:
 
 
 @Kernel
-def gradient(loss: Loss, group: int) -> None:
+def gradient(loss: Loss, group: int, thread: int) -> None:
     """Forward, the losses and backward, for a group's shards."""
     job, shard = loss.job, new_shard()
     start, stop = shards_of(job, group)
     clear(job.sums + group * job.sums_size, job.sums_size)
     for index in range(start, stop):
-        open_shard(shard, job, group, index)
+        open_shard(shard, job, group, thread, index)
         run_layers(shard, job.layers, job.layer_count)
         _losses(loss, shard, loss.sums + group * SUMS)
         run_layers(shard, job.backward, job.backward_count)

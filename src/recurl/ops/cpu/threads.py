@@ -9,7 +9,6 @@ import functools
 from typing import Any
 
 import torch
-from llvmlite import ir
 from numba import types
 
 from recurl.ops.cpu import tuning
@@ -19,22 +18,26 @@ from recurl.ops.cpu.simd import emitted
 
 
 class _Team(Record):
-    taken: int  # first, where `_take` counts
+    taken: int
+    threads: int  # that have taken a share
     shares: int
     kernel: int
     job: int
 
 
 def share_out(kernel: Kernel, job: Record, shares: int) -> None:
-    """Calls `kernel(job, share)` for each of `shares`, which must not depend on each other."""
+    """Calls `kernel(job, share, thread)` for each of `shares`, which must not depend on each other.
+
+    The threads are numbered from 0, and there are at most `shares`.
+    """
     threads = tuning.thread_count() if shares > 1 else 1
     if threads > 1 and (fork := _openmp_fork()):
-        team = _Team(0, shares, kernel.address, ctypes.addressof(job))
+        team = _Team(0, 0, shares, kernel.address, ctypes.addressof(job))
         # Always the whole team: OpenMP would stop the threads that a smaller one leaves out.
         fork(_work.address, ctypes.addressof(team), threads, 0)
     else:
         for share in range(shares):
-            kernel.function(ctypes.addressof(job), share)
+            kernel.function(ctypes.addressof(job), share, 0)
 
 
 @functools.cache
@@ -48,15 +51,17 @@ def _openmp_fork() -> Any:
     return fork
 
 
-@emitted(types.int64, _Team.numba_type)
-def _take(builder: Any, team: Any) -> Any:
-    word = ir.IntType(64)
-    return builder.atomic_rmw("add", builder.bitcast(team, word.as_pointer()), word(1), "monotonic")
+@emitted(types.int64, _Team.numba_type, types.int64)
+def _count(builder: Any, team: Any, field: Any) -> Any:
+    """Adds one to the team's field of that index, atomically; returns what it was."""
+    counter = builder.gep(builder.bitcast(team, field.type.as_pointer()), [field])
+    return builder.atomic_rmw("add", counter, field.type(1), "monotonic")
 
 
 @Kernel
 def _work(team: _Team) -> None:
-    share = _take(team)
+    share = _count(team, 0)
+    thread = _count(team, 1) if share < team.shares else 0
     while share < team.shares:
-        call(team.kernel, (team.job, share))
-        share = _take(team)
+        call(team.kernel, (team.job, share, thread))
+        share = _count(team, 0)
