@@ -28,6 +28,7 @@ def backend(request, monkeypatch):
 def _logging_as_it_was():
     """The commands take over the library's logger, as a process of their own may."""
     logger = logging.getLogger("recurl")
-    before = logger.handlers, logger.propagate, logger.level
+    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
     yield
-    logger.handlers, logger.propagate, logger.level = before
+    logger.handlers, logger.propagate = handlers, propagate
+    logger.setLevel(level)  # which also clears its cache

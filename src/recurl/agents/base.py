@@ -243,6 +243,20 @@ class Agent(Learner):
         )
         return Collector(envs, self.spaces, rng, settings.log_info)
 
+    def make_player(self, maker: EnvMaker, rng: np.random.Generator, size: int = 0) -> Collector:
+        """A collector for `test_policy`, on envs that need only have the actor's inputs."""
+        collector = self.make_collector(maker, rng, size)
+        if self.actor_spaces is self.spaces:
+            return collector
+        return Collector(collector.envs, self.actor_spaces, rng, self.settings.log_info)
+
+    def check_plays(self, spaces: Spaces) -> None:
+        """An error unless the actor can play on an env with these spaces."""
+        if self.actor_spaces is self.spaces:
+            self.spaces.check_same(spaces)
+        else:
+            self.actor_spaces.check_within(spaces)
+
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get("settings")
         if old is not None and name == "settings":
@@ -269,7 +283,9 @@ class Agent(Learner):
 
     def _policy_of(self, network: Network | SideBySide, choose: Choose | None) -> Policy:
         history = History(*(getattr(self.settings, name) for name in History._fields))
-        return Policy(self.spaces, history, self.preprocessor, network, self.distribution, choose)
+        only_acts = isinstance(network, Network) and "action" in network.heads
+        spaces = self.actor_spaces if only_acts else self.spaces
+        return Policy(spaces, history, self.preprocessor, network, self.distribution, choose)
 
     def _update_once(self, collector: Source, target: float | None) -> Metrics:
         if self._borrowing.has_moved(self.env_maker):

@@ -20,6 +20,7 @@ from recurl.networks.distributions import (
 )
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
+from recurl.networks.roles import critic_role
 from recurl.ops.backend import in_float32
 from recurl.ops.categorical import FORBIDDEN
 from recurl.policy.acting import CRITIC, batch_size, predict
@@ -43,7 +44,10 @@ class Inspection:
     memory: ndarray
     """The core's output [H], which the action is chosen from."""
     value: Any = None
-    """The expected discounted return, in the env's reward units. SAC's counts its entropy too."""
+    """The expected discounted return, in the env's reward units. SAC's counts its entropy too.
+
+    None if the observation lacks a key that the critic reads.
+    """
     probabilities: ndarray | None = None
     """Of each discrete action. Those of an action's several entries follow one another."""
     mean: Any = None
@@ -74,28 +78,32 @@ def inspect(
         arrays |= _of_actions(agent, outputs["action"].cpu())
         if "value" in outputs:
             arrays["value"] = outputs["value"][:, 0]
-        elif critic := _critic(agent):
-            features, first = _features(policy, inputs, first)
+        elif (critic := _critic(agent)) and ((seen := _for_critic(agent, observation)) is not None):
+            features, first = agent._policy_of(critic, None).features(inputs | seen, first)
             arrays["value"], own = _criticize(agent, critic, features, state, first, outputs)
             after = after | own
     for name in arrays.keys() & {"value", "q_values"}:
         arrays[name] = arrays[name] * agent.reward_scale.moments.size()
-    row = slice(None) if batch_size(agent.spaces, observation) else 0
+    row = slice(None) if batch_size(policy.spaces, observation) else 0
     return Inspection(action, after, **_rows(arrays, row))
 
 
 def core_output(policy: Policy, inputs: Tensors, state: State, first: Tensor) -> Tensor:
     """[B, H], for the arguments of a call of `policy`."""
     assert isinstance(policy.network, Network)
-    features, first = _features(policy, inputs, first)
+    features, first = policy.features(inputs, first)
     return policy.network.remember(features, state, first[None])[0][0]
 
 
-def _features(policy: Policy, inputs: Tensors, first: Tensor) -> tuple[Tensors, Tensor]:
-    device = policy.network.device
-    return {k: v.to(device) for k, v in policy.preprocessor(inputs, first).items()}, first.to(
-        device
-    )
+def _for_critic(agent: Any, observation: Any) -> Tensors | None:
+    """The leaves that only the critic reads; None if the observation lacks one."""
+    if agent.actor_spaces is agent.spaces:
+        return {}
+    spaces = critic_role(agent.spaces, agent.settings).spaces
+    if not set(spaces.keys) <= set(map(str, observation)):
+        return None
+    arrays = spaces.flatten(observation, batch_size(agent.actor_spaces, observation))
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _of_actions(agent: Any, parameters: Tensor) -> dict[str, Any]:

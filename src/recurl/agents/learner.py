@@ -20,6 +20,7 @@ from recurl.networks.distributions import Distribution
 from recurl.networks.network import Network, SideBySide, make_network
 from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
+from recurl.networks.roles import actor_role, critic_role, needed_to_act
 from recurl.ops.means import Loss, mean_loss
 from recurl.ops.network import forget
 from recurl.settings import Settings
@@ -49,6 +50,7 @@ class Learner(nn.Module):
     def __init__(self, spaces: Spaces, settings: Settings, rng: np.random.Generator) -> None:
         super().__init__()
         self.spaces, self.settings, self.rng = spaces, settings, rng
+        self.actor_spaces = needed_to_act(spaces, settings)  # all that `predict` asks for
         self.device = torch.device(settings.device)
         self.steps = 0  # real transitions so far
         self.progress = 0.0  # of the schedules, from 0 to 1
@@ -56,7 +58,7 @@ class Learner(nn.Module):
         self.ranks = Ranks()  # this process alone, until `distributed.join`
         self.preprocessor = Preprocessor(spaces, settings)
         self.reward_scale = RewardScale(settings.gamma)
-        self._networks_made = 0
+        self._modules_taken: list[object] = []  # the `encoder` and `core` of each network made
         self._optimizers_seen: set[int] = set()
 
     # What an algorithm writes.
@@ -91,10 +93,15 @@ class Learner(nn.Module):
     # What it builds on.
 
     def make_network(self, **heads: int) -> Network:
-        """encoder -> core -> a head of each given size. Each network has weights of its own."""
-        duplicate = self._networks_made > 0
-        self._networks_made += 1
-        return make_network(self.spaces, self.preprocessor, self.settings, heads, duplicate)
+        """encoder -> core -> a head of each given size. Each network has weights of its own.
+
+        One with an "action" head reads `actor_inputs`; any other, `critic_inputs` by `critic_core`.
+        """
+        role = actor_role if "action" in heads else critic_role
+        spaces, settings = role(self.spaces, self.settings)
+        made = make_network(spaces, self.preprocessor, settings, heads, self._modules_taken)
+        self._modules_taken += [settings.encoder, settings.core]
+        return made
 
     def features(self, batch: Trajectory) -> Tensors:
         """The batch's inputs as a network reads them, [T * B, ...]."""

@@ -22,12 +22,14 @@ _WIDE = 1e5  # half the range of an action whose bounds may only stand in for no
 def warn_of_unused(settings: Settings) -> None:
     """Of settings that were changed, and that the chosen core does not read."""
     core = settings.core
-    unused = [] if core in ("transformer", Transformer) else ["attention_window"]
-    if unused and core not in ("delta", Delta):
+    critic_core = getattr(settings, "critic_core", None)
+    cores = core, critic_core
+    unused = [] if "transformer" in cores or Transformer in cores else ["attention_window"]
+    if unused and "delta" not in cores and Delta not in cores:
         unused += ["attention_heads"]
-    if core == "none":
+    if core == "none" and critic_core in (None, "none"):
         unused += ["num_layers", "learn_initial_state"]
-    elif isinstance(core, torch.nn.Module):
+    elif isinstance(core, torch.nn.Module) and critic_core in (None, "none"):
         unused += ["num_layers"]
     label = core if isinstance(core, str) else getattr(core, "__name__", type(core).__name__)
     for name in unused:

@@ -13,6 +13,7 @@ from recurl.agents.seeding import seeded
 from recurl.agents.spare_envs import Pool, warn_of_statistics
 from recurl.envs.maker import EnvLike, EnvMaker, make
 from recurl.envs.outline import outline
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector, Position
 from recurl.policy.policy import Policy
@@ -27,8 +28,11 @@ class Game:
     Taking whichever episodes end first would favour the short ones.
     """
 
-    def __init__(self, collector: Collector, policy: Policy, episodes: int, longest: int) -> None:
+    def __init__(
+        self, collector: Collector, policy: Policy, episodes: int, longest: int, spaces: Spaces
+    ) -> None:
         self.collector, self.policy, self._longest = collector, policy, longest
+        self.spaces = spaces  # the envs', with the keys that the actor does not read
         size = collector.envs.size
         self.quota = np.bincount(np.arange(episodes) % size, minlength=size)
 
@@ -71,11 +75,13 @@ def playing(
             else:
                 warn_of_statistics(outline(env, is_by_id=True).statistics)
                 maker = EnvMaker(wrap(env), {})
-            agent.spaces.check_same(maker.spaces)
+            agent.check_plays(maker.spaces)
             size = min(episodes, _MOST_ENVS, most_envs or agent.settings.num_envs)
-            collector = agent.make_collector(maker, rng, size)
+            collector = agent.make_player(maker, rng, size)
         with seeded(seed, agent.device, is_users):
-            yield Game(collector, agent.test_policy(deterministic, rng), episodes, max_length)
+            policy = agent.test_policy(deterministic, rng)
+            spaces = agent.spaces if agent.actor_spaces is agent.spaces else maker.spaces
+            yield Game(collector, policy, episodes, max_length, spaces)
 
 
 def env_function(
@@ -99,5 +105,5 @@ def maker_for(agent: Agent, env: EnvLike | None) -> EnvMaker:
         return agent.env_maker
     is_made = not (env is None or isinstance(env, str) or callable(env))
     maker = EnvMaker(env if is_made else env_function(agent, env), {})  # type: ignore[arg-type]
-    agent.spaces.check_same(maker.spaces)
+    agent.check_plays(maker.spaces)
     return maker

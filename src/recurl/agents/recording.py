@@ -15,6 +15,7 @@ from recurl.agents.inspection import core_output
 from recurl.agents.playing import playing
 from recurl.envs.diaries import Diary, Entry, with_diaries
 from recurl.envs.maker import EnvLike
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 
 
@@ -68,7 +69,7 @@ def record(
                     if len(own) < len(entry.steps):
                         own.append(memory[index].copy())
                     if entry.has_ended and len(own) == len(entry.steps) > 0:
-                        played.append(_recording(agent, entry, own))
+                        played.append(_recording(game.spaces, entry, own))
                         game.quota[index] -= 1
                         own.clear()
                         entry.steps.clear()
@@ -77,11 +78,11 @@ def record(
     return played
 
 
-def _recording(agent: Agent, entry: Entry, memory: list[ndarray]) -> Recording:
+def _recording(spaces: Spaces, entry: Entry, memory: list[ndarray]) -> Recording:
     actions, rewards, terminations, truncations, infos = zip(*entry.steps, strict=True)
     return Recording(
-        observations=_stacked(agent.spaces.observation, entry.observations),
-        actions=_stacked(agent.spaces.action, actions),
+        observations=_stacked(spaces.observation, entry.observations),
+        actions=_stacked(spaces.action, actions),
         rewards=np.array(rewards),
         terminations=np.array(terminations),
         truncations=np.array(truncations),

@@ -3,6 +3,7 @@
 `algorithms/sac.py` is the definition. Tests, and the audit of an agent, hold this to it.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ from recurl.agents.stock import runs_stock
 from recurl.cores.base import State
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
-from recurl.networks.network import plain_encoder
+from recurl.networks.joining import Joined
 from recurl.ops import network, soft_loss
 from recurl.ops.clipped_loss import Gradient
 from recurl.ops.noise import normal_like
@@ -28,6 +29,7 @@ class StockStep:
     def __init__(self, agent: Any, compiled: network.Compiled) -> None:
         self._agent, self._compiled, self._networks = agent, compiled, _networks(agent)
         self._optimizers = agent.optimizer, agent.critic_optimizer, agent.temperature_optimizer
+        self._joined: Any = Joined.of(*self._networks.values())
         self._d_log_alpha = torch.zeros_like(agent.log_alpha)
         self._loss: Any = None
         self._steps_again: list[Any] = []
@@ -41,7 +43,7 @@ class StockStep:
         if not (is_stock(agent.target, "follow") and all(is_stock(c, "forward") for c in critics)):
             return None
         others = *critics, *(critic.twins for critic in critics)
-        encoder, networks = plain_encoder(*_networks(agent).values()), _networks(agent).values()
+        encoder, networks = Joined.of(*_networks(agent).values()), _networks(agent).values()
         if not (
             encoder
             and type(agent.distribution) is SquashedGaussian
@@ -53,7 +55,7 @@ class StockStep:
         like = torch.empty(
             0, encoder.joined_size + 2 * agent.distribution.entries, device=agent.device
         )
-        compiled = network.compile(lambda program, _: _describe(agent, program), like)
+        compiled = network.compile(lambda program, _: _describe(agent, encoder, program), like)
         initial = [part for one in networks for part in one.initial_state(1).values()]
         if not compiled or any(part.requires_grad for part in initial):
             return None
@@ -88,7 +90,7 @@ class StockStep:
         """The metrics, the mean of each loss, and the gradient of their sum."""
         agent, settings, burn_in = self._agent, self._agent.settings, self._agent.replay.burn_in
         features, (_, columns) = agent.features(batch), batch.valid.shape
-        x = agent.network.encoder.joined(features).unflatten(0, batch.valid.shape)
+        x = self._joined.joined(features).unflatten(0, batch.valid.shape)
         state: State = {}
         with torch.no_grad():
             for prefix, one in self._networks.items() if burn_in else ():
@@ -136,15 +138,17 @@ def _networks(agent: Any) -> dict[str, Any]:
     }
 
 
-def _describe(agent: Any, program: Program) -> None:
+def _describe(agent: Any, joined: Joined, program: Program) -> None:
+    def memory(one: Any, program: Program, x: int) -> int:
+        return one.memory_as_layers(program, joined.select(program, x, one.encoder))
+
     def actor(program: Program, x: int) -> int:
-        return program.module(
-            agent.network.heads["action"], agent.network.memory_as_layers(program, x)
-        )
+        return program.module(agent.network.heads["action"], memory(agent.network, program, x))
 
     if not all(is_stock(one, "remember", "read") for one in _networks(agent).values()):
         raise Opaque
     critics = [
-        (one.network.memory_as_layers, one.twins) for one in (agent.critic, agent.target.module)
+        (functools.partial(memory, one.network), one.twins)
+        for one in (agent.critic, agent.target.module)
     ]
     soft_loss.describe(program, agent.distribution.entries, actor, *critics)

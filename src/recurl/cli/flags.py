@@ -69,7 +69,9 @@ class Parser(argparse.ArgumentParser):
             if kind is Callable or f"--{flag}" in self._option_string_actions:
                 continue
             choices = f": {', '.join(rule.choices)}" if rule.choices else ""
-            help = f"{rule.help}{choices} [{_shown(defaults.get(name))}]".replace("%", "%%")
+            is_unset = defaults.get(name) is None and "none" in rule.choices
+            default = "" if is_unset else f" [{_shown(defaults.get(name))}]"
+            help = f"{rule.help}{choices}{default}".replace("%", "%%")
             help = help if title else argparse.SUPPRESS
             group.add_argument(f"--{flag}", help=help, **_SHAPES.get(kind, {"metavar": "V"}))
             if kind in _TAKES:

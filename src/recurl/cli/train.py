@@ -53,8 +53,9 @@ def main(argv: Sequence[str]) -> int:
             raise RecurlError("That run's eval_env was made in Python. Name one with --eval-env.")
         trusted(_text(config, "eval_env") or "")
     env = args.env or trusted(_text(config, "env") or "")
-    if not hasattr(args, "core"):
-        require_imported(given.get("core"))
+    for key in "core", "critic_core":
+        if not hasattr(args, key):
+            require_imported(given.get(key))
     if not env:
         parser.error("Name the env to train on: as ENV, or as the config's key env")
 

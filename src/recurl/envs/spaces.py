@@ -1,8 +1,8 @@
 """Observation and action spaces, as flat dicts of arrays and as JSON."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space
@@ -51,6 +51,24 @@ class Spaces(ActionCoding):
         """The same spaces as an agent with these `space_rules` and `action_masks` reads them."""
         other = copy.copy(self)
         other._read(self.action, rules, use_masks)
+        return other
+
+    @property
+    def keys(self) -> list[str]:
+        """Of a Dict observation; otherwise there are none."""
+        return list(map(str, self.observation)) if isinstance(self.observation, Dict) else []
+
+    def only(self, keys: Collection[str]) -> "Spaces":
+        """The same spaces with just these `keys` of a Dict observation, in its own order."""
+        other = copy.copy(self)
+        other._given, other.observation = (
+            Dict([(key, part) for key, part in cast(Dict, space).items() if str(key) in keys])
+            for space in (self._given, self.observation)
+        )
+        other.leaves, other.mask_leaves = (
+            [leaf for leaf in some if str(leaf.path[0]) in keys]
+            for some in (self.leaves, self.mask_leaves)
+        )
         return other
 
     def _read(self, action: Space, rules: int, use_masks: bool) -> None:
@@ -105,6 +123,11 @@ class Spaces(ActionCoding):
                 f"The agent was made for observations {self.observation} and actions "
                 f"{self.action}; this env has {other.observation} and {other.action}."
             )
+
+    def check_within(self, other: "Spaces") -> None:
+        """As `check_same`, but `other`'s observation may have further keys."""
+        is_wider = self.keys and set(self.keys) < set(other.keys)
+        self.check_same(other.only(self.keys) if is_wider else other)
 
     def to_json(self) -> dict[str, Any]:
         return {"observation": _to_json(self.observation), "action": _to_json(self.action)}

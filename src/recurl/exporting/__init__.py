@@ -115,7 +115,7 @@ def _describe(model: Any, agent: Agent) -> None:
         "algorithm": type(agent).__name__,
         "env": agent.env_id,
         "steps": agent.steps,
-        "spaces": agent.spaces.to_json(),
+        "spaces": agent.actor_spaces.to_json(),
     }
     model.metadata_props.add(key="recurl", value=json.dumps(facts))
 

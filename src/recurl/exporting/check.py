@@ -46,14 +46,14 @@ def probe(agent: Agent, env: EnvLike | None) -> Iterator[tuple[Collector, bool]]
     """Envs to check on, and whether they offer an action mask."""
     own = agent.env_maker.can_make if agent.env_maker else agent.env_id is not None
     if env is None and not own:
-        env = functools.partial(_Noise, agent.spaces)
+        env = functools.partial(_Noise, agent.actor_spaces)
     with playing(agent, env, _ENVS, True, 0, 0, most_envs=_ENVS) as game:
         yield game.collector, "action_mask" in game.collector.envs.reset(0)
 
 
 def compare(agent: Agent, collector: Collector, graph: Graph, session: Any) -> Agreement:
     """Each side carries its own state, so that a difference in memory adds up, and shows."""
-    spaces, size = agent.spaces, collector.envs.size
+    spaces, size = agent.actor_spaces, collector.envs.size
     policy = agent.test_policy(True, collector.rng)
     feed = {name: value.numpy() for name, value in graph.example(size).items()}
     sources = {name: leaf for leaf, name in graph.observations.items()}

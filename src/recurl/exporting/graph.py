@@ -23,7 +23,7 @@ class Graph(nn.Module):
 
     def __init__(self, agent: Agent, action_mask: bool) -> None:
         super().__init__()
-        self.spaces, self.settings = agent.spaces, agent.settings
+        self.spaces, self.settings = agent.actor_spaces, agent.settings
         if action_mask and self.spaces.choices is None:
             raise RecurlError("An action mask needs discrete actions.")
         self.takes_mask, self.observations = action_mask, _names("observation", self.spaces.leaves)

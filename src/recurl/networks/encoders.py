@@ -18,15 +18,21 @@ from recurl.ops.backend import is_traced
 class Encoder(nn.Module):
     """A CNN for each image; their outputs and all other features, joined, go through an MLP."""
 
-    def __init__(self, preprocessor: Preprocessor, make_mlp: Callable[[int], MLP]) -> None:
+    def __init__(
+        self,
+        preprocessor: Preprocessor,
+        make_mlp: Callable[[int], MLP],
+        spaces: Spaces | None = None,
+    ) -> None:
+        """It reads the leaves of `spaces`; by default, all that the preprocessor has."""
         super().__init__()
-        shapes = preprocessor.shapes
+        shapes = preprocessor.shapes_of(spaces) if spaces else preprocessor.shapes
         self.images = [name for name in shapes if name in preprocessor.images]
-        self.vectors = [name for name in shapes if name not in preprocessor.images]
+        self.widths = {name: math.prod(shapes[name]) for name in shapes if name not in self.images}
+        self.widths |= {"history": preprocessor.history_size} if preprocessor.history else {}
+        self.vectors = list(self.widths)
         cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
-        width = sum(cnn.output_size for cnn in cnns) + preprocessor.history_size
-        width += sum(math.prod(shapes[name]) for name in self.vectors)
-        self.vectors += ["history"] if preprocessor.history else []
+        width = sum(cnn.output_size for cnn in cnns) + sum(self.widths.values())
         self.cnns = nn.ModuleList(cnns)
         self.joined_size, self.mlp = width, make_mlp(width)
         self.output_size = self.mlp.output_size
@@ -54,7 +60,7 @@ class UserEncoder(nn.Module):
         super().__init__()
         self.module, self.spaces = module.eval(), spaces
         like = next(module.parameters(), torch.zeros(()))
-        shapes = {name: (2, *shape) for name, shape in preprocessor.shapes.items()}
+        shapes = {name: (2, *shape) for name, shape in preprocessor.shapes_of(spaces).items()}
         try:
             with torch.no_grad():
                 zeros = {

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from recurl.cores.build import input_size_of, make_core
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.encoders import Encoder, UserEncoder
+from recurl.networks.joining import Joined
 from recurl.networks.layers import MLP
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops import network
@@ -178,10 +179,12 @@ class SideBySide(nn.ModuleDict):
         return self._run_all("step", features, state, first)
 
     def as_layers(self, program: Program, x: int) -> None:
-        """For networks that all read the same features."""
-        for name, part in self.items():
+        """From the features of all the networks, `Joined`."""
+        if not (joined := Joined.of(*self.values())):
+            raise Opaque
+        for name, part in self._networks():
             program.prefix = f"{name}/"
-            program.module(part, x)
+            program.module(part, joined.select(program, x, part.encoder))
 
     def _run_all(
         self, method: str, features: Tensors, state: State, first: Tensor
@@ -200,29 +203,17 @@ class SideBySide(nn.ModuleDict):
         return list(self.items())  # type: ignore[arg-type]
 
 
-def plain_encoder(*networks: nn.Module) -> Encoder | None:
-    """The first one's encoder, if all `joined` the same features, with no weight on the way."""
-    first, *_ = encoders = [getattr(one, "encoder", None) for one in networks]
-    if type(first) is not Encoder:
-        return None
-    return (
-        first
-        if all(type(e) is Encoder and not e.images and e.vectors == first.vectors for e in encoders)
-        else None
-    )
-
-
-def as_one_program(whole: Network | SideBySide) -> tuple[Encoder, network.Compiled] | None:
-    """All of `whole` as data, and an encoder whose `joined` features are its input.
+def as_one_program(whole: Network | SideBySide) -> tuple[Joined, network.Compiled] | None:
+    """All of `whole` as data, and what joins the features that are its input.
 
     None unless it has only stock parts, and no weight before that input.
     """
     parts = list(whole.values()) if isinstance(whole, SideBySide) else [whole]
-    if not ((first := plain_encoder(*parts)) and is_stock(whole, "step")):
+    if not ((joined := Joined.of(*parts)) and is_stock(whole, "step")):
         return None
-    like = torch.empty(0, first.joined_size, device=whole.device)
+    like = torch.empty(0, joined.joined_size, device=whole.device)
     compiled = network.compile(lambda program, x: program.module(whole, x), like)
-    return (first, compiled) if compiled else None
+    return (joined, compiled) if compiled else None
 
 
 def make_network(
@@ -230,20 +221,21 @@ def make_network(
     preprocessor: Preprocessor,
     settings: Settings,
     heads: Mapping[str, int],
-    duplicate: bool,
+    taken: Collection[object],
 ) -> Network:
-    """A network as `settings` describe it. With `duplicate`, of copies of the user's modules."""
+    """A network on the leaves of `spaces`. It copies the user's modules if they are `taken`."""
     _check_float32(settings)
     make_mlp = functools.partial(_encoder_layers, settings)
     encoder: Encoder | UserEncoder
     if settings.encoder is None:
-        encoder = Encoder(preprocessor, make_mlp)
+        encoder = Encoder(preprocessor, make_mlp, spaces)
     elif isinstance(settings.encoder, nn.Module):
-        module = copy.deepcopy(settings.encoder) if duplicate else settings.encoder
+        module = copy.deepcopy(settings.encoder) if settings.encoder in taken else settings.encoder
         encoder = UserEncoder(module, spaces, preprocessor, make_mlp)
     else:
         raise RecurlError("encoder must be a torch module: pass an instance, not its class.")
-    core = make_core(settings, encoder.output_size, duplicate=duplicate)
+    is_taken = settings.core in taken if isinstance(settings.core, nn.Module) else bool(taken)
+    core = make_core(settings, encoder.output_size, duplicate=is_taken)
     made = Network(encoder, core, torch.device(settings.device))
     for name, size in heads.items():
         gain = 0.01 if name == "action" else 1.0  # a policy starts out close to uniform

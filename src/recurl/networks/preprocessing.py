@@ -28,7 +28,10 @@ _PIXELS_PER_UPDATE = 1_000_000  # enough to know a channel's mean and deviation
 
 
 class Preprocessor(nn.Module):
-    """inputs [N, ...], first [N] -> a feature per leaf, "history" [N, D], and "action_mask"."""
+    """inputs [N, ...], first [N] -> a feature per leaf, "history" [N, D], and "action_mask".
+
+    A leaf that is not among the inputs, as the critic's are not in deployment, gives no feature.
+    """
 
     has_seen_masks: Tensor
 
@@ -52,13 +55,17 @@ class Preprocessor(nn.Module):
 
     def forward(self, inputs: Tensors, first: Tensor) -> Tensors:
         pairs = zip(self.names, self.steps, strict=True)
-        features = {name: step(inputs[name]) for name, step in pairs}
+        features = {name: step(inputs[name]) for name, step in pairs if name in inputs}
         if self.history:  # nothing of the last episode may come in this way either
             history = torch.cat([features.pop(name) for name in self.history], 1)
             features["history"] = torch.where(first[:, None], 0.0, history)
         if "action_mask" in inputs or self.mask_names:
             features["action_mask"] = self._mask(inputs)
         return features
+
+    def shapes_of(self, spaces: Spaces) -> dict[str, tuple[int, ...]]:
+        """Of the features of these spaces' leaves."""
+        return {leaf.name: self.shapes[leaf.name] for leaf in spaces.leaves}
 
     def is_stock(self) -> bool:
         """Whether no hook or code of the user's takes part."""
@@ -78,7 +85,7 @@ class Preprocessor(nn.Module):
             self.has_seen_masks.fill_(True)
         rows = valid.flatten().nonzero()[:, 0]
         for name, step in self._by_name():
-            if isinstance(step, _Standardize):
+            if isinstance(step, _Standardize) and name in inputs:
                 step.update(inputs[name].flatten(0, 1), rows)
 
     def _mask(self, inputs: Tensors) -> Tensor:

@@ -74,4 +74,4 @@ def stepper(frozen: FrozenNetwork | None, like: Arrays) -> Any:
 
 def _takes(frozen: FrozenNetwork, inputs: Arrays) -> bool:
     are_known = all(array.dtype.name in DTYPES for array in inputs.values())
-    return are_known and inputs.keys() - {"action_mask"} == frozen.features.keys()
+    return are_known and inputs.keys() >= frozen.features.keys()

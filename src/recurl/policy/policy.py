@@ -131,10 +131,17 @@ class Policy(nn.Module):
             )
             if found:
                 return {name: torch.from_numpy(x) for name, x in found[0].items()}, found[1]
+        features, first = self.features(inputs, first)
+        return self.network.step(features, memory, first)
+
+    def features(self, inputs: Tensors, first: Tensor) -> tuple[Tensors, Tensor]:
+        """The network's input and `first`, on its device. Leaves of other spaces are not read."""
+        own = {leaf.name for leaf in self.spaces.leaves}
+        inputs = {k: v for k, v in inputs.items() if k in own or not k.startswith("obs")}
         features, device = self.preprocessor(inputs, first), self.network.device
         if device.type != "cpu":
             features, first = {k: v.to(device) for k, v in features.items()}, first.to(device)
-        return self.network.step(features, memory, first)
+        return features, first
 
     def read(self, inputs: Arrays, memory: State, first: ndarray) -> tuple[Arrays, State]:
         """`forward` on arrays, for many steps in a row: it is valid until the weights change."""

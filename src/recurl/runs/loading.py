@@ -54,9 +54,10 @@ def load(
 ) -> Agent:
     """The agent in a saved folder or a run folder: the latest one, or the `best`.
 
-    `predict` needs no env; with `env`, `learn` carries on. If the agent had your own `encoder`
-    or `core`, pass such a module again, and the saved weights go into it. Other `settings`, such
-    as `learning_rate` or `device`, replace the saved ones; those that shape the weights cannot.
+    `predict` needs no env; with `env`, `learn` carries on. If the agent had your own `encoder`,
+    `core` or `critic_core`, pass such a module again, and the saved weights go into it. Other
+    `settings`, such as `learning_rate` or `device`, replace the saved ones; those that shape the
+    weights cannot.
     `env_kwargs` are replaced key by key.
     """
     saved = _read_agent(Path(path), best)
@@ -145,6 +146,9 @@ def from_snapshot(
     saved: dict[str, Any], env: EnvLike | None, given: dict[str, Any], **modules: Any
 ) -> Agent:
     """The agent that was `saved`, on `env`, with the `given` settings in place of its own."""
+    if callable(given.get("critic_core")):
+        given = dict(given)
+        modules["critic_core"] = given.pop("critic_core")
     with trees.well_formed("The saved agent"):
         agent_class = find_class(saved["algorithm"])
         settings = _settings(agent_class, saved, env, modules)
@@ -211,6 +215,7 @@ def _settings(
         del given["core"]
     else:
         require_imported(core)
+    require_imported(saved["settings"].get("critic_core"))
     if missing := [f"{k}={v}(...)" for k, v in saved["own_modules"].items() if k not in given]:
         raise RecurlError(
             "This agent has modules of your own, so it opens only from Python. Pass them again: "

@@ -13,6 +13,7 @@ from recurl.agents.optim import Adam
 from recurl.algorithms.ppo import PPO
 from recurl.cores.base import Memoryless
 from recurl.cores.build import make_core
+from recurl.errors import RecurlError
 from recurl.networks.distributions import policy_distribution
 from recurl.networks.encoders import Encoder, UserEncoder
 from recurl.networks.layers import MLP
@@ -39,6 +40,8 @@ class ConvertedPPO(PPO):
 
     def build(self) -> None:
         settings, preprocessor = self.settings, self.preprocessor
+        if settings.has_roles:
+            raise RecurlError("A converted policy keeps the inputs and the cores that it had.")
         for index, leaf in enumerate(self.spaces.leaves):
             if isinstance(leaf.space, Box):
                 step = Rescale(leaf.shape or (1,), settings.channel_axes.get(leaf.name, 0))

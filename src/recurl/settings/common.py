@@ -119,6 +119,7 @@ SYNONYMS = {
     "noise_std": "Exploration adds no action noise, so leave it out.",
     "noise_type": "Exploration adds no action noise, so leave it out.",
     "normalize": "There are normalize_observations and normalize_rewards; both are on by default.",
+    "obs_groups": "Name each role's keys, as actor_inputs and critic_inputs.",
     "policy": "The network follows from the spaces; core chooses its memory.",
     "policy_kwargs": "Give hidden_size, head_sizes and encoder_sizes as settings of their own.",
     "replay_buffer_class": "Each algorithm has its own replay, so leave it out.",

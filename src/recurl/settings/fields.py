@@ -76,7 +76,8 @@ def kinds(hint: Any) -> list[Any]:
 def convert(name: str, value: Any, hint: Any, rule: Rule) -> Any:
     """`value`, or the text of one, as type `hint`; an error if it is not one or breaks `rule`."""
     allowed = kinds(hint)
-    is_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
+    says_none = isinstance(value, str) and value.strip().lower() == "none"
+    is_none = value is None or (says_none and "none" not in rule.choices)
     if (is_none and type(None) in allowed) or (callable(value) and Callable in allowed):
         return None if is_none else value
     if isinstance(value, str) and value.strip().lower() in rule.words:

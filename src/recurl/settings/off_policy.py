@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from recurl.settings.common import Settings
 from recurl.settings.fields import setting
+from recurl.settings.roles import RoleSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ class HybridDQNSettings(DRQNSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACSettings(OffPolicySettings):
+class SACSettings(RoleSettings, OffPolicySettings):
     critic_sizes: tuple[int, ...] = setting((64, 64), "each critic's hidden layers", least=1)
     initial_temperature: float = setting(0.2, "first weight of the entropy", above=0)
     temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from recurl.settings.common import SCHEDULES, Settings
 from recurl.settings.fields import setting
+from recurl.settings.roles import RoleSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +18,16 @@ class PolicyGradientSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings(PolicyGradientSettings):
+class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     shared_core: bool = setting(True, "the critic reads the actor's encoder and core")
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", least=0, most=1)
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     adam_epsilon: float = setting(1e-5, "Adam hardly follows gradients below this", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.has_roles:
+            object.__setattr__(self, "shared_core", False)
 
     @property
     def gradient_reach(self) -> int:

@@ -1,0 +1,52 @@
+"""One input for the networks of a compiled program, of which each reads its own columns."""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recurl.networks.encoders import Encoder
+from recurl.networks.preprocessing import Tensors
+from recurl.ops.program import Layer, Program
+
+
+class Joined:
+    """All the features that some encoders read, side by side."""
+
+    def __init__(self, encoders: list[Encoder]) -> None:
+        self.widths = {name: width for one in encoders for name, width in one.widths.items()}
+        self.vectors, self.joined_size = list(self.widths), sum(self.widths.values())
+
+    @classmethod
+    def of(cls, *networks: nn.Module) -> "Joined | None":
+        """None unless their encoders only join features, with no weight on the way."""
+        encoders = [getattr(one, "encoder", None) for one in networks]
+        plain = [one for one in encoders if type(one) is Encoder and not one.images]
+        return cls(plain) if len(plain) == len(networks) else None
+
+    def joined(self, features: Tensors) -> Tensor:
+        """The program's input [N, joined_size]."""
+        parts = [features[name].flatten(1) for name in self.vectors]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def select(self, program: Program, x: int, encoder: Any) -> int:
+        """Adds the layers that turn the input x into what `encoder` joins."""
+        if encoder.vectors == self.vectors:
+            return x
+        starts = dict(
+            zip(self.widths, [0, *itertools.accumulate(self.widths.values())], strict=False)
+        )
+        spans: list[list[int]] = []  # each a start and a width
+        for name, width in encoder.widths.items():
+            if spans and sum(spans[-1]) == starts[name]:
+                spans[-1][1] += width
+            else:
+                spans.append([starts[name], width])
+
+        def join(a: int, b: int) -> int:
+            return program.add(Layer("join", (a, b), program.width(a) + program.width(b)))
+
+        parts = [program.add(Layer("constant", (x,), width, option=at)) for at, width in spans]
+        return functools.reduce(join, parts)
