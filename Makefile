@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint format docs
+.PHONY: demo test test-gpu test-oldest lint format docs
 
 demo: .venv/has-recurl
 	@mkdir -p runs; out=$$(mktemp -d runs/demo-XXXX); set -ex; \
@@ -12,6 +13,10 @@ demo: .venv/has-recurl
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+# Every algorithm with every core on an accelerator. DEVICE=pretend needs none.
+test-gpu: .venv/has-dev
+	RECURL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q tests/devices
 
 # Every lower bound in pyproject.toml, the extras' too, in an environment of its own.
 test-oldest:

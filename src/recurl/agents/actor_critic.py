@@ -7,7 +7,10 @@ from torch import Tensor
 
 from recurl.agents import stock_ppo
 from recurl.agents.base import Agent
-from recurl.agents.optim import Adam
+from recurl.agents.optim import Adam, follow_kl
+from recurl.envs.maker import EnvMaker
+from recurl.experience.source import Source
+from recurl.experience.tensor_collector import on_device
 from recurl.experience.trajectory import Trajectory
 from recurl.losses import explained_variance, masked_normalize
 from recurl.networks.distributions import policy_distribution
@@ -80,6 +83,26 @@ class ActorCritic(Agent):
                 log_ratio = self.evaluate_actions(batch)[0] - batch.extras["log_prob"]
             kl = log_ratio.expm1() - log_ratio
         return self.ranks.mean(kl, batch.valid)
+
+    def optimize(
+        self,
+        losses: Mapping[str, Tensor],
+        valid: Tensor,
+        optimizer: Adam | torch.optim.Optimizer | None = None,
+    ) -> None:
+        """The "adaptive" schedule reads the extra "kl" of `losses`, or else the logged one."""
+        if self.settings.learning_rate_schedule == "adaptive":
+            kl = getattr(losses, "extras", {}).get("kl")
+            mean = self.tracker.latest("kl") if kl is None else self.ranks.mean(kl, valid)
+            self._follow_kl(mean, optimizer or self.optimizer)
+        super().optimize(losses, valid, optimizer)
+
+    def _follow_kl(self, kl: float, optimizer: Adam | torch.optim.Optimizer) -> None:
+        desired: float = self.settings.desired_kl  # type: ignore[attr-defined]
+        self.tracker.add(learning_rate=follow_kl(optimizer, kl, desired))
+
+    def _make_source(self, maker: EnvMaker, size: int = 0) -> Source:
+        return on_device(super()._make_source(maker, size), self.settings.log_info)
 
     def _update_on(self, rollout: Trajectory) -> None:
         if not stock_ppo.update(self, rollout):

@@ -75,7 +75,7 @@ class Agent(Learner):
         self.eval()
         self.collector: Source | None = None
         if maker:
-            self.collector = self.make_collector(maker, self.rng, workers=int(settled.workers))
+            self.collector = self._make_source(maker)
 
     # What an algorithm may change.
 
@@ -278,6 +278,10 @@ class Agent(Learner):
             state |= {"env_maker": None, "collector": None}
         return state
 
+    def _make_source(self, maker: EnvMaker, size: int = 0) -> Source:
+        """Of the rollouts that training learns from."""
+        return self.make_collector(maker, self.rng, size, int(self.settings.workers))
+
     def _stock_sampler(self) -> Sampler:
         return Sampler(self.distribution, self.rng)
 
@@ -307,6 +311,6 @@ class Agent(Learner):
             seeded(seed, self.device, runs_users_code(self), makes_modules),
             torch.inference_mode(False),
             torch.enable_grad(),
-            backend.in_float32(),
+            backend.in_float32(self.device),
         ):
             yield

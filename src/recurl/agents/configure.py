@@ -14,6 +14,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from recurl.agents import notices
+from recurl.agents.devices import usable_device
 from recurl.agents.seeding import seeded
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.spaces import Spaces
@@ -57,6 +58,8 @@ def _fitted(
     settings: S, tuned: Mapping[str, Any], given: Mapping[str, Any], env: EnvLike, maker: EnvMaker
 ) -> S:
     """With the numbers of envs and workers that `maker` allows, and sizes to suit them."""
+    if maker.device and "device" not in given:
+        settings = dataclasses.replace(settings, device=maker.device)
     if maker.size is not None:
         if "num_envs" in given and settings.num_envs != 1 and _is_one_env(env):
             raise RecurlError(
@@ -96,20 +99,6 @@ def runs_users_code(agent: Any) -> bool:
         "dropout" in home or not home.startswith(("recurl.", "torch.")) for home in homes
     )
     return has_modules or is_subclass or may_draw or _is_users_env(agent.env_id)
-
-
-def usable_device(name: str) -> str:
-    """The device's name in full; an error if this machine cannot train on it."""
-    if name.lower() == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        probe = torch.empty(0, device=name.lower())
-        if probe.is_meta:
-            raise RuntimeError("it holds no values")
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0][:120]
-        raise RecurlError(f"The device {name!r} cannot be used ({cause}). Try cpu.") from error
-    return str(probe.device)
 
 
 def _is_users_env(env: object) -> bool:

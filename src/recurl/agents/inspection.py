@@ -11,6 +11,7 @@ from torch import Tensor
 
 from recurl.cores.base import State
 from recurl.envs.leaves import nest
+from recurl.envs.tensor.values import to_numpy
 from recurl.networks.distributions import (
     Categorical,
     EpsilonGreedy,
@@ -73,7 +74,7 @@ def inspect(
     with policy.register_forward_hook(lambda _, given, result: calls.append((given, result))):
         action, after = predict(policy, observation, state, episode_start, reward, mask)
     (inputs, before, first), (outputs, _) = calls[-1]
-    with in_float32():
+    with in_float32(agent.device):
         arrays = {"memory": core_output(policy, inputs, before, first)}
         arrays |= _of_actions(agent, outputs["action"].cpu())
         if "value" in outputs:
@@ -84,7 +85,7 @@ def inspect(
             after = after | own
     for name in arrays.keys() & {"value", "q_values"}:
         arrays[name] = arrays[name] * agent.reward_scale.moments.size()
-    row = slice(None) if batch_size(policy.spaces, observation) else 0
+    row = slice(None) if batch_size(policy.spaces, to_numpy(observation)) else 0
     return Inspection(action, after, **_rows(arrays, row))
 
 
@@ -102,6 +103,7 @@ def _for_critic(agent: Any, observation: Any) -> Tensors | None:
     spaces = critic_role(agent.spaces, agent.settings).spaces
     if not set(spaces.keys) <= set(map(str, observation)):
         return None
+    observation = to_numpy(observation)
     arrays = spaces.flatten(observation, batch_size(agent.actor_spaces, observation))
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 

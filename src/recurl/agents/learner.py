@@ -106,7 +106,7 @@ class Learner(nn.Module):
     def features(self, batch: Trajectory) -> Tensors:
         """The batch's inputs as a network reads them, [T * B, ...]."""
         inputs = {name: value.flatten(0, 1) for name, value in batch.inputs.items()}
-        features = self.preprocessor(inputs, batch.first.flatten().cpu())
+        features = self.preprocessor(inputs, batch.first.flatten())
         return {name: value.to(self.device) for name, value in features.items()}
 
     def unroll(self, network: Network | SideBySide, batch: Trajectory) -> Tensors:
@@ -170,7 +170,8 @@ class Learner(nn.Module):
     def _descend(
         self, losses: Iterable[Loss], optimizer: Adam | torch.optim.Optimizer, valid: Tensor
     ) -> None:
-        fraction = scheduled(1.0, self.settings.learning_rate_schedule, self.progress)
+        schedule = self.settings.learning_rate_schedule
+        fraction = None if schedule == "adaptive" else scheduled(1.0, schedule, self.progress)
         average = self.ranks.averager(valid)
         norm = descend(optimizer, losses, fraction, self.settings.max_grad_norm, average)
         self.tracker.add(gradient_norm=norm)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from recurl.errors import RecurlError
 from recurl.experience.source import Episode, Totals, means
 from recurl.ops.means import masked_means
 
@@ -41,6 +42,8 @@ class Tracker:
 
     def latest(self, name: str) -> float:
         """The value last added under `name` in this update."""
+        if name not in self._means:
+            raise RecurlError(f"Nothing has been logged as {name!r} in this update.")
         return self._means[name][-1]
 
     def add_episodes(self, episodes: Iterable[Episode]) -> None:

@@ -13,6 +13,7 @@ from recurl.ops.means import Loss
 
 _LACKING = ("weight_decay", "amsgrad", "maximize", "momentum", "learning_rate")
 _SAVED = ("lr", "initial_lr", "scheduled_lr", "betas", "eps")
+_ADAPTIVE_STEP, _ADAPTIVE_LEAST, _ADAPTIVE_MOST = 1.5, 1e-5, 1e-2  # as in rsl_rl
 
 
 class Adam:
@@ -102,13 +103,14 @@ def _check_options(group: dict[str, Any]) -> None:
 def descend(
     optimizer: Adam | torch.optim.Optimizer,
     losses: Iterable[Loss],
-    fraction: float,
+    fraction: float | None,
     max_norm: float | None,
     average: Callable[[list[Tensor]], None] | None = None,
 ) -> float:
     """One step down the sum of `losses` at `fraction` of the learning rate; returns the norm.
 
-    Each loss's graph is freed before the next is made. `average` joins several ranks' gradients.
+    A `fraction` of None leaves the rate as it is. Each loss's graph is freed before the next is
+    made. `average` joins several ranks' gradients.
     """
     optimizer.zero_grad()
     for loss in losses:
@@ -118,7 +120,8 @@ def descend(
         average([parameter for group in groups for parameter in group["params"]])
     gradients = [g for group in groups for p in group["params"] if (g := p.grad) is not None]
     norm = _finite(descent.clip_norm(gradients, max_norm or math.inf))
-    schedule(optimizer, fraction)
+    if fraction is not None:
+        schedule(optimizer, fraction)
     optimizer.step()
     if hasattr(optimizer.step, "_wrapped_by_lr_sched"):  # torch's schedulers go on from the rate
         schedule(optimizer, 1.0)
@@ -140,3 +143,19 @@ def schedule(optimizer: Adam | torch.optim.Optimizer, fraction: float) -> None:
         if group["lr"] != group.get("scheduled_lr"):
             group["initial_lr"] = group["lr"]
         group["lr"] = group["scheduled_lr"] = group["initial_lr"] * fraction
+
+
+def follow_kl(optimizer: Adam | torch.optim.Optimizer, kl: float, desired: float) -> float:
+    """Lowers the rate if `kl` is over twice the `desired`, and raises it if under half.
+
+    Returns the first group's rate. The other groups keep their ratio to it.
+    """
+    first = optimizer.param_groups[0]
+    rate = float(first["lr"])
+    full = first["initial_lr"] if rate == first.get("scheduled_lr") else rate
+    if kl > 2 * desired and rate > _ADAPTIVE_LEAST:
+        rate = max(rate / _ADAPTIVE_STEP, _ADAPTIVE_LEAST)
+    elif kl < desired / 2 and rate < _ADAPTIVE_MOST:
+        rate = min(rate * _ADAPTIVE_STEP, _ADAPTIVE_MOST)
+    schedule(optimizer, rate / full if full else 1.0)
+    return rate

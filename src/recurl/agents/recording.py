@@ -16,6 +16,7 @@ from recurl.agents.playing import playing
 from recurl.envs.diaries import Diary, Entry, with_diaries
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
+from recurl.envs.vec_env import adapted
 from recurl.errors import RecurlError
 
 
@@ -53,7 +54,7 @@ def record(
     diaries: list[Diary] = []
     calls: list[Any] = []
     arguments = agent, env, episodes, deterministic, seed, max_length
-    with playing(*arguments, wrap=lambda env: with_diaries(env, diaries)) as game:
+    with playing(*arguments, wrap=lambda env: with_diaries(adapted(env), diaries)) as game:
         if len(diaries) != len(game.quota):
             raise RecurlError("record needs a Gymnasium env or vector env.")
         played: list[Recording] = []

@@ -25,23 +25,27 @@ def update(agent: Any, rollout: Trajectory) -> bool:
     settings, sequences = agent.settings, agent.sequences_with_targets(rollout)
     columns, optimizer = sequences.valid.shape[1], agent.optimizer
     loss = compiled_loss(agent, sequences, -(-columns // settings.minibatches))
+    is_adaptive = settings.learning_rate_schedule == "adaptive"
     gradient: Any = None
-    step_again = None
+    is_weighed, step_again = False, None
     for group in column_groups(columns, settings.minibatches, settings.epochs, agent.rng):
         # What is computed from the weights, as a learned initial state is, moves with each step.
-        if not step_again:
+        if not is_weighed:
             gradient = weigh(agent, loss, columns)
         kl, clipped, entropy, policy, error = loss(group)
         agent.tracker.add_means({"kl": kl, "clip_fraction": clipped, "entropy": entropy}, None)
         if settings.target_kl and kl > 1.5 * settings.target_kl:
             break
+        if is_adaptive:
+            agent._follow_kl(kl, optimizer)
         terms = policy, settings.value_coef * error, -settings.entropy_coef * entropy
         agent.tracker.add_means(dict(zip(_TERMS, terms, strict=True)), None)
         if step_again:
             agent.tracker.add_means({"gradient_norm": step_again()}, None)
             continue
         agent._descend([gradient], optimizer, sequences.valid)
-        if gradient.is_direct and type(optimizer) is Adam and is_stock(optimizer, "step"):
+        is_weighed = gradient.is_direct and type(optimizer) is Adam and is_stock(optimizer, "step")
+        if is_weighed and not is_adaptive:
             step_again = optimizer.repeater(settings.max_grad_norm)
     return True
 

@@ -25,7 +25,7 @@ from recurl.auditing.sites import NOWHERE
 from recurl.envs.maker import EnvLike, saved_id
 from recurl.errors import RecurlError
 
-_EXPERIENCE = ("recurl.experience.collector", "recurl.envs", "recurl.experience.replay")
+_EXPERIENCE = ("recurl.experience", "recurl.envs")
 """The modules whose objects hold envs, or what was played in them. The copy makes its own."""
 
 

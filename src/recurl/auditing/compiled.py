@@ -65,9 +65,9 @@ def _ppo_error(agent: Any, rollout: Trajectory) -> float:
 
 def _sac_error(agent: Any, step: StockStep) -> float:
     batch = agent.replay.sample(_COLUMNS, agent.rng)
-    with drawing_from(0, agent.device):
+    with drawing_from(0):
         *_, gradient = step.gradient(batch)
-    with drawing_from(0, agent.device):
+    with drawing_from(0):
         return _gradient_error(agent, batch, gradient)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from recurl.cores.base import Core, State, checked_initial_state, shapes
 from recurl.cores.build import as_core, input_size_of
 from recurl.errors import RecurlError
+from recurl.ops.backend import in_float32
 
 Unroll = Callable[[Tensor, State, Tensor], tuple[Tensor, State]]
 
@@ -41,7 +42,7 @@ def check_core(
     first[:, 0], first[0, -1], first[-2:, -1] = False, True, True
 
     checker = _Checker(core, tolerance)
-    with torch.no_grad():
+    with torch.no_grad(), in_float32(like.device):
         state = checked_initial_state(core, batch, like.device)
         try:
             checker.step_is_pure(x[0], state)
@@ -53,7 +54,7 @@ def check_core(
         checker.rows_are_apart(x[0], state)
         checker.acting_equals_loop(x, state, first)
         checker.nan_dies_with_its_episode(x, state)
-    with torch.enable_grad():
+    with torch.enable_grad(), in_float32(like.device):
         checker.unroll_equals_loop(x, state, first)
         checker.state_carries_gradient(x, state)
 

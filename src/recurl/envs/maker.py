@@ -19,6 +19,7 @@ from recurl.envs.compiled import CompiledEnvs, can_compile
 from recurl.envs.randomness import require_distinct, warn_of_constructor
 from recurl.envs.spaces import Spaces
 from recurl.envs.tampering import fingerprint
+from recurl.envs.tensor import OnHost
 from recurl.envs.trials import Trials
 from recurl.envs.vec_env import adapted
 from recurl.envs.workers import WorkerEnvs, choice
@@ -55,6 +56,8 @@ class EnvMaker:
         elif self.can_make:
             warn_of_constructor(first)
         self.spaces = Spaces.of(first)
+        self.device = str(first.tensors.device) if isinstance(first, OnHost) else None
+        """Where a tensor env's tensors lie."""
 
     @property
     def unopened(self) -> Any:
@@ -280,6 +283,6 @@ def _checked(env: object) -> gym.Env | VectorEnv:
     if isinstance(env := adapted(env), gym.Env | VectorEnv):
         return env
     raise RecurlError(
-        "env must be a Gymnasium id, a gymnasium.Env or VectorEnv, or a function that returns one; "
-        f"got {type(env).__module__}.{type(env).__name__}."
+        "env must be a Gymnasium id, a gymnasium.Env or VectorEnv, a tensor env, or a function "
+        f"that returns one; got {type(env).__module__}.{type(env).__name__}."
     )

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from recurl.envs.compiled import CompiledEnv
+from recurl.envs.tensor import OnHost
+from recurl.envs.tensor.values import is_tensor
 from recurl.envs.vec_env import FromVecEnv
 
 _LARGEST_ARRAY = 2**20  # bytes
@@ -14,6 +16,7 @@ _LARGEST_ARRAY = 2**20  # bytes
 def fingerprint(env: Any) -> list[str | int]:
     """The numbers, small arrays and generators held by `env` and by each wrapper under it."""
     marks: list[str | int] = [env.count_resets()] if isinstance(env, FromVecEnv) else []
+    has_tensors = isinstance(env, OnHost)
     while env is not None:
         declared = env._declared if isinstance(env, CompiledEnv) else ()
         for value in (*vars(env).values(), *(getattr(env, name) for name in declared)):
@@ -23,5 +26,7 @@ def fingerprint(env: Any) -> list[str | int]:
                 marks.append(repr(value))
             elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
                 marks.append(zlib.crc32(value.tobytes()))
+            elif has_tensors and is_tensor(value) and value.nbytes <= _LARGEST_ARRAY:
+                marks.append(repr(value.sum().item()))
         env = vars(env).get("env")
     return marks

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from recurl.envs.checks import BadValue
+from recurl.envs.tensor import on_host
 
 logger = logging.getLogger("recurl")
 
@@ -18,9 +19,9 @@ _READ = ("action_mask", "is_success")  # of an info, recurl reads no more
 
 
 def adapted(env: Any) -> Any:
-    """`env`; if it is a `VecEnv`, in an adapter."""
+    """`env`; if it is a `VecEnv` or a tensor env, in an adapter."""
     home = sys.modules.get("stable_baselines3.common.vec_env")
-    return FromVecEnv(env) if home and isinstance(env, home.VecEnv) else env
+    return FromVecEnv(env) if home and isinstance(env, home.VecEnv) else on_host(env)
 
 
 def layers(env: Any) -> list[Any]:

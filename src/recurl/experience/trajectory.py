@@ -28,7 +28,7 @@ class Trajectory:
     logits, means or action values. The key "action" holds those too, and not the action.
     """
 
-    inputs: dict[str, Tensor]  # raw and in their own dtype; always on the CPU
+    inputs: dict[str, Tensor]  # raw and in their own dtype, on the device where the env gave them
     first: Tensor  # replace the state before reading this row
     action: Tensor  # [T, B, K]
     reward: Tensor  # raw, for this row's action
@@ -59,14 +59,14 @@ class Trajectory:
         )
 
     def to(self, device: torch.device) -> "Trajectory":
-        """The same steps on `device`; `inputs` stay on the CPU."""
+        """The same steps on `device`; `inputs` stay where they are."""
         moved = replace(self, inputs={}).map(lambda value: value.to(device))
         states = {name: value.to(device) for name, value in self.states.items()}
         return replace(moved, inputs=self.inputs, states=states)
 
     def columns(self, index: Tensor) -> "Trajectory":
         """The columns at `index` [N], with their states."""
-        indices = index.numpy(force=True)
+        indices, index = index.numpy(force=True), index.to(self.first.device)
 
         def select(value: Tensor) -> Tensor:
             if value.dtype in _NUMPY_HAS and value.is_cpu and not value.requires_grad:

@@ -53,6 +53,10 @@ class Categorical(Distribution):
     def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
         return self._argmax(parameters + self.noise(rng, len(parameters)))  # a softmax draw
 
+    def draw(self, parameters: Tensor, noise: Tensor) -> Tensor:
+        """`sample` in PyTorch, from `noise` that was drawn ahead."""
+        return self.mode(parameters + noise)
+
     def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
         """`rng.gumbel`, but with vectorised logarithms."""
         return -np.log(-np.log(np.minimum(1 - rng.random((*shape, self.size)), 1 - 2**-53)))
@@ -130,6 +134,10 @@ class Gaussian(Distribution):
     def sample(self, parameters: ndarray, rng: np.random.Generator) -> ndarray:
         std = np.exp(self.log_std.numpy(force=True))
         return parameters + std * self.noise(rng, len(parameters))
+
+    def draw(self, parameters: Tensor, noise: Tensor) -> Tensor:
+        """`sample` in PyTorch, from `noise` that was drawn ahead."""
+        return parameters + self.log_std.exp() * noise
 
     def noise(self, rng: np.random.Generator, *shape: int) -> ndarray:
         return rng.standard_normal((*shape, self.size), np.float32)

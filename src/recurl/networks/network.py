@@ -117,9 +117,11 @@ class Network(nn.Module):
             return memory[0], state
         if is_traced() or torch.is_grad_enabled():
             return self.core.step(x, reset(state, self.initial_state(1), first))
+        if not x.is_cpu:
+            return self.core.step(x, reset(state, network.held(self.initial_state, 1), first))
         step = network.held(self.core.freeze, self.device)
         output, state = step(x.numpy(force=True), state, first.numpy(force=True))
-        return torch.as_tensor(output, device=self.device), state
+        return torch.as_tensor(output), state
 
     @torch.no_grad()
     def _probe(self) -> int:

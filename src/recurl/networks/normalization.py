@@ -20,9 +20,11 @@ class Moments(nn.Module):
         self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
 
     def update(self, rows: Tensor) -> None:
-        """Takes in `rows` [N, *shape]."""
+        """Takes in `rows` [N, *shape], which are reduced on their own device."""
         if len(rows):
-            variance, mean = torch.var_mean(rows.double(), 0, correction=0)
+            least = torch.float64 if rows.is_cpu else torch.float32  # MPS has no float64
+            rows = rows.to(torch.promote_types(rows.dtype, least))
+            variance, mean = (x.cpu().double() for x in torch.var_mean(rows, 0, correction=0))
             self.merge(len(rows), mean, variance)
 
     def merge(self, count: float, mean: Tensor, variance: Tensor) -> None:
@@ -60,7 +62,7 @@ class RewardScale(nn.Module):
     def update(self, reward: Tensor, first: Tensor, valid: Tensor) -> None:
         """Takes in R[t] = reward[t] + gamma R[t - 1] over the `valid` rows of [T, B]."""
         before = reward.new_zeros(reward.shape[1]) if self.returns is None else self.returns
-        terms = torch.cat([before[None], reward * valid])
+        terms = torch.cat([before[None].to(reward), reward * valid])
         discounts = torch.where(valid, self.gamma * ~first, 1.0).to(reward)
         discounts = torch.cat([discounts[:1], discounts])
         sums = discounted_sum(terms.flip(0), discounts.flip(0)).flip(0)

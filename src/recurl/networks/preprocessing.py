@@ -1,7 +1,7 @@
 """From raw inputs to the float32 features that an encoder reads.
 
 Inputs are a flat dict: the observation's leaves, and "prev_action", "prev_reward",
-"episode_start" and "action_mask" where they are in use. All of it runs on the CPU.
+"episode_start" and "action_mask" where they are in use. It runs where the inputs lie.
 """
 
 import math
@@ -58,7 +58,7 @@ class Preprocessor(nn.Module):
         features = {name: step(inputs[name]) for name, step in pairs if name in inputs}
         if self.history:  # nothing of the last episode may come in this way either
             history = torch.cat([features.pop(name) for name in self.history], 1)
-            features["history"] = torch.where(first[:, None], 0.0, history)
+            features["history"] = torch.where(first[:, None].to(history.device), 0.0, history)
         if "action_mask" in inputs or self.mask_names:
             features["action_mask"] = self._mask(inputs)
         return features
@@ -141,7 +141,8 @@ class _Standardize(_Step):
         self._known: Any = None, None
 
     def forward(self, x: Tensor) -> Tensor:
-        return standardize(x.reshape(-1, *self.shape), *self.constants())
+        constants = (_beside(x, constant) for constant in self.constants())
+        return standardize(x.reshape(-1, *self.shape), *constants)
 
     def update(self, x: Tensor, rows: Tensor) -> None:
         if self.pooled:
@@ -177,8 +178,9 @@ class _OneHot(_Step):
         self.offsets = counts.cumsum() - counts - start
 
     def forward(self, x: Tensor) -> Tensor:
-        columns = x.reshape(-1, len(self.offsets)).long() + torch.from_numpy(self.offsets)
-        return torch.zeros(x.shape[0], *self.shape, dtype=torch.float32).scatter_(1, columns, 1.0)
+        columns = x.reshape(-1, len(self.offsets)).long()
+        hot = torch.zeros(x.shape[0], *self.shape, dtype=torch.float32, device=x.device)
+        return hot.scatter_(1, columns + _beside(x, torch.from_numpy(self.offsets)), 1.0)
 
     def as_feature(self) -> Feature:
         return Feature(ONE_HOT, self.shape[0], -self.offsets)
@@ -198,8 +200,13 @@ class _Action(_Step):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        floats = x[:, self.chosen :].maximum(self.low).minimum(self.high)
+        floats = x[:, self.chosen :].maximum(_beside(x, self.low)).minimum(_beside(x, self.high))
         return torch.cat([self.one_hot(x[:, : self.chosen]), floats], 1) if self.chosen else floats
+
+
+def _beside(x: Tensor, constant: Tensor) -> Tensor:
+    """A small constant on the device of `x`. The copy is queued, so the host does not wait."""
+    return constant if x.is_cpu else constant.to(x.device, non_blocking=True)
 
 
 def _for_leaf(leaf: Leaf, image: Image | None, normalize: bool) -> _Step:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,10 +55,24 @@ def is_watched() -> bool:
     )
 
 
-def in_float32() -> Any:
-    """A context in which the caller's autocast is off, so that acting equals learning."""
-    is_on = torch.is_autocast_enabled("cpu")
-    return torch.autocast("cpu", enabled=False) if is_on else contextlib.nullcontext()
+def in_float32(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A context without the caller's autocast and cuDNN's TF32, so that acting equals learning."""
+    if device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
+        return contextlib.nullcontext()
+    return _in_float32(device.type)
+
+
+@contextlib.contextmanager
+def _in_float32(kind: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for where in {"cpu", kind}:
+            if torch.is_autocast_enabled(where):
+                stack.enter_context(torch.autocast(where, enabled=False))
+        with contextlib.suppress(RuntimeError):  # the user has set cuDNN's `fp32_precision`
+            if kind != "cpu" and torch.backends.cudnn.allow_tf32:
+                torch.backends.cudnn.allow_tf32 = False
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+        yield
 
 
 def accepts(*tensors: Tensor) -> bool:

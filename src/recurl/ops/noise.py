@@ -17,9 +17,9 @@ _DRAWS |= {nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_, nn.init.
 
 
 @contextlib.contextmanager
-def drawing_from(seed: int, device: torch.device) -> Iterator[None]:
+def drawing_from(seed: int) -> Iterator[None]:
     """Seeds what `normal_like` draws in this thread."""
-    token = _generator.set(torch.Generator(device).manual_seed(seed))
+    token = _generator.set(torch.Generator().manual_seed(seed))
     try:
         yield
     finally:
@@ -27,9 +27,8 @@ def drawing_from(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def normal_like(x: Tensor) -> Tensor:
-    generator = _generator.get()
-    generator = generator if generator and generator.device == x.device else None
-    return torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator)
+    """Drawn on the CPU, so that a seed means the same on every device."""
+    return torch.randn(x.shape, dtype=x.dtype, generator=_generator.get()).to(x.device)
 
 
 class Initializing(TorchFunctionMode):

@@ -11,6 +11,7 @@ from numpy import ndarray
 from recurl.cores.base import State, shapes
 from recurl.envs.checks import BadValue, ValueChecker, check_finite, check_observed_mask, read_mask
 from recurl.envs.spaces import Spaces
+from recurl.envs.tensor.values import to_numpy
 from recurl.errors import RecurlError
 from recurl.ops.backend import in_float32
 from recurl.policy.policy import EPISODES, Policy, sent_by_value
@@ -29,6 +30,9 @@ def predict(
 ) -> tuple[Any, State]:
     """`Policy.step` behind Stable-Baselines3's convention, with checks, in the env's own terms."""
     spaces = policy.spaces
+    if type(observation) is not ndarray:  # it may hold tensors, as may the rest then
+        given = observation, episode_start, reward, mask
+        observation, episode_start, reward, mask = map(to_numpy, given)
     size = batch_size(spaces, observation)
     inputs, batch = spaces.flatten(observation, size), size or 1
     start = _per_env("episode_start", False if episode_start is None else episode_start, batch)
@@ -61,7 +65,7 @@ def predict(
         warnings.warn(message, stacklevel=4)
 
     tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
-    with in_float32():
+    with in_float32(policy.network.device):
         action, state = policy.step(
             tensors, state, torch.from_numpy(start), torch.tensor(reward).float()
         )

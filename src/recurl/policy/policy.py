@@ -125,7 +125,7 @@ class Policy(nn.Module):
 
     def forward(self, inputs: Tensors, memory: State, first: Tensor) -> tuple[Tensors, State]:
         """Inputs [B, ...] as a rollout stores them -> the heads' outputs, and the next memory."""
-        if rollout.may_step():
+        if rollout.may_step() and first.is_cpu:
             found = compiled.step(
                 self.preprocessor, self.network, _arrays(inputs), memory, first.numpy()
             )
@@ -150,7 +150,7 @@ class Policy(nn.Module):
         if (stepper := self._laid_out[key]) and (found := stepper(inputs, memory, first, True)):
             return found
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
-        with torch.no_grad(), in_float32(), holding_weights(self._laid_out):
+        with torch.no_grad(), in_float32(self.network.device), holding_weights(self._laid_out):
             outputs, memory = self(tensors, memory, torch.from_numpy(first))
         return _arrays(outputs), memory
 
@@ -176,7 +176,7 @@ class Policy(nn.Module):
     def _frozen_network(self, batch: int) -> rollout.FrozenNetwork | None:
         if has_hooks(self) or not is_stock(self, "forward"):
             return None
-        with in_float32():
+        with in_float32(self.network.device):
             return compiled.freeze(self.preprocessor, self.network, batch)
 
     def _replace(self, *, choose: Choose) -> Self:

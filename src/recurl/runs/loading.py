@@ -17,7 +17,8 @@ from torch import nn
 from recurl import algorithms
 from recurl.agents import changes, origin, saving
 from recurl.agents.base import Agent
-from recurl.agents.configure import keywords_for, usable_device
+from recurl.agents.configure import keywords_for
+from recurl.agents.devices import for_saved
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -227,11 +228,7 @@ def _settings(
     settings = keywords_for(parsed, env, is_own=False)
     if "num_envs" not in settings:  # the env decides, and may be fewer than the agent had
         settings |= for_fewer_envs(parsed, getattr(env, "num_envs", 1))
-    try:
-        usable_device(parsed.device)
-    except RecurlError:
-        settings["device"] = "cpu"
-    return settings
+    return settings | {"device": for_saved(parsed.device)}
 
 
 def find_class(label: str) -> type[Agent]:

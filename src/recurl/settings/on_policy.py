@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from recurl.errors import RecurlError
 from recurl.settings.common import SCHEDULES, Settings
 from recurl.settings.fields import setting
 from recurl.settings.roles import RoleSettings
@@ -42,6 +43,18 @@ class PPOSettings(ActorCriticSettings):
     clip_range: float = setting(0.2, "how far the probability ratio may leave 1", above=0)
     clip_range_schedule: str = setting("constant", "how it falls to 0", choices=SCHEDULES)
     target_kl: float | None = setting(None, "end an update at 1.5 times this KL", above=0)
+    learning_rate_schedule: str = setting(
+        "constant", "how it falls to 0; adaptive follows the KL", choices=(*SCHEDULES, "adaptive")
+    )
+    desired_kl: float = setting(0.01, "the KL that the adaptive schedule aims at", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.learning_rate_schedule == "adaptive" and self.epochs * self.minibatches == 1:
+            raise RecurlError(
+                "The adaptive schedule follows the KL between an update's gradient steps, and "
+                "there is only one. Raise epochs or minibatches."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -244,7 +244,9 @@ class CoreProbe:
         """Once an update, as a copy may be brought up to date at any time."""
         if self._fingerprinted.get(network) != self._trace.updates:
             self._fingerprinted[network] = self._trace.updates
-            sums = (float(weight.detach().double().sum()) for weight in self.networks[network])
+            sums = (
+                float(weight.detach().cpu().double().sum()) for weight in self.networks[network]
+            )
             network.fingerprints.add(float(np.float32(sum(sums))))
 
 

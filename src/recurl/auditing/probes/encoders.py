@@ -101,7 +101,9 @@ def _trace_network(inputs: list[tuple[Tap, GradientEdge]], layers: list[Node]) -
     for node, one, other in reversed(list(zip(layers, plain, scaled, strict=True))):
         rows = node.metadata["observations"]
         if one is not None and other is not None:
-            one, other = (gradient.reshape(len(rows), -1).double() for gradient in (one, other))
+            one, other = (
+                gradient.reshape(len(rows), -1).cpu().double() for gradient in (one, other)
+            )
             ratio = ((one * other).sum(1) / (one * one).sum(1)).nan_to_num().numpy(force=True)
             number = np.rint(ratio).astype(int)
             exact = (np.abs(ratio - number) < 0.05) & (number > 0) & (number <= sum(counts))

@@ -85,7 +85,7 @@ class Passes:
             arrived = differentiate(edges, [edge for _, edge in sources], parts)
             for (tap, _), gradient in zip(sources, arrived, strict=True):
                 if gradient is not None:
-                    norms = tap.layout.steps(gradient).double().norm(dim=-1).numpy(force=True)
+                    norms = tap.layout.steps(gradient).cpu().double().norm(dim=-1).numpy(force=True)
                     row[position[tap.call, 0] :][: len(norms)] = norms
         return Sample(steps, loss_steps, np.nan_to_num(size)) if size.any() else None
 

@@ -85,7 +85,7 @@ class Packing:
                     self._meet(label, other)
 
     def _meet(self, packed: Packed, constant: Tensor) -> None:
-        values = constant.reshape(len(constant), -1)[:, 0].double().numpy(force=True).copy()
+        values = constant.reshape(len(constant), -1)[:, 0].cpu().double().numpy(force=True).copy()
         if len(self._trace.meetings) < MEETINGS and np.ptp(values) > 0:
             label = self._labels.get(constant)
             call, order = self._calls[packed.batch_sizes]

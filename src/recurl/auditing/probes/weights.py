@@ -135,7 +135,7 @@ class Weights:
 
     def _own(self, weight: Tensor) -> Owned:
         if id(weight) not in self.owned:
-            value = (weight.shape, float(weight.detach().double().sum()))
+            value = (weight.shape, float(weight.detach().cpu().double().sum()))
             self.owned[id(weight)] = Owned(weight, value, self._backward_site)
         return self.owned[id(weight)]
 

@@ -153,7 +153,7 @@ class Pairings(TorchFunctionMode):
 
 def _numbers(operand: Any) -> ndarray | None:
     if type(operand) in (Tensor, torch.nn.Parameter):
-        return operand.detach().double().numpy().copy()
+        return operand.detach().cpu().double().numpy().copy()
     return np.array(operand, float) if isinstance(operand, int | float | np.number) else None
 
 

@@ -1,0 +1,9 @@
+"""Batched envs that take and give torch tensors, as Isaac Lab's and rsl_rl's do.
+
+Whoever has such an env has imported torch, so nothing here does.
+"""
+
+from recurl.envs.tensor.batch import TensorEnvs, TensorStep
+from recurl.envs.tensor.host import OnHost, on_host
+
+__all__ = ["OnHost", "TensorEnvs", "TensorStep", "on_host"]
