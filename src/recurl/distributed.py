@@ -27,6 +27,7 @@ from recurl.agents.ranks import Ranks
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
 from recurl.experience.source import Episode, Source, Totals, summed
+from recurl.experience.teams import TeamCollector
 from recurl.experience.trajectory import Trajectory
 from recurl.policy.policy import Policy
 from recurl.storage import trees
@@ -197,6 +198,9 @@ class _AllRanks(Source):
         episodes = [[self._offset + env, *rest] for env, *rest in self._own.take_episodes()]
         parts = group.gather([vars(rollout), episodes])
         whole = Trajectory(**_side_by_side([fields for fields, _ in parts]))
+        if isinstance(self._own, TeamCollector):  # a rollout's flags end agents, not teams
+            self._episodes += [Episode(*fields) for _, ended in parts for fields in ended]
+            return whole
         # In the order of time, as one process has them: the newest decide when to stop.
         by_env = defaultdict(list)
         for fields in reversed([fields for _, ended in parts for fields in ended]):

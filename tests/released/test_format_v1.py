@@ -22,6 +22,8 @@ V1 = observe.HERE / "v1"
 # Each setting that came after the release, and what a version 1 file that lacks it means: the value
 # that gives the released behaviour, whatever today's default is.
 MEANT_WHEN_ABSENT = {
+    "agent_ids": False,
+    "centralized_critic": False,
     "workers": 0,
     "activation": "relu",
     "attention_heads": None,

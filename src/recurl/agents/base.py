@@ -31,6 +31,7 @@ from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
 from recurl.experience.source import Source
+from recurl.experience.teams import collector_for
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.network import Network, SideBySide
 from recurl.ops import backend
@@ -47,8 +48,8 @@ logger = logging.getLogger("recurl")
 class Agent(Learner):
     """The base of all algorithms. A subclass writes `build`, `losses` and `update`.
 
-    `env` is a Gymnasium id, an env, a function that returns one, or a vector env. The keywords
-    are the fields of the class's `settings_class`.
+    `env` is a Gymnasium id, an env, a vector env, a PettingZoo parallel env, or a function that
+    returns one. The keywords are the fields of the class's `settings_class`.
     """
 
     def __init_subclass__(cls) -> None:
@@ -163,13 +164,16 @@ class Agent(Learner):
         *,
         reward: Any = None,
         action_mask: Any = None,
+        agent_id: Any = None,
     ) -> tuple[Any, State]:
         """The action for a raw observation, or a batch of them, and the state to pass next time.
 
         `state` is None at first; `episode_start` has one flag per env. `reward` is the previous
         raw reward, required with `prev_reward`. Without an `action_mask`, all is allowed.
+        With the setting `agent_ids`, `agent_id` is the agent's name, or a name for each row.
         """
         policy = self.test_policy(deterministic, self._predict_rng)
+        observation = self.spaces.completed(observation, agent_id)
         return predict(policy, observation, state, episode_start, reward, action_mask)
 
     def inspect(
@@ -181,9 +185,11 @@ class Agent(Learner):
         *,
         reward: Any = None,
         action_mask: Any = None,
+        agent_id: Any = None,
     ) -> Inspection:
         """`predict`, with the value, the distribution and the memory behind the action."""
         policy = self.test_policy(deterministic, self._predict_rng)
+        observation = self.spaces.completed(observation, agent_id)
         return inspect(self, policy, observation, state, episode_start, reward, action_mask)
 
     def actor(self, deterministic: bool = True) -> Actor:
@@ -241,14 +247,14 @@ class Agent(Learner):
             workers,
             settings.log_info,
         )
-        return Collector(envs, self.spaces, rng, settings.log_info)
+        return collector_for(envs, self.spaces, rng, settings.log_info)
 
     def make_player(self, maker: EnvMaker, rng: np.random.Generator, size: int = 0) -> Collector:
         """A collector for `test_policy`, on envs that need only have the actor's inputs."""
         collector = self.make_collector(maker, rng, size)
         if self.actor_spaces is self.spaces:
             return collector
-        return Collector(collector.envs, self.actor_spaces, rng, self.settings.log_info)
+        return collector_for(collector.envs, self.actor_spaces, rng, self.settings.log_info)
 
     def check_plays(self, spaces: Spaces) -> None:
         """An error unless the actor can play on an env with these spaces."""

@@ -16,7 +16,7 @@ from recurl.settings import Settings
 WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
     *("core", "hidden_size", "num_layers", "learn_initial_state", "shared_core"),
     *("encoder", "encoder_sizes", "cnn", "head_sizes", "critic_sizes", "dueling", "baseline"),
-    *("actor_inputs", "critic_inputs", "critic_core"),
+    *("actor_inputs", "critic_inputs", "critic_core", "agent_ids", "centralized_critic"),
     *("activation", "attention_heads", "space_rules"),
     *("critic_lstm", "squash_output", "image_features", "channel_axes"),
     *("prev_action", "prev_reward", "normalize_observations", "initial_std", "initial_temperature"),

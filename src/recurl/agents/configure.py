@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from recurl.agents import notices
+from recurl.agents import notices, teams
 from recurl.agents.devices import usable_device
 from recurl.agents.seeding import seeded
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.spaces import Spaces
+from recurl.envs.teams.reading import is_parallel
 from recurl.errors import RecurlError
 from recurl.settings import Settings
 from recurl.settings.presets import preset
@@ -40,8 +41,8 @@ def configure(
         return settings, env.under(settings.space_rules, settings.action_masks), None
     notices.warn_of_unused(settings)
     with making_envs(env, settings):
-        maker = EnvMaker(env, settings.env_kwargs)
-        settings = _fitted(settings, tuned, given, env, maker)
+        maker = teams.maker_for(env, settings)
+        settings = _fitted(teams.with_inputs(settings, maker.spaces), tuned, given, env, maker)
         maker.make_ahead(settings.num_envs, int(settings.workers))
     spaces = maker.spaces.under(settings.space_rules, settings.action_masks)
     notices.tell_reading(spaces, settings, given)
@@ -67,8 +68,9 @@ def _fitted(
                 "Pass its id, or a function that makes one."
             )
         settings = dataclasses.replace(settings, num_envs=maker.size)
+    columns = settings.num_envs * maker.spaces.seats
     usual = dataclasses.replace(settings, num_envs=tuned.get("num_envs", type(settings).num_envs))
-    settings = dataclasses.replace(settings, **for_fewer_envs(usual, settings.num_envs, given))  # type: ignore[arg-type]
+    settings = dataclasses.replace(settings, **for_fewer_envs(usual, columns, given))  # type: ignore[arg-type]
     _check_weights_fit(settings)
     _check_rollout_fits(settings, maker.spaces)
     wanted = settings.workers if "workers" in given or settings.workers else None
@@ -107,7 +109,8 @@ def _is_users_env(env: object) -> bool:
 
 
 def _is_one_env(env: object) -> bool:
-    return isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # an EnvPool is both
+    is_single = isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # an EnvPool is both
+    return is_single or is_parallel(env)
 
 
 def _check_weights_fit(settings: Settings) -> None:
@@ -121,7 +124,7 @@ def _check_rollout_fits(settings: Settings, spaces: Spaces) -> None:
     observation = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spaces.leaves)
     step = 2 * observation + 16 * settings.hidden_size * settings.num_layers
     require_memory(
-        settings.rollout_length * (settings.num_envs * step + 1000),
+        settings.rollout_length * (settings.num_envs * spaces.seats * step + 1000),
         f"A rollout of {settings.rollout_length:,} steps of {settings.num_envs:,} envs",
         "Lower rollout_length or num_envs.",
     )

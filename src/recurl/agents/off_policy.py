@@ -98,7 +98,7 @@ class OffPolicy(Agent):
     def make_replay(self) -> Replay:
         settings = self.settings
         if settings.bptt_length is None:
-            return EpisodeReplay(settings.buffer_size, settings.num_envs)
+            return EpisodeReplay(settings.buffer_size, settings.num_envs * self.spaces.seats)
         return WindowReplay(**self.window_layout(overlap_by_half=self.stores_state))
 
     @property
@@ -121,7 +121,7 @@ class OffPolicy(Agent):
         settings, length = self.settings, self.settings.bptt_length or 1
         return {
             "capacity": settings.buffer_size,
-            "envs": settings.num_envs,
+            "envs": settings.num_envs * self.spaces.seats,
             "length": length,
             "burn_in": settings.burn_in,
             "spacing": -(-length // 2) if overlap_by_half else 1,

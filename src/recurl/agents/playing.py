@@ -33,15 +33,15 @@ class Game:
     ) -> None:
         self.collector, self.policy, self._longest = collector, policy, longest
         self.spaces = spaces  # the envs', with the keys that the actor does not read
-        size = collector.envs.size
+        size = collector.num_envs
         self.quota = np.bincount(np.arange(episodes) % size, minlength=size)
 
     def advance(self) -> Position:
         """One step of the envs whose quota is not used up."""
         is_done, has_begun = self.quota <= 0, self.collector.position is not None
-        waiting = is_done if has_begun and is_done.any() else None
+        waiting = is_done.repeat(self.collector.seats) if has_begun and is_done.any() else None
         position = self.collector.advance(self.policy, None, waiting)
-        if position.length[~is_done].max() > self._longest:
+        if self.collector.running(position)[1][~is_done].max() > self._longest:
             raise RecurlError(
                 f"An episode has not ended after {self._longest:,} steps. Give the env a time "
                 "limit, such as max_episode_steps in env_kwargs."
@@ -71,10 +71,10 @@ def playing(
         with seeded(seed + 2**32, agent.device, is_users):  # apart: kept envs are not made again
             if isinstance(env, Pool):
                 take = env.maker()
-                maker = EnvMaker(lambda: wrap(take()), {})
+                maker = maker_of(agent, lambda: wrap(take()))
             else:
                 warn_of_statistics(outline(env, is_by_id=True).statistics)
-                maker = EnvMaker(wrap(env), {})
+                maker = maker_of(agent, wrap(env))
             agent.check_plays(maker.spaces)
             size = min(episodes, _MOST_ENVS, most_envs or agent.settings.num_envs)
             collector = agent.make_player(maker, rng, size)
@@ -104,6 +104,12 @@ def maker_for(agent: Agent, env: EnvLike | None) -> EnvMaker:
     if env is None and agent.env_maker is not None:
         return agent.env_maker
     is_made = not (env is None or isinstance(env, str) or callable(env))
-    maker = EnvMaker(env if is_made else env_function(agent, env), {})  # type: ignore[arg-type]
+    maker = maker_of(agent, env if is_made else env_function(agent, env))  # type: ignore[arg-type]
     agent.check_plays(maker.spaces)
     return maker
+
+
+def maker_of(agent: Agent, env: EnvLike) -> EnvMaker:
+    """For envs that `agent` is to act in. A team's get the added keys that its actor reads."""
+    added = agent.spaces.roster.added if agent.spaces.roster else ()
+    return EnvMaker(env, {}, tuple(key for key in added if key in agent.actor_spaces.keys))

@@ -122,6 +122,7 @@ class EnvStep:
     action_shape: tuple[int, ...]
     site: Site
     answer: Answer | None = None
+    absent: ndarray | None = None  # [N]: the rows that had no agent
 
 
 @dataclass(eq=False)

@@ -38,10 +38,12 @@ class Step(NamedTuple):
     final: Arrays | None = None  # last observations of the envs that were reset within this step
     info: ndarray | None = None  # [B, keys of log_info]; NaN where an env gave none
     env_returns: dict[int, float] | None = None  # by env, for the episodes that ended with one
+    absent: ndarray | None = None  # of teams: the columns with no agent, whose action was ignored
+    teams: "Step | None" = None  # of teams: the same step env by env, with success and info
 
     @property
     def has_figures(self) -> bool:
-        return self.info is not None or bool(self.env_returns)
+        return self.info is not None or bool(self.env_returns) or self.teams is not None
 
 
 class Native(NamedTuple):

@@ -9,7 +9,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -19,6 +19,9 @@ from recurl.envs.compiled import CompiledEnvs, can_compile
 from recurl.envs.randomness import require_distinct, warn_of_constructor
 from recurl.envs.spaces import Spaces
 from recurl.envs.tampering import fingerprint
+from recurl.envs.teams import reading
+from recurl.envs.teams.seats import Seats
+from recurl.envs.teams.team import Team, team_spaces
 from recurl.envs.tensor import OnHost
 from recurl.envs.trials import Trials
 from recurl.envs.vec_env import adapted
@@ -28,7 +31,15 @@ from recurl.errors import RecurlError, optional, unknown
 
 logger = logging.getLogger("recurl")
 
-EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
+
+class ParallelEnv(Protocol):
+    """PettingZoo's."""
+
+    possible_agents: list[Any]
+
+
+AnyEnv = gym.Env | VectorEnv | ParallelEnv
+EnvLike = str | AnyEnv | Callable[..., AnyEnv]
 
 # Packages that register their ids on import, by how those ids begin.
 _SUITES = {"ale_py": ("ALE/",), "minigrid": ("MiniGrid-", "BabyAI-"), "popgym": ("popgym-",)}
@@ -36,9 +47,14 @@ _NAMED_BY_USER: set[str] = set()
 
 
 class EnvMaker:
-    """An id, a function, one env or a vector env. It opens one at once, to learn the spaces."""
+    """An id, a function, one env or a vector env. It opens one at once, to learn the spaces.
 
-    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any]) -> None:
+    The agents of a parallel env get the `added` keys in their observations.
+    """
+
+    def __init__(
+        self, env: EnvLike, kwargs: Mapping[str, Any], added: tuple[str, ...] = ()
+    ) -> None:
         env = adapted(env)
         self._env, self._kwargs = env, dict(kwargs)
         self.can_make = isinstance(env, str) or callable(env)
@@ -55,7 +71,8 @@ class EnvMaker:
             self.size = first.num_envs
         elif self.can_make:
             warn_of_constructor(first)
-        self.spaces = Spaces.of(first)
+        is_team = reading.is_parallel(first)
+        self.spaces = reading.spaces_of(first, added) if is_team else Spaces.of(first)
         self.device = str(first.tensors.device) if isinstance(first, OnHost) else None
         """Where a tensor env's tensors lie."""
 
@@ -82,7 +99,7 @@ class EnvMaker:
             if wanted != "auto":
                 logger.warning("No workers start: vector, single and compiled envs stay here.")
             return 0
-        self._spec = gym.registry.get(getattr(first.unwrapped.spec, "id", ""))
+        self._spec = gym.registry.get(getattr(getattr(first.unwrapped, "spec", None), "id", ""))
         if size == 1:
             return 0 if wanted == "auto" else 1
         recipe = functools.partial(_make_any, self._env, self._kwargs)
@@ -97,7 +114,7 @@ class EnvMaker:
         if self._has_effects:
             return choice.stay("making it changes a counter, a list or a global generator")
         try:
-            count = choice.measured_count(second, self.spaces, size)
+            count = choice.measured_count(self._wrapper()(second), self._stepped_spaces(), size)
         finally:
             second.close()
         if count and not choice.can_send((recipe, self._spec)):
@@ -109,7 +126,7 @@ class EnvMaker:
     def make_ahead(self, size: int, workers: int) -> None:
         """Makes now all that the first `open` would make in this process."""
         if self.size is None and (self._has_effects or not workers):
-            self._unused = _complete(self._unused, self.make, size, 1)
+            self._unused = _complete(self._unused, self.make, size)
 
     def open(
         self,
@@ -120,24 +137,50 @@ class EnvMaker:
         log_info: tuple[str, ...] = (),
     ) -> EnvBatch:
         """`size` envs that nobody else steps; the env that was passed can be opened only once."""
+        wrap = self._wrapper(trial_episodes, use_masks, log_info)
+        batch = self._open(size, trial_episodes, wrap, use_masks, workers, log_info)
+        return Seats(batch, self.spaces) if self.spaces.roster else batch
+
+    def _open(
+        self,
+        size: int,
+        trial_episodes: int,
+        wrap: Callable[[Any], gym.Env],
+        use_masks: bool,
+        workers: int,
+        log_info: tuple[str, ...],
+    ) -> EnvBatch:
         envs, self._unused = self._unused, []
         should_hint, self._should_hint = self._should_hint, False
         if not envs and not self.can_make:
             raise RecurlError("The agent trains on the env it was given; pass another as env=.")
         if workers:
-            return self._in_workers(
-                envs, size, trial_episodes, use_masks, min(workers, size), log_info
-            )
+            return self._in_workers(envs, size, wrap, use_masks, min(workers, size), log_info)
         envs = envs or [self.make()]
         if isinstance(envs[0], VectorEnv):
             if trial_episodes > 1:
                 raise RecurlError("trial_episodes needs an env id, function or single env.")
             return VectorEnvs(envs[0], self.spaces, use_masks, log_info)
-        envs = _complete(envs, self.make, self.size or size, trial_episodes)
+        envs = _complete(envs, self.make, self.size or size, wrap)
         if self.can_make and can_compile(envs, self.spaces, log_info):
             return CompiledEnvs(envs, self.spaces, use_masks)
         kind = choice.TimedEnvs if should_hint else SerialEnvs
-        return kind(envs, self.spaces, use_masks, log_info=log_info)
+        return kind(envs, self._stepped_spaces(), use_masks, log_info=log_info)
+
+    def _wrapper(
+        self, trial_episodes: int = 1, use_masks: bool = True, log_info: tuple[str, ...] = ()
+    ) -> Callable[[Any], gym.Env]:
+        """What each env is put into, to be stepped."""
+        if self.spaces.roster and trial_episodes > 1:
+            raise RecurlError("trial_episodes is for single-agent envs; leave it at 1.")
+        if self.spaces.roster:
+            return functools.partial(
+                Team, spaces=self.spaces, use_masks=use_masks, log_info=log_info
+            )
+        return functools.partial(Trials, episodes=trial_episodes) if trial_episodes > 1 else _as_is
+
+    def _stepped_spaces(self) -> Spaces:
+        return team_spaces(self.spaces) if self.spaces.roster else self.spaces
 
     def _function(self) -> object:
         """What makes the env, be it given as such or by name."""
@@ -151,22 +194,22 @@ class EnvMaker:
         self,
         envs: list[Any],
         size: int,
-        trial_episodes: int,
+        wrap: Callable[[Any], gym.Env],
         use_masks: bool,
         workers: int,
         log_info: tuple[str, ...],
     ) -> WorkerEnvs:
         if self._has_effects:  # made here and handed over, so that they are those of no workers
-            envs = _complete(envs, self.make, size, 1)
+            envs = _complete(envs, self.make, size)
         else:
             while envs:
                 envs.pop().close()
         recipe = functools.partial(_make_any, self._env, self._kwargs, self._spec)
         makers = [
-            functools.partial(_complete, envs[rows], recipe, rows.stop - rows.start, trial_episodes)
+            functools.partial(_complete, envs[rows], recipe, rows.stop - rows.start, wrap)
             for rows in divide(size, workers)
         ]
-        return WorkerEnvs(makers, size, self.spaces, use_masks, log_info)
+        return WorkerEnvs(makers, size, self._stepped_spaces(), use_masks, log_info)
 
 
 def _make_any(env: Any, kwargs: Mapping[str, Any], spec: Any = None) -> gym.Env | VectorEnv:
@@ -181,12 +224,16 @@ def _make_any(env: Any, kwargs: Mapping[str, Any], spec: Any = None) -> gym.Env 
         raise
 
 
+def _as_is(env: Any) -> Any:
+    return env
+
+
 def _complete(
-    envs: list[Any], make_one: Callable[[], Any], size: int, trial_episodes: int
+    envs: list[Any], make_one: Callable[[], Any], size: int, wrap: Callable[[Any], Any] = _as_is
 ) -> list[gym.Env]:
     envs = [*envs, *(make_one() for _ in range(size - len(envs)))]
     require_distinct(envs)
-    return [Trials(env, trial_episodes) for env in envs] if trial_episodes > 1 else envs
+    return [wrap(env) for env in envs]
 
 
 def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
@@ -195,7 +242,7 @@ def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
     module = import_module(module_name) if module_name else None
     if name not in gym.registry and callable(factory := getattr(module, name, None)):
         _check_keywords(name, factory, kwargs)
-        return _checked(factory(**kwargs))  # type: ignore[return-value]
+        return _checked(factory(**kwargs))
     if not _is_registered(name):
         _import_suites(name)
     try:
@@ -264,6 +311,7 @@ def _names_an_env(env_id: str) -> bool:
     module, _, name = env_id.rpartition(":")
     found = vars(sys.modules[module]).get(name)
     is_class = isinstance(found, type) and issubclass(found, gym.Env)
+    is_class = is_class or reading.makes_parallel_envs(name, found)
     is_users = module in _NAMED_BY_USER and getattr(found, "__module__", None) == module
     return _is_registered(name) or is_class or is_users
 
@@ -279,10 +327,12 @@ def _import_suites(name: str) -> None:
             optional(suite, "envs")
 
 
-def _checked(env: object) -> gym.Env | VectorEnv:
-    if isinstance(env := adapted(env), gym.Env | VectorEnv):
+def _checked(env: object) -> Any:
+    if isinstance(env := adapted(env), gym.Env | VectorEnv) or reading.is_parallel(env):
         return env
+    reading.refuse_near_miss(env)
     raise RecurlError(
-        "env must be a Gymnasium id, a gymnasium.Env or VectorEnv, a tensor env, or a function "
-        f"that returns one; got {type(env).__module__}.{type(env).__name__}."
+        "env must be a Gymnasium id, a gymnasium.Env or VectorEnv, a tensor env, a "
+        "pettingzoo.ParallelEnv, or a function that returns one; "
+        f"got {type(env).__module__}.{type(env).__name__}."
     )

@@ -41,7 +41,12 @@ def layers(env: Any) -> Iterator[Any]:
     while hasattr(env, "step") and hasattr(env, "__dict__"):
         yield env
         members = vars(env).get("envs")
-        env = members[0] if isinstance(members, list) and members else vars(env).get("env")
+        env = members[0] if isinstance(members, list) and members else wrapped(env)
+
+
+def wrapped(env: Any) -> Any:
+    """What a wrapper holds, be it Gymnasium's or PettingZoo's; None for any other env."""
+    return vars(env).get("env", vars(env).get("aec_env"))
 
 
 def checksum(thing: object) -> int:

@@ -67,7 +67,9 @@ def warn_of_constructor(env: Any) -> None:
 
 def warn_of_own_generators(envs: Sequence[Env]) -> None:
     """For envs that were just reset, each with another seed."""
-    first, last = vars(envs[0].unwrapped), vars(envs[-1].unwrapped)
+    owners = [vars(env).get("parallel_env", env).unwrapped for env in (envs[0], envs[-1])]
+    first, last = map(vars, owners)
+    advice = _USE_NP_RANDOM if isinstance(owners[0], Env) else "Make it from reset's seed."
     for name, generator in first.items():
         twin, problem = last.get(name), None
         if _is_from_system(generator):
@@ -75,8 +77,8 @@ def warn_of_own_generators(envs: Sequence[Env]) -> None:
         elif twin is not generator and (state := _state(generator)) and state == _state(twin):
             problem = "is the same in every env, so they may all play the same episodes"
         if problem:
-            owner = type(envs[0].unwrapped).__name__
-            warnings.warn(f"The generator {owner}.{name} {problem}. {_USE_NP_RANDOM}", stacklevel=1)
+            owner = type(owners[0]).__name__
+            warnings.warn(f"The generator {owner}.{name} {problem}. {advice}", stacklevel=1)
 
 
 def _spaces(env: Any) -> Iterator[Space]:

@@ -14,10 +14,13 @@ _RETURNS = {
 def check_answer(method: str, answer: Any) -> None:
     """An error unless `answer` is what `reset` or `step` should return."""
     if not (isinstance(answer, tuple | list) and len(answer) == len(_RETURNS[method])):
-        found = f"{len(answer)} values" if isinstance(answer, tuple) else f"{answer!r:.60}"
-        raise RecurlError(f"{_rule(method)}, not {found}.")
+        raise RecurlError(f"{_rule(method)}, not {described(answer)}.")
     if not isinstance(answer[-1], Mapping):
         raise RecurlError(f"{_rule(method)}, where info is a dict, not {answer[-1]!r:.60}.")
+
+
+def described(answer: Any) -> str:
+    return f"{len(answer)} values" if isinstance(answer, tuple) else f"{answer!r:.60}"
 
 
 def explain(method: str, error: Exception) -> None:

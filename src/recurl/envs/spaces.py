@@ -13,6 +13,7 @@ from numpy import ndarray
 from recurl.envs import masks, minigrid
 from recurl.envs.actions import ActionCoding
 from recurl.envs.leaves import Arrays, Leaf, codes, leaves, nest
+from recurl.envs.teams.roster import AGENT_ID, Roster
 from recurl.errors import RecurlError
 
 __all__ = ["Arrays", "Leaf", "Spaces", "codes"]
@@ -23,6 +24,8 @@ class Spaces(ActionCoding):
 
     `mask_leaves` are those that hold an action mask. `is_coded` is for MiniGrid's "image".
     """
+
+    roster: Roster | None = None  # if these are the spaces of each agent in a parallel env
 
     def __init__(self, observation: Space, action: Space, is_coded: bool | None = None) -> None:
         self._is_minigrid, self._is_coded = minigrid.has_mission(observation), is_coded
@@ -46,6 +49,21 @@ class Spaces(ActionCoding):
         observation, action = found
         is_coded = minigrid.holds_codes(env) if minigrid.has_mission(observation) else None
         return cls(observation, action, is_coded)
+
+    @property
+    def seats(self) -> int:
+        """How many columns of a batch one env takes."""
+        return len(self.roster.agents) if self.roster else 1
+
+    def completed(self, observations: Any, agent_id: Any) -> Any:
+        """What a caller passed as an observation, or a batch, with the keys that a team adds."""
+        if self.roster is None:
+            return observations
+        observations = self.roster.nested(observations)
+        if AGENT_ID not in self.roster.added:
+            return observations
+        rows = self.first_shape(observations)[: -len(self.leaves[0].shape) or None]
+        return self.roster.identified(observations, agent_id, rows)
 
     def under(self, rules: int, use_masks: bool = True) -> "Spaces":
         """The same spaces as an agent with these `space_rules` and `action_masks` reads them."""
@@ -117,6 +135,12 @@ class Spaces(ActionCoding):
 
     def check_same(self, other: "Spaces") -> None:
         """An error unless a network made for these spaces fits `other`'s."""
+        ours, theirs = self.roster, other.roster
+        if ours and theirs and AGENT_ID in ours.added and ours.agents != theirs.agents:
+            raise RecurlError(
+                f"The policy reads the ids of {list(ours.agents)!s:.200}; this env has the "
+                f"possible_agents {list(theirs.agents)!s:.200}."
+            )
         outlines = (_outline(other.under(rules)) for rules in (2, 1))
         if _outline(self) not in outlines or _to_json(self.action) != _to_json(other.action):
             raise RecurlError(
@@ -130,11 +154,14 @@ class Spaces(ActionCoding):
         self.check_same(other.only(self.keys) if is_wider else other)
 
     def to_json(self) -> dict[str, Any]:
-        return {"observation": _to_json(self.observation), "action": _to_json(self.action)}
+        data = {"observation": _to_json(self.observation), "action": _to_json(self.action)}
+        return data | ({"team": self.roster.to_json()} if self.roster else {})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Spaces":
-        return cls(_from_json(data["observation"]), _from_json(data["action"]))
+        spaces = cls(_from_json(data["observation"]), _from_json(data["action"]))
+        spaces.roster = Roster.from_json(data["team"]) if "team" in data else None
+        return spaces
 
 
 def _outline(spaces: Spaces) -> list[Any]:

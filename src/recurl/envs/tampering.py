@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from recurl.envs.compiled import CompiledEnv
+from recurl.envs.outline import wrapped
 from recurl.envs.tensor import OnHost
 from recurl.envs.tensor.values import is_tensor
 from recurl.envs.vec_env import FromVecEnv
@@ -28,5 +29,5 @@ def fingerprint(env: Any) -> list[str | int]:
                 marks.append(zlib.crc32(value.tobytes()))
             elif has_tensors and is_tensor(value) and value.nbytes <= _LARGEST_ARRAY:
                 marks.append(repr(value.sum().item()))
-        env = vars(env).get("env")
+        env = wrapped(env)
     return marks

@@ -31,6 +31,8 @@ logger = logging.getLogger("recurl")
 class Collector(Source):
     """Steps a batch of envs with a policy; episodes and memory carry on from call to call."""
 
+    seats = 1  # columns that each env takes
+
     def __init__(
         self,
         envs: EnvBatch,
@@ -61,14 +63,14 @@ class Collector(Source):
     ) -> Trajectory:
         """No row is there to bootstrap from."""
         recorder = Recorder(self.envs.size, 2 * at_least, stride)
-        waiting, taken, self.position = self._none, np.zeros(self.envs.size, int), None
+        waiting, taken, self.position = self._none, np.zeros(self.num_envs, int), None
         counted = len(self._episodes)
         while not waiting.all():
             position = self.advance(policy, recorder, waiting)
             for episode in self._episodes[counted:]:
                 taken[episode.env] += episode.length
-            waiting, counted = taken >= at_least, len(self._episodes)
-            if position.length.max() > at_most:
+            waiting, counted = (taken >= at_least).repeat(self.seats), len(self._episodes)
+            if self.running(position)[1].max() > at_most:
                 raise RecurlError(
                     f"An episode has not ended after {at_most:,} steps. Give the env a time limit, "
                     "raise max_episode_length, or use an algorithm that bootstraps, such as PPO."
@@ -79,10 +81,18 @@ class Collector(Source):
     def advance(
         self, policy: Policy, recorder: Recorder | None = None, waiting: ndarray | None = None
     ) -> Position:
-        """One step of every env that is not `waiting`."""
+        """One step of every column that is not `waiting`."""
         with self._stepping(policy) as position:
             self.position = self._advance(position, policy, recorder, waiting)
         return self.position
+
+    @property
+    def num_envs(self) -> int:
+        return self.envs.size // self.seats
+
+    def running(self, position: Position) -> tuple[ndarray, ndarray]:
+        """The return and the length so far of each env's episode."""
+        return position.reward, position.length
 
     def take_episodes(self) -> list[Episode]:
         episodes, self._episodes = self._episodes, []
@@ -134,7 +144,13 @@ class Collector(Source):
         try:
             yield position or self._start(policy)
         except BadValue as error:
-            raise RecurlError(f"Env {error.index}, step {self.steps}: {error}.") from None
+            raise RecurlError(f"{self._name(error.index)}, step {self.steps}: {error}.") from None
+
+    def _name(self, column: int) -> str:
+        return f"Env {column}"
+
+    def _add_episodes(self, episodes: list[Episode]) -> None:
+        self._episodes += episodes
 
     def _collect_fused(self, policy: Policy, length: int, stride: int | None) -> Trajectory | None:
         is_usual = self.envs.resets_next_step and is_stock(self, "advance")
@@ -150,7 +166,7 @@ class Collector(Source):
             finally:
                 self.steps += fused.steps
         self.position = fused.position()
-        self._episodes += fused.episodes()
+        self._add_episodes(fused.episodes())
         return rollout
 
     def _start(self, policy: Policy) -> Position:
@@ -170,6 +186,8 @@ class Collector(Source):
         action = policy.choose(outputs)
         self.steps += 1
         step = self.envs.step(self.spaces.packed(action), waiting)
+        if step.absent is not None:
+            now = now._replace(ended=now.ended | step.absent)
 
         valid = ~now.ended if waiting is None else ~(now.ended | waiting)
         terminated, truncated = step.terminated & valid, step.truncated & valid
@@ -217,8 +235,10 @@ class Collector(Source):
         self, step: Step, valid: ndarray, done: ndarray, reward: ndarray, length: ndarray
     ) -> tuple[ndarray, ndarray]:
         own = self._figures.add(step, valid) if step.has_figures else {}
+        episodes = []
         for env in done.nonzero()[0].tolist():
             episode = Episode(env, float(reward[env]), int(length[env]), step.success.get(env))
-            self._episodes.append(episode._replace(**own[env]) if own else episode)
+            episodes.append(episode._replace(**own[env]) if own else episode)
             reward[env] = length[env] = 0
+        self._add_episodes(episodes)
         return reward, length

@@ -52,6 +52,8 @@ class FusedRollout:
                     answers.terminated | answers.truncated if self.steps > 1 else self._was_ended
                 )
                 self._own_fields[self.steps - 1] = figures.add(step, ~ended)
+            if step.absent is not None:
+                rows.ended |= step.absent
             _copy(step, answers)
             if not rows.advance(self.steps, self.steps + 1):
                 self._explain()

@@ -115,9 +115,11 @@ class Actor:
         *,
         reward: Any = None,
         action_mask: Any = None,
+        agent_id: Any = None,
     ) -> Any:
         """The action for a raw observation, or a batch; the keywords are `predict`'s."""
         start = True if self._starting or self.state is None else episode_start
+        observation = self._policy.spaces.completed(observation, agent_id)
         self._on_step()
         action, self.state = predict(
             self._policy, observation, self.state, start, reward, action_mask

@@ -13,8 +13,9 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.agents.base import Agent
-from recurl.agents.playing import maker_for
+from recurl.agents.playing import maker_for, maker_of
 from recurl.envs.maker import EnvLike, EnvMaker
+from recurl.envs.teams.reading import is_parallel
 from recurl.errors import RecurlError, optional
 from recurl.wording import counted
 
@@ -42,7 +43,7 @@ def play(
     rng = np.random.default_rng([seed, 1])
     moments: list[Moment] = []
     with contextlib.closing(_drawing_env(maker_for(agent, env))) as shown:
-        collector = agent.make_player(EnvMaker(shown, {}), rng)
+        collector = agent.make_player(maker_of(agent, shown), rng)
         policy, scene, ended = agent.test_policy(deterministic, rng), None, 0
 
         def look(*_: Any) -> None:  # between the env's answer and the next action
@@ -52,19 +53,18 @@ def play(
         policy.register_forward_pre_hook(look)
         while len(moments) < steps and ended < episodes:
             before = collector.position
-            if before and before.ended[0]:
-                ended += 1
-                (episode,) = collector.take_episodes()
+            if finished := collector.take_episodes():
+                ended, (episode,) = ended + 1, finished
                 caption = f"episode {ended} ended after {counted(episode.length, 'step')}, "
                 caption += f"return {episode.reward:.4g}"
             else:
-                time, total = (before.length[0], before.reward[0]) if before else (0, 0)
+                (total,), (time,) = collector.running(before) if before else ([0], [0])
                 caption = f"episode {ended + 1}, step {time}, return {total:.4g}"
             state = collector.advance(policy).state
             flat = np.concatenate([[], *(v.numpy(force=True).ravel() for v in state.values())])
-            first = before is None or bool(before.first[0])
+            first = before is None or bool(before.first.all())
             moments.append(Moment(scene, flat[:: 1 + len(flat) // _KEPT].copy(), first, caption))
-    return moments, shown.metadata.get("render_fps") or 10
+    return moments, getattr(shown, "metadata", {}).get("render_fps") or 10
 
 
 def pictures(moments: list[Moment]) -> Iterator[Any]:
@@ -119,22 +119,22 @@ def show(frames: Iterable[Any], rate: float) -> bool:
         pygame.display.quit()
 
 
-def _drawing_env(maker: EnvMaker) -> gym.Env:
+def _drawing_env(maker: EnvMaker) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # Gymnasium's, of a mode the env lacks
             env = maker.make(render_mode="rgb_array")
     except (TypeError, RecurlError):
         logger.warning("This env draws no rgb_array frames, so only the memory is shown.")
         env = maker.make()
-    if not isinstance(env, gym.Env):
+    if not (isinstance(env, gym.Env) or is_parallel(env)):
         raise RecurlError("Watching takes a single env, not a vector env. Name one with --env.")
     return env
 
 
-def _scene(env: gym.Env) -> Any:
+def _scene(env: Any) -> Any:
     image, operations = (optional(f"PIL.Image{part}", "watch") for part in ("", "Ops"))
     try:
-        frame: Any = env.render() if env.render_mode == "rgb_array" else None
+        frame: Any = env.render() if getattr(env, "render_mode", None) == "rgb_array" else None
     except NotImplementedError:
         return None
     except gym.error.DependencyNotInstalled as error:

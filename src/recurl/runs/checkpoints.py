@@ -38,7 +38,7 @@ def restore(agent: Agent, by_rank: list[dict[str, Any]]) -> None:
             generator.bit_generator.state = saved["generators"][name]
     assert agent.collector is not None
     returns = saved["running_returns"]
-    if returns is not None and len(returns) == agent.settings.num_envs:
+    if returns is not None and len(returns) == agent.settings.num_envs * agent.spaces.seats:
         agent.reward_scale.returns = returns
     if (steps := _steps_to_replay(saved["collector"])) > _LONG_REPLAY:
         logger.warning(

@@ -40,6 +40,7 @@ class Settings:
     activation: str = setting("relu", "of the encoder's and heads' layers", choices=ACTIVATIONS)
     prev_action: bool = setting(False, "feed the previous action to the network")
     prev_reward: bool = setting(False, "feed the previous reward to the network")
+    agent_ids: bool = setting(False, "in a PettingZoo env, feed each agent's id to the network")
 
     env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as key=value")
     num_envs: int = setting(16, "envs stepped side by side", least=1, most=65536)

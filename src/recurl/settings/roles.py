@@ -23,6 +23,9 @@ class RoleSettings(ActorSettings):
     critic_core: str | Callable[..., Any] | None = setting(
         None, "by default as core; module:Class, or", choices=CORES, importable=True
     )
+    centralized_critic: bool = setting(
+        False, "in a PettingZoo env, the critic reads env.state() too"
+    )
 
     @property
     def has_roles(self) -> bool:

@@ -90,6 +90,13 @@ class Lane:
         self.steps.append(Step(self.number, episode, 0, before.round, True, observation))
         self.steps[-1].seen_in += places
 
+    def wait(self, observation: ndarray | None, place: Place, round: int) -> None:
+        """A team's agent was away. Its row is read afresh, and is never acted on."""
+        before = self.steps[-1]
+        before.final, before.round = True, round
+        self.steps.append(Step(self.number, before.episode, 0, round, True, observation))
+        self.steps[-1].seen_in.append(place)
+
     def restart_at_once(self) -> None:
         """What came with the flag was the next episode's first observation."""
         final = self.steps[-1]
@@ -149,6 +156,10 @@ class Timeline:
         for i, lane in enumerate(lanes):
             observation = None if event.observations is None else event.observations[i]
             step, place = lane.steps[-1], Place(event.answer, i if event.vector else None)
+            if event.absent is not None and event.absent[i] and not step.final:
+                self.acted[event].append(step)
+                lane.wait(observation, place, self._round)
+                continue
             if step.final and (mode != "next-step" or event.done[i]):
                 step = self._after_the_end(lane, event, i)
             step.round, step.reward, step.paid_in = self._round, float(event.reward[i]), place

@@ -201,6 +201,8 @@ class EnvProbe:
             numbers = self._agents.setdefault(id(env), {})
             which = np.array([numbers.setdefault(name, len(numbers)) for name in outcome.agents])
             self._trace.has_teams = True
+        if outcome.absent is not None:  # recurl gives each agent its own rewards
+            self._trace.has_teams = False
         observations, actions = outcomes.flat(outcome.observation), outcomes.as_array(action)
         action_shape = () if actions is None else actions.shape
         if actions is not None and (actions.dtype.kind not in "iu" or actions.size != done.size):
@@ -220,6 +222,7 @@ class EnvProbe:
             which=which,
             action_shape=action_shape,
             site=sites.NOWHERE if self._running else sites.here(),
+            absent=outcome.absent,
         )
         self._trace.add(step)
         self._pending.append(step)

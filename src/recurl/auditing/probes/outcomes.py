@@ -26,6 +26,8 @@ class Outcome(NamedTuple):
     restarted: bool = False
     agents: tuple[Any, ...] = ()
     """The keys, if the results came as a dict for each agent."""
+    absent: ndarray | None = None
+    """In recurl's own batches of teams, the rows that had no agent."""
 
     def endings(self, count: int) -> list[Ending | None]:
         if not self.done.any():
@@ -56,7 +58,8 @@ def outcome_of(result: Any) -> Outcome | None:
         fields = ("reward", "done", "terminated", "truncated", observation_field(result))
         reward, done, terminated, truncated, observation = (stored(result, n) for n in fields)
         if (done := done if terminated is None else terminated) is not None:
-            return _outcome(observation, reward, done, truncated)
+            outcome = _outcome(observation, reward, done, truncated)
+            return outcome and outcome._replace(absent=as_array(stored(result, "absent")))
     if not isinstance(result, tuple | list) or not 3 <= len(result) <= 6:
         return None
     if isinstance(result[1], dict) and isinstance(result[2], dict):
