@@ -29,6 +29,7 @@ MEANT_WHEN_ABSENT = {
     "attention_heads": None,
     "space_rules": 1,
     "log_info": (),
+    "core_learning_rate": None,
 }
 
 each_run = pytest.mark.parametrize("name", RUNS)

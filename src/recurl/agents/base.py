@@ -16,6 +16,7 @@ from recurl.agents import changes, saving
 from recurl.agents.borrowing import Borrowing, holds_a_pipe
 from recurl.agents.callbacks import Callbacks, following
 from recurl.agents.configure import configure, runs_users_code
+from recurl.agents.core_rate import set_core_rate
 from recurl.agents.inspection import Inspection, inspect
 from recurl.agents.learner import Learner
 from recurl.agents.metrics import Metrics
@@ -73,6 +74,7 @@ class Agent(Learner):
         tuning.keep_freed_memory()
         with self._seeded(makes_modules=True), tuning.one_thread():
             self.build()
+        set_core_rate(self, settled.core_learning_rate)
         self.eval()
         self.collector: Source | None = None
         if maker:

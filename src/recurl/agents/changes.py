@@ -9,6 +9,7 @@ from torch import nn
 
 from recurl.agents import attributes
 from recurl.agents.configure import keywords_for
+from recurl.agents.core_rate import set_core_rate
 from recurl.errors import RecurlError
 from recurl.networks.normalization import RewardScale
 from recurl.settings import Settings
@@ -57,7 +58,10 @@ def refuse_attribute(agent: Any, name: str, value: Any) -> None:
 
 def apply(agent: Any, old: Settings, new: Settings, names: Collection[str]) -> None:
     """Carries the settings `names` into what has a copy of them. The rest is read as it is used."""
-    for group, options in _options_for_groups(agent, old, new, names):
+    if "core_learning_rate" in names:
+        set_core_rate(agent, new.core_learning_rate)
+    others = [name for name in names if name != "core_learning_rate"]
+    for group, options in _options_for_groups(agent, old, new, others):
         group |= options | ({"scheduled_lr": None} if "lr" in options else {})
     if old.normalize_rewards and not new.normalize_rewards:
         agent.reward_scale = RewardScale(new.gamma)

@@ -28,7 +28,7 @@ def warn_of_unused(settings: Settings) -> None:
     if unused and "delta" not in cores and Delta not in cores:
         unused += ["attention_heads"]
     if core == "none" and critic_core in (None, "none"):
-        unused += ["num_layers", "learn_initial_state"]
+        unused += ["num_layers", "learn_initial_state", "core_learning_rate"]
     elif isinstance(core, torch.nn.Module) and critic_core in (None, "none"):
         unused += ["num_layers"]
     label = core if isinstance(core, str) else getattr(core, "__name__", type(core).__name__)

@@ -56,8 +56,7 @@ class Adam:
 
         It checks nothing anew, and so is quicker. None if it would not be.
         """
-        groups = list(self._groups())
-        step = descent.repeater(*groups[0], max_norm or math.inf) if len(groups) == 1 else None
+        step = descent.repeater(list(self._groups()), max_norm or math.inf)
         return step and (lambda: _finite(step()))
 
     def _groups(self) -> Iterator[tuple[list[Any], float, Any, float]]:

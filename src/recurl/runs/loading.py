@@ -18,6 +18,7 @@ from recurl import algorithms
 from recurl.agents import changes, origin, saving
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
+from recurl.agents.core_rate import set_core_rate
 from recurl.agents.devices import for_saved
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
@@ -164,6 +165,7 @@ def from_snapshot(
     agent = agent_class(spaces if env is None else env, **settings | given)
     first_stream = agent.rng.bit_generator.state
     spaces.check_same(agent.spaces)
+    set_core_rate(agent, old.core_learning_rate)  # the optimisers' groups, as they were saved
     try:
         with trees.well_formed("The saved agent"):
             saving.restore(agent, saved)

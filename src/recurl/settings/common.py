@@ -59,6 +59,9 @@ class Settings:
 
     gamma: float = setting(0.99, "discount", least=0, most=1)
     learning_rate: float = setting(1e-3, "step size of the optimiser", least=0)
+    core_learning_rate: float | None = setting(
+        None, "step size for the core's weights; none: as for the rest", least=0
+    )
     learning_rate_schedule: str = setting("constant", "how it falls to 0", choices=SCHEDULES)
     schedule_steps: int | None = setting(
         None, "steps that schedules span; none: each call of learn", least=1
