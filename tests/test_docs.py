@@ -15,10 +15,9 @@ from typing import NamedTuple
 import pytest
 
 import recurl
-from recurl import algorithms
 from recurl.cli import main
 from recurl.runs.plan import Plan
-from recurl.settings import PPOSettings
+from recurl.settings import ALGORITHMS, PPOSettings
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -66,6 +65,7 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     yield
     for module in tmp_path.glob("*.py"):
         sys.modules.pop(module.stem, None)
@@ -128,7 +128,7 @@ def test_links_lead_somewhere_on_a_code_host(page):
 def test_the_reference_has_every_exported_name():
     text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
     listed = {path.rpartition(".")[2] for path in re.findall(r"^::: (\S+)", text, re.MULTILINE)}
-    generated = {target.partition(":")[2] for target in algorithms.NAMES.values()}
+    generated = {algorithm.name for algorithm in ALGORITHMS.values()}
     names = {name for name in recurl.__all__ if not inspect.ismodule(getattr(recurl, name))}
     assert (names | set(recurl.cores.__all__)) - listed - generated == set()
 

@@ -8,9 +8,9 @@ import os
 import re
 from unittest import mock
 
-from recurl import algorithms, cli
+from recurl import cli
 from recurl.runs.plan import Plan
-from recurl.settings import BY_ALGORITHM, Settings
+from recurl.settings import ALGORITHMS, BY_ALGORITHM, Settings
 from recurl.settings.fields import describe
 
 
@@ -24,7 +24,7 @@ def _agents():
         f"::: recurl.{_class_name(name)}\n"
         "    options: {members: false, merge_init_into_class: false}\n\n"
         f"[Its settings](settings.md#{name}). On the command line: `--algo {name}`."
-        for name in algorithms.NAMES
+        for name in ALGORITHMS
     )
 
 
@@ -53,7 +53,7 @@ def _values(rule):
 
 
 def _class_name(algorithm):
-    return algorithms.NAMES[algorithm].partition(":")[2]
+    return ALGORITHMS[algorithm].name
 
 
 def _commands():

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from recurl.agents.q_learning import QLearning as QLearning
     from recurl.agents.recording import record as record
     from recurl.algorithms.a2c import A2C as A2C
+    from recurl.algorithms.bc import BC as BC
     from recurl.algorithms.drqn import DRQN as DRQN
     from recurl.algorithms.hybrid_dqn import HybridDQN as HybridDQN
     from recurl.algorithms.ppo import PPO as PPO

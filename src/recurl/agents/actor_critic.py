@@ -7,6 +7,7 @@ from torch import Tensor
 
 from recurl.agents import stock_ppo
 from recurl.agents.base import Agent
+from recurl.agents.fine_tuning import is_warming_up
 from recurl.agents.optim import Adam, follow_kl
 from recurl.envs.maker import EnvMaker
 from recurl.experience.source import Source
@@ -59,7 +60,7 @@ class ActorCritic(Agent):
             rollout.terminated,
             rollout.truncated,
             settings.gamma,
-            settings.gae_lambda,
+            1.0 if is_warming_up(self) else settings.gae_lambda,  # a new critic is no guide
             valid,
         )
         target = advantage + value
@@ -98,6 +99,8 @@ class ActorCritic(Agent):
         super().optimize(losses, valid, optimizer)
 
     def _follow_kl(self, kl: float, optimizer: Adam | torch.optim.Optimizer) -> None:
+        if is_warming_up(self):  # the actor stands still, and its KL of 0 says nothing
+            return
         desired: float = self.settings.desired_kl  # type: ignore[attr-defined]
         self.tracker.add(learning_rate=follow_kl(optimizer, kl, desired))
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.agents import changes, saving
+from recurl.agents import changes, saving, warm_start
 from recurl.agents.borrowing import Borrowing, holds_a_pipe
 from recurl.agents.callbacks import Callbacks, following
 from recurl.agents.configure import configure, runs_users_code
@@ -61,6 +61,8 @@ class Agent(Learner):
         if stray:  # as in Stable-Baselines3's PPO("MlpPolicy", env)
             name = type(self).__name__
             raise TypeError(f"{name} takes the env, and then keywords: {name}(env, core='lstm').")
+        if (source := warm_start.source_in(settings, self.settings_class)) is not None:
+            settings = warm_start.keywords_after(source, settings, self.settings_class)
         settled, spaces, maker = configure(self.settings_class, family(type(self)), env, settings)
         rng, predict_rng = np.random.default_rng(settled.seed).spawn(2)
         with torch.inference_mode(False):
@@ -79,6 +81,9 @@ class Agent(Learner):
         self.collector: Source | None = None
         if maker:
             self.collector = self._make_source(maker)
+        if source is not None:
+            with self._seeded():
+                warm_start.carry(source, self, keeps_own_std="initial_std" in settings)
 
     # What an algorithm may change.
 
@@ -289,6 +294,10 @@ class Agent(Learner):
     def _make_source(self, maker: EnvMaker, size: int = 0) -> Source:
         """Of the rollouts that training learns from."""
         return self.make_collector(maker, self.rng, size, int(self.settings.workers))
+
+    def _references(self) -> dict[str, Any]:
+        """The keywords with which a twin gets what this agent learns from, apart from envs."""
+        return {}
 
     def _stock_sampler(self) -> Sampler:
         return Sampler(self.distribution, self.rng)

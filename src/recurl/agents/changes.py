@@ -18,7 +18,7 @@ WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
     *("core", "hidden_size", "num_layers", "learn_initial_state", "shared_core"),
     *("encoder", "encoder_sizes", "cnn", "head_sizes", "critic_sizes", "dueling", "baseline"),
     *("actor_inputs", "critic_inputs", "critic_core", "agent_ids", "centralized_critic"),
-    *("activation", "attention_heads", "space_rules"),
+    *("activation", "attention_heads", "space_rules", "warm_start"),
     *("critic_lstm", "squash_output", "image_features", "channel_axes"),
     *("prev_action", "prev_reward", "normalize_observations", "initial_std", "initial_temperature"),
 }
@@ -26,6 +26,7 @@ WITH_REPLAY = {"buffer_size", "bptt_length", "burn_in", "stored_state", "action_
 WHILE_LIVE = WITH_WEIGHTS | {
     *("device", "seed", "env_kwargs", "num_envs", "workers", "trial_episodes", "action_masks"),
     *("attention_window", "test_epsilon", "priority_exponent", "log_info"),
+    *("data", "teacher", "teacher_input", "validation_share"),
 }
 _RATES = "learning_rate", "_lr", "adam_epsilon", "weight_decay"
 

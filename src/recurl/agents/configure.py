@@ -21,6 +21,7 @@ from recurl.envs.spaces import Spaces
 from recurl.envs.teams.reading import is_parallel
 from recurl.errors import RecurlError
 from recurl.settings import Settings
+from recurl.settings.fields import Recorded, describe
 from recurl.settings.presets import preset
 from recurl.settings.ram import require_memory
 from recurl.settings.sizes import for_fewer_envs
@@ -84,6 +85,9 @@ def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> di
     They name every field, so that no preset fills one in, except what `env` itself decides.
     """
     keywords = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    for name, (_, rule) in describe(type(settings)).items():
+        if rule.refers and keywords[name] is not None:
+            keywords[name] = Recorded(keywords[name])
     is_made = not (env is None or isinstance(env, str) or callable(env))
     if is_made or not is_own:
         keywords["env_kwargs"] = {}

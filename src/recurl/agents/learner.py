@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.agents.attributes import untrained
+from recurl.agents.fine_tuning import guarding, is_warming_up
 from recurl.agents.metrics import Metrics, Tracker
 from recurl.agents.optim import Adam, descend
 from recurl.agents.ranks import Ranks
@@ -57,6 +58,8 @@ class Learner(nn.Module):
         self.tracker = Tracker()
         self.ranks = Ranks()  # this process alone, until `distributed.join`
         self.preprocessor = Preprocessor(spaces, settings)
+        if getattr(settings, "warm_start", None):  # new statistics would change that policy
+            self.preprocessor.hold(self.actor_spaces)
         self.reward_scale = RewardScale(settings.gamma)
         self._modules_taken: list[object] = []  # the `encoder` and `core` of each network made
         self._optimizers_seen: set[int] = set()
@@ -142,7 +145,8 @@ class Learner(nn.Module):
             if holds_weights:
                 self.pass_over(rollout)
             elif rollout.valid.any():
-                self._update_on(rollout.to(self.device))
+                with guarding(self, on_device := rollout.to(self.device)):
+                    self._update_on(on_device)
         finally:
             self.eval()
             forget()
@@ -170,6 +174,10 @@ class Learner(nn.Module):
     def _descend(
         self, losses: Iterable[Loss], optimizer: Adam | torch.optim.Optimizer, valid: Tensor
     ) -> None:
+        if is_warming_up(self) and not any(
+            weight.requires_grad for group in optimizer.param_groups for weight in group["params"]
+        ):
+            return
         schedule = self.settings.learning_rate_schedule
         fraction = None if schedule == "adaptive" else scheduled(1.0, schedule, self.progress)
         average = self.ranks.averager(valid)

@@ -9,7 +9,7 @@ import numpy as np
 
 from recurl.experience.source import Episode
 from recurl.experience.trajectory import Trajectory
-from recurl.settings import ActorCriticSettings, Settings
+from recurl.settings import ActorCriticSettings, BCSettings, Settings
 
 logger = logging.getLogger("recurl")
 
@@ -30,6 +30,8 @@ class LateRewards:
     def look(self, rollout: Trajectory, recent: Collection[Episode], settings: Settings) -> None:
         reach = settings.gradient_reach
         if self._has_warned or reach is None or settings.core == "none":
+            return
+        if isinstance(settings, BCSettings):  # it has a label at every step
             return
         self._totals += _count(rollout)
         episodes, steps, news, paid_last, paid = self._totals

@@ -8,9 +8,10 @@ from recurl.settings import ALGORITHMS
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
-NAMES = {key: f"{module}:{name}" for key, (module, name, _) in ALGORITHMS.items()}
+NAMES = {key: f"{module}:{name}" for key, (module, name, _) in ALGORITHMS.items() if key != "bc"}
+"""Those that learn from rewards, and so need nothing but an env."""
 
 
 def by_name(name: str) -> "type[Agent]":
-    module, _, class_name = NAMES[name.lower()].partition(":")
+    module, class_name, _ = ALGORITHMS[name.lower()]
     return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)

@@ -77,7 +77,9 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
     settings |= {k: copy.deepcopy(v) for k, v in settings.items() if isinstance(v, nn.Module)}
     if env is None and agent.env_maker:  # a resumed run's settings may be those of an id instead
         settings["env_kwargs"] = agent.env_maker._kwargs
-    twin = type(agent)(own, **settings | {"workers": 0})
+    if "critic_warmup" in settings:  # it is to see the actor learn
+        settings |= {"critic_warmup": 0, "max_kl": None}
+    twin = type(agent)(own, **settings | agent._references() | {"workers": 0})
     agent.spaces.check_same(twin.spaces)
 
     try:

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 from numpy import ndarray
 
 from recurl.envs.leaves import Leaf, Path, codes, leaves, nest
-from recurl.errors import RecurlError
+from recurl.errors import BadValue, RecurlError
 
 STAND_IN = 1e10  # a bound this far out means that there is none
 _MOST_CHOICES = 256  # an integer Box with more values is continuous, and rounded
@@ -60,6 +60,34 @@ class ActionCoding:
     def to_env(self, actions: ndarray) -> Any:
         """[B, K] -> arrays [B, ...] in the action space's own ranges, dtypes and nesting."""
         return self.unpacked(self.packed(actions))
+
+    def from_env(self, arrays: list[ndarray], clips: bool = False) -> ndarray:
+        """An array [N, ...] for each of `parts` -> [N, K]; a `BadValue` if outside the space.
+
+        With `clips`, a continuous entry may lie beyond its bounds, and counts as on them.
+        """
+        values, chosen = np.empty((len(arrays[0]), self.action_size)), len(self.start)
+        for part, array in zip(self.parts, arrays, strict=True):
+            values[:, part.columns] = array.reshape(values[:, part.columns].shape)
+        codes, floats = values[:, :chosen] - self.start, values[:, chosen:]
+        counts = 0 if self.choices is None else self.choices
+        slack = np.inf if clips else 1e-4 * self.radius
+        is_inside = np.isfinite(values) & np.hstack(
+            [
+                (codes >= 0) & (codes < counts) & (codes == codes.round()),
+                (floats >= self.low - slack) & (floats <= self.high + slack),
+            ]
+        )
+        if not is_inside.all():
+            row, column = np.argwhere(~is_inside)[0]
+            leaf = next(p.leaf for p in self.parts if p.columns.start <= column < p.columns.stop)
+            value = values[row, column]
+            hint = ". Clip it, as the env would" * bool(column >= chosen and np.isfinite(value))
+            raise BadValue(f"{leaf.name} holds {value:g}, outside {leaf.space!s:.80}{hint}", row)
+        floats = (floats.clip(self.low, self.high) - self.center) / np.where(
+            self.radius, self.radius, 1
+        )
+        return np.hstack([codes, floats]).astype(self.no_action(0).dtype)
 
     def packed(self, actions: ndarray) -> ndarray:
         """`to_env` as one array, to store and send: for a Dict or Tuple it stays [B, K]."""

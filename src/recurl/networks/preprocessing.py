@@ -50,6 +50,7 @@ class Preprocessor(nn.Module):
         history = _history_steps(spaces, settings)
         self.history = list(history)
         self.history_size = sum(step.shape[0] for step in history.values())
+        self._held: set[str] = set()
         self.names = [*steps, *history]
         self.steps = nn.ModuleList([*steps.values(), *history.values()])
 
@@ -85,8 +86,14 @@ class Preprocessor(nn.Module):
             self.has_seen_masks.fill_(True)
         rows = valid.flatten().nonzero()[:, 0]
         for name, step in self._by_name():
-            if isinstance(step, _Standardize) and name in inputs:
+            if not (isinstance(step, _Standardize) and name in inputs):
+                continue
+            if name not in self._held or not step.moments.count:
                 step.update(inputs[name].flatten(0, 1), rows)
+
+    def hold(self, spaces: Spaces) -> None:
+        """From now on the statistics of these leaves and of history stand, once there are any."""
+        self._held = {*(leaf.name for leaf in spaces.leaves), *self.history}
 
     def _mask(self, inputs: Tensors) -> Tensor:
         """Which outputs of the "action" head count. Those for continuous entries always do."""

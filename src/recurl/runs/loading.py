@@ -236,7 +236,7 @@ def _settings(
 def find_class(label: str) -> type[Agent]:
     """A built-in algorithm, or one that the user's program has already defined."""
     module, _, name = label.partition(":")
-    if module.startswith("recurl.") and name.lower() in algorithms.NAMES:
+    if module.startswith("recurl.") and name.lower() in algorithms.ALGORITHMS:
         return algorithms.by_name(name)
     if module.startswith("recurl.") and name == ConvertedPPO.__name__:
         return ConvertedPPO

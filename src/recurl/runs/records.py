@@ -30,7 +30,7 @@ def write_settings(
 ) -> None:
     """A config that starts this run anew, the versions, and any changes. Resuming reads none."""
     saved, name = saving.describe(agent), type(agent).__name__.lower()
-    is_ours = name in algorithms.NAMES and algorithms.by_name(name) is type(agent)
+    is_ours = name in algorithms.ALGORITHMS and algorithms.by_name(name) is type(agent)
     config: dict[str, Any] = {"env": agent.env_origin.id}
     config["algo"] = name if is_ours else saved["algorithm"]
     if config["env"] is None and (made := agent.env_outline):

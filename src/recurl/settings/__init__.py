@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from recurl.settings.common import Settings
 from recurl.settings.fields import setting
+from recurl.settings.imitation import BCSettings
 from recurl.settings.off_policy import (
     DRQNSettings,
     HybridDQNSettings,
@@ -36,6 +37,7 @@ ALGORITHMS = {
         Algorithm("r2d2", "R2D2", R2D2Settings),
         Algorithm("hybrid_dqn", "HybridDQN", HybridDQNSettings),
         Algorithm("sac", "SAC", SACSettings),
+        Algorithm("bc", "BC", BCSettings),
     )
 }
 """The one list of the algorithms. It is here so that the command line can read it without torch."""
@@ -45,6 +47,7 @@ BY_ALGORITHM = {name: algorithm.settings_class for name, algorithm in ALGORITHMS
 __all__ = [
     "A2CSettings",
     "ActorCriticSettings",
+    "BCSettings",
     "DRQNSettings",
     "HybridDQNSettings",
     "OffPolicySettings",

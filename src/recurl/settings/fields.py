@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import math
 import numbers
+import os
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +32,16 @@ class Rule:
     choices: Sequence[str] = ()
     words: Sequence[str] = ()  # that may stand in place of a number
     importable: bool = False  # `module:Name` may stand in place of a choice
+    refers: bool = False  # to a path, or to a Python object, of which only a label is kept
+
+
+class Recorded(str):
+    """The value that a setting which `refers` had when the agent was first made."""
+
+
+def is_label(value: object) -> bool:
+    """Whether `value` stands for a Python object."""
+    return isinstance(value, str) and value.startswith("<") and value.endswith(">")
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
@@ -80,6 +91,9 @@ def convert(name: str, value: Any, hint: Any, rule: Rule) -> Any:
     is_none = value is None or (says_none and "none" not in rule.choices)
     if (is_none and type(None) in allowed) or (callable(value) and Callable in allowed):
         return None if is_none else value
+    if rule.refers and not isinstance(value, str):
+        name = getattr(value, "__name__", type(value).__name__).strip("<>")
+        return os.fspath(value) if isinstance(value, os.PathLike) else f"<{name}>"
     if isinstance(value, str) and value.strip().lower() in rule.words:
         return value.strip().lower()
     if allowed[0] not in _READERS:

@@ -80,3 +80,6 @@ class SACSettings(RoleSettings, OffPolicySettings):
     initial_temperature: float = setting(0.2, "first weight of the entropy", above=0)
     temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)
     target_entropy: float = setting(-1.0, "for each entry of the action, bounds being 1", most=0.69)
+
+    def _usual_warmup(self) -> int:
+        return self.learning_starts + 500 * self.train_every

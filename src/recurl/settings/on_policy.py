@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from recurl.errors import RecurlError
-from recurl.settings.common import SCHEDULES, Settings
+from recurl.settings.common import SCHEDULES
 from recurl.settings.fields import setting
-from recurl.settings.roles import RoleSettings
+from recurl.settings.roles import FineTuningSettings, RoleSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyGradientSettings(Settings):
+class PolicyGradientSettings(FineTuningSettings):
     bptt_length: int | None = setting(
         None, "steps that gradient flows back at most; none: the whole rollout", least=1
     )
@@ -71,3 +71,6 @@ class REINFORCESettings(PolicyGradientSettings):
     baseline: bool = setting(True, "subtract a learned value from the returns")
     pass_rows: int = setting(8192, "steps whose graph is held at once; it moves no cut", least=1)
     max_episode_length: int = setting(100_000, "a longer episode is an error", least=1)
+
+    def _usual_warmup(self) -> int:
+        return super()._usual_warmup() if self.baseline else 0

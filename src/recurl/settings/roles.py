@@ -1,4 +1,4 @@
-"""Settings that give the actor and the critic inputs and cores of their own."""
+"""Settings of the actor and the critic: what each reads, and where the actor starts from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +13,32 @@ class ActorSettings(Settings):
     actor_inputs: tuple[str, ...] | None = setting(
         None, "keys of a Dict observation that the actor reads; by default all"
     )
+    warm_start: str | None = setting(
+        None, "an agent, or its folder, whose policy and normalisers to start from", refers=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoleSettings(ActorSettings):
+class FineTuningSettings(ActorSettings):
+    critic_warmup: int | None = setting(
+        None, "first steps, in which only the critic learns; none: some, if warm-started", least=0
+    )
+    max_kl: float | None = setting(
+        None, "each update of the actor is shortened to this KL; 0.02 if warm-started", above=0
+    )
+
+    @property
+    def warmup_steps(self) -> int:
+        if self.critic_warmup is not None or not self.warm_start:
+            return self.critic_warmup or 0
+        return self._usual_warmup()
+
+    def _usual_warmup(self) -> int:
+        return 20 * self.num_envs * self.rollout_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleSettings(FineTuningSettings):
     critic_inputs: tuple[str, ...] | None = setting(
         None, "keys of a Dict observation that the critic reads; by default all"
     )

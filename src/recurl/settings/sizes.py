@@ -13,7 +13,9 @@ def for_fewer_envs(settings: Settings, envs: int, given: Collection[str] = ()) -
     """
     # One env counts as two: its steps are so alike that it needs more frequent updates.
     factor = round(settings.num_envs / max(envs, 2))
-    if factor < 2 or "rollout_length" in given or not isinstance(settings, PolicyGradientSettings):
+    has_teacher = getattr(settings, "teacher", None) is not None
+    is_on_policy = has_teacher or isinstance(settings, PolicyGradientSettings)
+    if factor < 2 or "rollout_length" in given or not is_on_policy:
         return {}
     sizes = {"rollout_length": factor * settings.rollout_length}
     if "bptt_length" not in given and (reach := settings.gradient_reach):

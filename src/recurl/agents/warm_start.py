@@ -1,0 +1,109 @@
+"""Gives a new agent the policy and the normalisers of another. See also `fine_tuning`."""
+
+import copy
+import dataclasses
+from typing import Any
+
+from gymnasium.spaces import Box
+from torch import nn
+
+from recurl.agents import references
+from recurl.agents.learner import Learner
+from recurl.agents.refitting import refit_head
+from recurl.envs.spaces import Spaces
+from recurl.errors import RecurlError
+from recurl.networks.distributions import EpsilonGreedy, SquashedGaussian
+from recurl.settings import Settings
+from recurl.settings.fields import Recorded, convert, describe
+
+# What the weights of a policy mean depends on these.
+OF_THE_POLICY = (
+    *("core", "hidden_size", "num_layers", "learn_initial_state", "attention_window"),
+    *("attention_heads", "encoder", "encoder_sizes", "cnn", "head_sizes", "activation"),
+    *("space_rules", "prev_action", "prev_reward", "trial_episodes", "normalize_observations"),
+)
+DEFAULTS = {"shared_core": False, "max_kl": 0.02, "entropy_coef": 0.0}
+_DISTIL = "For another network, distil it first: BC(env, teacher=agent)."
+
+
+def source_in(keywords: dict[str, Any], settings_class: type[Settings]) -> Any:
+    """The agent to start from, or None. A loaded agent has had its warm start."""
+    source = references.given(keywords, "warm_start")
+    if source is None or isinstance(source, Recorded) or not hasattr(settings_class, "warm_start"):
+        return None
+    references.check_not_a_label("warm_start", source)
+    source = references.agent_at("warm_start", source) if isinstance(source, str) else source
+    if not isinstance(source, Learner):
+        hint = " recurl.sb3.convert or BC(env, teacher=model) makes one of another library's."
+        raise RecurlError(
+            "warm_start must be one of recurl's agents, or the folder that one was saved in; "
+            f"got {source!r:.80}.{hint * hasattr(source, 'predict')}"
+        )
+    if isinstance(source.distribution, EpsilonGreedy):
+        raise RecurlError(
+            f"{type(source).__name__} has action values, and no policy to warm-start from. "
+            "Distil it first: BC(env, teacher=agent)."
+        )
+    return source
+
+
+def keywords_after(
+    source: Any, keywords: dict[str, Any], settings_class: type[Settings]
+) -> dict[str, Any]:
+    """`keywords`, completed by the source's network and by the defaults of fine-tuning."""
+    known, taken = describe(settings_class), {}
+    for name in OF_THE_POLICY:
+        theirs = getattr(source.settings, name)
+        if name not in keywords:
+            taken[name] = copy.deepcopy(theirs) if isinstance(theirs, nn.Module) else theirs
+        elif not callable(theirs) and convert(name, keywords[name], *known[name]) != theirs:
+            raise RecurlError(
+                f"The policy of warm_start has {name}={theirs!r}, so leave {name} out. {_DISTIL}"
+            )
+    taken["actor_inputs"] = getattr(source.settings, "actor_inputs", None)
+    return {k: v for k, v in DEFAULTS.items() if k in known} | taken | keywords
+
+
+def carry(source: Any, agent: Any, keeps_own_std: bool) -> None:
+    """Copies the actor and the normalisers. The critic and the optimisers stay new."""
+    theirs, ours = source.policy_network, agent.policy_network
+    steps = [dict(one.preprocessor._by_name()) for one in (source, agent)]
+    names = _paired(source.actor_spaces, agent.actor_spaces) | {"prev_reward": "prev_reward"}
+    pairs = [(steps[0][old], steps[1][new]) for old, new in names.items() if old in steps[0]]
+    pairs += [(theirs.encoder, ours.encoder), (theirs.core, ours.core)]
+    squashes = {isinstance(one.distribution, SquashedGaussian) for one in (source, agent)}
+    if len(squashes) == 1:
+        pairs += [(theirs.heads["action"], ours.heads["action"])]
+        pairs += [] if keeps_own_std else [(source.distribution, agent.distribution)]
+    for old, new in pairs:
+        if repr(old) != repr(new):
+            raise RecurlError(
+                f"The policy of warm_start has {old!r:.200}, where {type(agent).__name__} has "
+                f"{new!r:.200}. {_DISTIL}"
+            )
+        new.load_state_dict(old.state_dict())
+    agent.preprocessor.has_seen_masks.copy_(source.preprocessor.has_seen_masks)
+    if agent.settings.normalize_rewards and agent.settings.gamma == source.settings.gamma:
+        agent.reward_scale.load_state_dict(source.reward_scale.state_dict())
+    if len(squashes) == 2:
+        refit_head(source, agent, keeps_own_std)
+
+
+def _paired(theirs: Spaces, ours: Spaces) -> dict[str, str]:
+    """For each leaf of the source's actor, the agent's. A plain observation may now be a key."""
+    is_lone = len(theirs.leaves) == len(ours.leaves) == 1
+
+    def outline(spaces: Spaces) -> list[Any]:
+        leaves = (
+            dataclasses.replace(leaf, name="", path=()) if is_lone else leaf
+            for leaf in spaces.leaves
+        )
+        return [(x.name, x.shape if isinstance(x.space, Box) else x.space) for x in leaves]
+
+    if outline(theirs) != outline(ours) or theirs.to_json()["action"] != ours.to_json()["action"]:
+        hint = " Name the keys that it read as actor_inputs." * (len(ours.keys) > len(theirs.keys))
+        raise RecurlError(
+            f"The policy of warm_start was made for observations {theirs.observation} and actions "
+            f"{theirs.action}; this actor has {ours.observation} and {ours.action}.{hint}"
+        )
+    return {old.name: new.name for old, new in zip(theirs.leaves, ours.leaves, strict=True)}
