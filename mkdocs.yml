@@ -14,6 +14,8 @@ nav:
       - cores.md
       - algorithms.md
       - off-policy.md
+      - robots.md
+      - demonstrations.md
       - own-modules.md
       - own-algorithm.md
       - runs.md

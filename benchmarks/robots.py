@@ -1,11 +1,13 @@
 """Distillation, warm starts and privileged critics, on tasks whose velocities the actor lacks.
 
-python benchmarks/robots.py teacher student warm_start critic --out FOLDER [--seeds 0 1 2]
+python benchmarks/robots.py [teacher] [student] [warm_student] [warm_clone] [critic] --out FOLDER
 
-`teacher` saves into FOLDER the agents that `student` and `warm_start` read.
+Each saves into FOLDER the agents that the later ones read.
 """
 
+import argparse
 import functools
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +15,8 @@ from gymnasium.spaces import Box, Dict
 
 import recurl
 
-EPISODES = 16
+SEEDS, TEACHER_SEED, TEST_SEED = (0, 1, 2), 100, 1000
+CARTPOLE = "recurl/CartPoleNoVel-v0"
 TEACHER = dict(
     core="none",
     shared_core=False,
@@ -42,15 +45,86 @@ def split(env_id, positions):
 
 
 hopper = functools.partial(split, "Hopper-v5", [0, 1, 2, 3, 4])
-pendulum = functools.partial(split, "Pendulum-v1", [0, 1])
+SPLIT_TASKS = {  # the positions among the entries, and the steps of training
+    "CartPole-v1": ([0, 2], 60_000),
+    "Acrobot-v1": ([0, 1, 2, 3], 60_000),
+}
 
 
-def score(agent, episodes=EPISODES):
-    return recurl.evaluate(agent, hopper, episodes, seed=1000).mean
+def score(agent, env=hopper, episodes=16):
+    return recurl.evaluate(agent, env, episodes, seed=TEST_SEED).mean
 
 
-def teacher(seed, out):
-    """PPO without memory on Hopper's full state."""
-    agent = recurl.PPO(hopper, seed=seed, **TEACHER)
-    agent.learn(300_000).save(out / f"teacher-{seed}")
-    return f"return {score(agent):.0f}"
+def teacher(seeds, out):
+    """PPO without memory on Hopper's full state. All students share this one."""
+    agent = recurl.PPO(hopper, seed=TEACHER_SEED, workers=0, **TEACHER)
+    for _ in range(6):
+        agent.learn(50_000)
+    agent.save(out / "teacher")
+    yield f"return {score(agent):.0f}"
+
+
+def student(seeds, out):
+    """BC on Hopper's positions and the previous action, with memory and without."""
+    for core in ("gru", "none"):
+        for seed in seeds:
+            settings = dict(actor_inputs=["position"], prev_action=True, core=core, seed=seed)
+            agent = recurl.BC(hopper, teacher=out / "teacher", workers=0, **settings)
+            agent.learn(60_000).save(out / f"student-{core}-{seed}")
+            yield f"{core}, seed {seed}: return {score(agent):.0f}"
+
+
+def first_updates(agent, *test):
+    """The return before the actor moves, and after each of the first 20 updates that move it."""
+    returns = [score(agent, *test)]
+    for metrics in agent.updates(10**9):
+        if not metrics.get("critic_warmup"):
+            returns.append(score(agent, *test))
+        if len(returns) > 20:
+            break
+    clone, *after = returns
+    listed = " ".join(f"{x:.0f}" for x in after)
+    return f"clone {clone:.0f}, lowest {min(after):.0f} ({min(after) / clone:.0%}); {listed}"
+
+
+def warm_student(seeds, out):
+    """PPO's defaults from each student with memory."""
+    for seed in seeds:
+        start = out / f"student-gru-{seed}"
+        agent = recurl.PPO(hopper, warm_start=start, critic_core="none", workers=0, seed=seed)
+        yield f"seed {seed}: {first_updates(agent, hopper, 8)}"
+
+
+def warm_clone(seeds, out):
+    """PPO from a clone of 20 logged episodes, with the safeguards of a warm start and without."""
+    for seed in seeds:
+        expert = recurl.PPO(CARTPOLE, seed=seed).learn(300_000, stop_at_return=475)
+        episodes = recurl.record(expert, deterministic=False, seed=seed)
+        clone = recurl.BC(CARTPOLE, data=episodes, prev_action=True, seed=seed).learn(100_000)
+        bare = dict(critic_warmup=0, max_kl=None, shared_core=True)
+        for name, settings in {"defaults": {}, "no safeguards": bare}.items():
+            agent = recurl.PPO(CARTPOLE, warm_start=clone, seed=seed, **settings)
+            yield f"seed {seed}, {name}: {first_updates(agent, CARTPOLE, 32)}"
+
+
+def critic(seeds, out):
+    """PPO's defaults on positions. The critic has a GRU on the same, or no memory and all."""
+    critics = {"plain": dict(critic_inputs=["position"]), "privileged": dict(critic_core="none")}
+    for env_id, (positions, steps) in SPLIT_TASKS.items():
+        env = functools.partial(split, env_id, positions)
+        for name, settings in critics.items():
+            settings = settings | dict(actor_inputs=["position"], prev_action=True, workers=0)
+            agents = (recurl.PPO(env, seed=seed, **settings).learn(steps) for seed in seeds)
+            yield f"{env_id}, {name}: " + ", ".join(f"{score(x, env, 32):.0f}" for x in agents)
+
+
+if __name__ == "__main__":
+    parts = {f.__name__: f for f in (teacher, student, warm_student, warm_clone, critic)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="by default all")
+    parser.add_argument("--out", type=Path, default=Path("runs/robots"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    args = parser.parse_args()
+    for part in args.parts or parts:
+        for line in parts[part](args.seeds, args.out):
+            print(f"{part}, {line}", flush=True)
