@@ -19,6 +19,7 @@ nav:
       - own-modules.md
       - own-algorithm.md
       - runs.md
+      - tuning.md
       - export.md
   - from-stable-baselines3.md
   - Audit:

@@ -1,10 +1,14 @@
 import logging
+import os
 
 import pytest
 import torch
 from hypothesis import settings
 
 from recurl.ops import backend as ops_backend
+from tests import cluster
+
+os.environ.update(cluster.VARIABLES)  # before any test imports Ray
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -18,6 +18,7 @@ import recurl
 from recurl.cli import main
 from recurl.runs.plan import Plan
 from recurl.settings import ALGORITHMS, PPOSettings
+from recurl.tuning.plan import StudyPlan
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -82,6 +83,13 @@ def cut_trainings_short(monkeypatch):
         check_plan(plan)
         object.__setattr__(plan, "steps", min(plan.steps, FEW_STEPS))
 
+    def study_briefly(plan):
+        check_study(plan)
+        for name, most in dict(trials=2, steps=1, finalists=1, reruns=1, eval_episodes=1).items():
+            object.__setattr__(plan, name, most)
+
+    check_study = StudyPlan.__post_init__
+    monkeypatch.setattr(StudyPlan, "__post_init__", study_briefly)
     monkeypatch.setattr(recurl.Agent, "learn", learn_briefly)
     monkeypatch.setattr(Plan, "__post_init__", plan_briefly)
 

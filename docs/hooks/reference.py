@@ -12,6 +12,7 @@ from recurl import cli
 from recurl.runs.plan import Plan
 from recurl.settings import ALGORITHMS, BY_ALGORITHM, Settings
 from recurl.settings.fields import describe
+from recurl.tuning.plan import StudyPlan
 
 
 def on_page_markdown(markdown, **_):
@@ -34,6 +35,7 @@ def _settings():
     for name, settings_class in BY_ALGORITHM.items():
         sections[_class_name(name)] = [row for row in _rows(settings_class) if row not in common]
     sections["A run"] = _rows(Plan)
+    sections["A study"] = _rows(StudyPlan)
     header = "| Setting | Default | Meaning | Values |\n|---|---|---|---|\n"
     return "\n\n".join(f"## {name}\n\n{header}{''.join(rows)}" for name, rows in sections.items())
 

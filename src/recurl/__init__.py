@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from recurl.runs.api import resume as resume
     from recurl.runs.api import train as train
     from recurl.runs.loading import load as load
+    from recurl.tuning.api import tune as tune
 
 _HOMES = {
     "Agent": "agents.base",
@@ -57,6 +58,7 @@ _HOMES = {
     "record": "agents.recording",
     "resume": "runs.api",
     "train": "runs.api",
+    "tune": "tuning.api",
 }
 _SUBMODULES = ("cores", "distributed", "losses", "returns", "sequences", "settings")
 

@@ -16,7 +16,8 @@ from recurl.version import __version__
 
 COMMANDS = {
     "train": "train an agent on an environment",
-    "resume": "carry on a run that was stopped, or extend one",
+    "tune": "search for good settings, and write them as a config",
+    "resume": "carry on a run or a study that was stopped, or extend one",
     "eval": "play episodes with a saved agent and print its return",
     "audit": "measure where gradient and state go, in a run or in any script",
     "report": "write one page with the curves, settings and gradient map of runs",

@@ -92,6 +92,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--env", help="use this env in place of the saved one")
         self.add_allow_import("import this module, which defines the run's env or algorithm")
 
+    def add_ray(self, what: str) -> None:
+        help = f"run {what} on this Ray cluster: HOST:PORT, or auto"
+        self.add_argument("--ray", metavar="ADDRESS", help=help)
+
     def add_allow_import(self, help: str) -> None:
         self.add_list(
             "--allow-import", _is_module, action="extend", default=[], metavar="MODULE", help=help
@@ -101,8 +105,8 @@ class Parser(argparse.ArgumentParser):
         is_setting = any(flag[2:].replace("-", "_") in describe(s) for s in BY_ALGORITHM.values())
         if flag == "--encoder":
             self.error("An encoder is a module, and is passed from Python")
-        if is_setting and self.prog != "recurl train":
-            self.error(f"{flag} is a setting, which only `recurl train` and `recurl resume` take")
+        if is_setting and self.prog not in ("recurl train", "recurl tune"):
+            self.error(f"{flag} is a setting, which only `recurl train`, `resume` and `tune` take")
         if is_setting and flag not in _FLAG_SYNONYMS:
             self.error(f"{flag} is not a setting of this algorithm")
         flags = [name for name in self._option_string_actions if name[:5] != "--no-"]

@@ -1,4 +1,4 @@
-"""Write one self-contained page that shows and compares runs."""
+"""Write one self-contained page that shows and compares runs, or the trials of a study."""
 
 import argparse
 import functools
@@ -12,23 +12,34 @@ from recurl.cli.terminal import open_agent
 from recurl.errors import RecurlError
 from recurl.reporting.groups import Record, read_groups
 from recurl.reporting.page import page
+from recurl.runs import folder
 from recurl.storage.files import require_writable, write_atomically, writing
 from recurl.wording import counted
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser("report", __doc__)
-    parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="or a folder of runs")
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", type=Path, help="or a folder of runs, or a study"
+    )
     parser.add_argument(
         "--out", "-o", metavar="FILE", type=Path, help="[RUN/report.html; for several, report.html]"
     )
     parser.add_argument("--no-audit", action="store_true", help="quicker: draw no gradient map")
     parser.add_run_flags()
     args = parser.parse(argv)
-    groups = read_groups(args.runs)
+    groups = read_groups(path for path in args.runs if not folder.is_study(path))
+    sections = ""
+    for path in filter(folder.is_study, args.runs):
+        from recurl.reporting import study
+        from recurl.tuning.study import Study
+
+        found = Study.read(path)
+        sections += study.section(found)
+        groups += study.groups(found)
     out = args.out or (args.runs[0] if len(args.runs) == 1 else Path()) / "report.html"
     require_writable(out)
-    text = page(groups, None if args.no_audit else functools.partial(_gradients, args))
+    text = page(groups, None if args.no_audit else functools.partial(_gradients, args), sections)
     with writing(out):
         write_atomically(out, text.encode(errors="replace"))
     print(f"Wrote {out}")

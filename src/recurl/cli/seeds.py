@@ -1,13 +1,11 @@
-"""Trains the runs of several seeds side by side, each in a process of its own."""
+"""Trains the runs of several seeds side by side, in processes here or on a Ray cluster."""
 
 import contextlib
-import multiprocessing
+import functools
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +15,23 @@ from recurl.agents.base import Agent
 from recurl.agents.progress import Bars
 from recurl.cli.terminal import conclude, result_of, show_notices
 from recurl.envs.maker import import_module
+from recurl.envs.workers.waiting import cores
 from recurl.errors import RecurlError
+from recurl.pools.base import Failure, Job, Pool, Progress, Report
+from recurl.pools.cluster import RayPool
+from recurl.pools.local import LocalPool
 from recurl.runs import folder
+from recurl.runs.config import read_config
 from recurl.runs.plan import Plan
 from recurl.runs.run import Run
 from recurl.runs.signals import StopRequest
+from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
 
 
-def share_cores(runs: int) -> None:
+def share_cores(runs: int, ray: str | None) -> None:
     """Leaves this process, and those that it starts, one run's share of the cores."""
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), _cores() // runs)))
+    torch.set_num_threads(1 if ray else max(1, min(torch.get_num_threads(), cores() // runs)))
 
 
 def train_all(
@@ -36,89 +40,76 @@ def train_all(
     out: Path,
     plan: Plan,
     modules: list[str],
+    ray: str | None = None,
 ) -> int:
     """Starts a run in `out` for each seed, and trains them. Their processes import `modules`."""
-    share_cores(len(seeds))
+    share_cores(len(seeds), ray)
     existed = os.path.lexists(out)
     with folder.new_run(out) as partial:  # all at once, so that `resume` finds them all
         for seed in seeds:
             with Run.start(make_agent(seed=seed), partial / f"seed-{seed}", plan) as run:
                 run.agent.close()
     try:
-        return resume_all(folder.seeds(out), {}, None, modules)
+        return resume_all(folder.seeds(out), {}, None, modules, ray)
     except RecurlError:
         folder.discard_if_untrained(out, keep_folder=existed)
         raise
 
 
 def resume_all(
-    paths: Sequence[Path], changes: dict[str, Any], env: str | None, modules: list[str]
-) -> int:
-    """`recurl resume` on each path; one that fails leaves the others running."""
-    context = multiprocessing.get_context("spawn")  # forking is unsafe once torch has used threads
-    job = changes, env, modules, torch.get_num_threads()
-    waiting, statuses = list(paths), []
-    running: dict[Any, Any] = {}
-    with StopRequest() as request, Bars() as bars:
-        while running or (waiting and not request.signal):
-            while waiting and not request.signal and len(running) < 2 * _cores():
-                ours, theirs = context.Pipe(duplex=False)
-                running[ours] = context.Process(target=_work, args=(waiting.pop(0), theirs, *job))
-                running[ours].start()
-                theirs.close()
-            for pipe in _ready(running, request):
-                try:
-                    bars.show(*pipe.recv())
-                except EOFError:
-                    process = running.pop(pipe)
-                    process.join()
-                    statuses.append(process.exitcode)
-    if not request.signal and any(statuses):
-        failed, seeds = sum(map(bool, statuses)), counted(len(paths), "seed")
-        raise RecurlError(f"{failed} of {seeds} failed, with exit codes {statuses}.")
-    for path in paths:
-        if result := result_of(path):
-            print(f"{path.name}: {result}")
-    return conclude(f"Saved {counted(len(paths), 'run')}", paths[0].parent, request.signal, modules)
-
-
-def _ready(running: dict[Any, Any], request: StopRequest) -> Iterator[Any]:
-    if request.signal:
-        for process in running.values():
-            process.terminate()
-    yield from wait(list(running), timeout=0.2)
-
-
-def _work(
-    path: Path,
-    pipe: Connection,
+    paths: Sequence[Path],
     changes: dict[str, Any],
     env: str | None,
     modules: list[str],
-    threads: int,
+    ray: str | None = None,
+) -> int:
+    """`recurl resume` on each path; one that fails leaves the others running."""
+    work = functools.partial(_resume, changes, env, modules)
+    jobs = [Job(path.name, functools.partial(work, path.name), path) for path in paths]
+    pool, failed = _pool(paths[0], changes, env, ray), 0
+    with contextlib.closing(pool), StopRequest() as request, Bars() as bars:
+        for name, event in pool.run(jobs, lambda: request.signal):
+            if isinstance(event, Progress):
+                bars.show(name, *event.value)
+            elif isinstance(event, Failure) and not request.signal:
+                print(f"{event.traceback}error: {name}: {event.cause}", file=sys.stderr)
+                failed += 1
+    if failed and not request.signal:
+        raise RecurlError(f"{failed} of {counted(len(paths), 'seed')} failed.")
+    for path in paths:
+        if result := result_of(path):
+            print(f"{path.name}: {result}")
+    saved = f"Saved {counted(len(paths), 'run')}"
+    return conclude(saved, paths[0].parent, request.signal, modules, ray)
+
+
+def _pool(run: Path, changes: dict[str, Any], env: str | None, ray: str | None) -> Pool:
+    if not ray:
+        return LocalPool(2 * cores(), torch.get_num_threads())
+    if module := (env or "").rpartition(":")[0]:
+        import_module(module)  # so that it travels
+    config = read_config(run / folder.CONFIG)
+    arguments = [
+        convert(key, source.get(key) or {}, dict, Rule())
+        for key in ("env_kwargs", "eval_env_kwargs")
+        for source in (config, changes)
+    ]
+    return RayPool(ray, None, arguments, str((config | changes).get("device")))
+
+
+def _resume(
+    changes: dict[str, Any],
+    env: str | None,
+    modules: list[str],
+    name: str,
+    path: Path,
+    report: Report,
 ) -> None:
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    torch.set_num_threads(threads)
-    show_notices(f"{path.name}: ")
-    try:
-        for module in modules:
-            import_module(module)
-        with Run.resume(path, changes, env) as run:
-            for metrics in run.updates():
-                with contextlib.suppress(BrokenPipeError):
-                    pipe.send((path.name, metrics, run.plan.steps))
-            run.agent.close()
-    except RecurlError as error:
-        sys.exit(f"error: {path.name}: {error}")
-    sys.exit(run.stopped_by and 128 + run.stopped_by)
-
-
-def _stop_with_parent() -> None:
-    """So that killing the command leaves no process behind to hold a run's lock."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    show_notices(f"{name}: ")
+    for module in modules:
+        import_module(module)
+    with Run.resume(path, changes, env) as run, contextlib.closing(run.agent):
+        for metrics in run.updates():
+            report((metrics, run.plan.steps))
+    if run.stopped_by:
+        signal.raise_signal(signal.SIGTERM)  # the run is saved; to the pool, its worker has died

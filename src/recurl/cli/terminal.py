@@ -74,11 +74,21 @@ def result_of(run: Path) -> str:
     return "; ".join(parts)
 
 
-def conclude(saved: str, path: Path, signal: int, modules: list[str]) -> int:
+def conclude(
+    saved: str, path: Path, signal: int, modules: list[str], ray: str | None = None
+) -> int:
     print(f"{saved} in {path}")
     if signal:
-        own = [name for name in dict.fromkeys(modules) if name and not name.startswith("recurl.")]
-        name = f"./{path}" if str(path).startswith("-") else str(path)
-        words = ["recurl", "resume", name, *(["--allow-import", *own] if own else [])]
-        print(f"To carry on: {shlex.join(words)}")
+        words = ["recurl", "resume", as_word(path), *import_flags(modules)]
+        print(f"To carry on: {shlex.join([*words, '--ray', ray] if ray else words)}")
     return signal and 128 + signal
+
+
+def as_word(path: Path) -> str:
+    """For a command that we suggest, where it must not look like a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def import_flags(modules: list[str]) -> list[str]:
+    own = [name for name in dict.fromkeys(modules) if name and not name.startswith("recurl.")]
+    return ["--allow-import", *own] if own else []

@@ -1,4 +1,4 @@
-"""A line chart as SVG: for each group its seeds' mean, in a band from the lowest to the highest."""
+"""Charts as SVG: curves over steps, and scatter plots."""
 
 import math
 from collections.abc import Sequence
@@ -21,27 +21,80 @@ class Line(NamedTuple):
     seeds: list[Series]
 
 
+class Dot(NamedTuple):
+    x: float
+    y: float
+    colour: str
+    label: str
+
+
 def chart(title: str, lines: Sequence[Line], width: int, height: int) -> str:
+    """For each line its seeds' mean, in a band from the lowest to the highest."""
     lines = [line._replace(seeds=list(map(_thinned, line.seeds))) for line in lines if line.seeds]
     steps, values = map(
         np.concatenate, zip(*(s for line in lines for s in line.seeds), strict=True)
     )
     across = _Axis(0, steps.max(), _LEFT, width - _RIGHT, width // 70, snap=False)
     down = _Axis(values.min(), values.max(), height - _BOTTOM, _TOP, height // 45, snap=True)
+    curves = [_draw(line, across, down) for line in lines]
+    return _framed(title, "env steps", across.ticks(), down, curves, width, height)
+
+
+def scatter(
+    title: str,
+    caption: str,
+    dots: Sequence[Dot],
+    width: int,
+    height: int,
+    labels: Sequence[str] = (),
+    line: Series | None = None,
+) -> str:
+    """With `labels`, those stand at x = 0, 1, 2... in place of numbers."""
+    xs, ys = np.array([dot[:2] for dot in dots]).clip(-1e30, 1e30).T
+    last = len(labels) - 1 if labels else max(xs.max(), 1)
+    across = _Axis(-0.5, last + 0.5, _LEFT, width - _RIGHT, width // 70, snap=False)
+    down = _Axis(ys.min(), ys.max(), height - _BOTTOM, _TOP, height // 45, snap=True)
+    ticks = [(x, text) for x, text in across.ticks() if "." not in text or "k" in text]
+    if labels:
+        room = max(3, (width - _LEFT - _RIGHT) // len(labels) // 6)  # in letters
+        texts = [text if len(text) <= room else f"{text[: room - 1]}." for text in labels]
+        ticks = list(zip(across(np.arange(len(labels))).tolist(), texts, strict=True))
+    shapes = []
+    if line and len(line[0]):
+        points = zip(across(line[0]), down(line[1]), strict=True)
+        path = "L".join(f"{x:.1f} {y:.1f}" for x, y in points)
+        shapes.append(f'<path d="M{path}" fill="none" stroke="currentColor" opacity=".5"/>')
+    shapes += [
+        f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{dot.colour}" opacity=".8">'
+        f"<title>{escape(dot.label)}</title></circle>"
+        for dot, x, y in zip(dots, across(xs), down(ys), strict=True)
+    ]
+    return _framed(title, caption, ticks, down, shapes, width, height)
+
+
+def _framed(
+    title: str,
+    caption: str,
+    ticks: list[tuple[float, str]],
+    down: "_Axis",
+    content: list[str],
+    width: int,
+    height: int,
+) -> str:
     shapes = [
         f'<path d="M{_LEFT} {y:.1f}H{width - _RIGHT}" stroke="currentColor" opacity=".13"/>'
         f'<text x="{_LEFT - 7}" y="{y + 4:.1f}" text-anchor="end">{text}</text>'
         for y, text in down.ticks()
     ]
     shapes += [
-        f'<text x="{x:.1f}" y="{height - _BOTTOM + 17}" text-anchor="middle">{text}</text>'
-        for x, text in across.ticks()
+        f'<text x="{x:.1f}" y="{height - _BOTTOM + 17}" text-anchor="middle">{escape(text)}</text>'
+        for x, text in ticks
     ]
     shapes.append(
         f'<text x="{(_LEFT + width - _RIGHT) / 2}" y="{height - 4}" text-anchor="middle" '
-        'opacity=".65">env steps</text>'
+        f'opacity=".65">{caption}</text>'
     )
-    shapes += [_draw(line, across, down) for line in lines]
+    shapes += content
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" role="img" '
         f'aria-label="{escape(title)}" font-size="12" fill="currentColor">{"".join(shapes)}</svg>'

@@ -49,7 +49,7 @@ def read_groups(paths: Iterable[Path]) -> list[Group]:
     """A path is a run, or a folder of seeds. Labels name the algorithm and what else differs."""
     runs = {run.resolve(): run for path in paths for run in folder.runs_in(path)}
     alike = defaultdict(list)
-    for record in map(_read, runs.values()):
+    for record in map(read_record, runs.values()):
         alike[json.dumps(_identity(record), sort_keys=True)].append(record)
     firsts = [records[0] for records in alike.values()]
     return [Group(_label(records[0], firsts), records) for records in alike.values()]
@@ -90,7 +90,7 @@ def _label(record: Record, everyone: list[Record]) -> str:
     return ", ".join([shown(own.get("algo")), *words])
 
 
-def _read(run: Path) -> Record:
+def read_record(run: Path) -> Record:
     columns = defaultdict(list)
     for row in read_metrics(run):
         for name, value in row.items():

@@ -41,8 +41,10 @@ th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top;
 """
 
 
-def page(groups: Sequence[Group], gradients: Callable[[Record], str] | None) -> str:
-    """An overview, and a section for each env. `gradients` gives a run's gradient map as HTML."""
+def page(
+    groups: Sequence[Group], gradients: Callable[[Record], str] | None, studies: str = ""
+) -> str:
+    """The `studies`, an overview, and a section for each env. `gradients` gives a run's map."""
     envs = dict.fromkeys(group.env for group in groups)
     hiding = "".join(
         f"body:has(#show{i}:not(:checked)) .group{i} {{ display: none }}\n"
@@ -53,13 +55,15 @@ def page(groups: Sequence[Group], gradients: Callable[[Record], str] | None) -> 
         for env in envs
     )
     runs = counted(sum(len(group.records) for group in groups), "run")
+    overview = f"<header><h2>Overview of {runs}</h2>{tables.overview(groups)}</header>"
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>recurl: {escape(', '.join(envs))}</title><style>{_STYLE}{hiding}</style>\n"
-        f"<body><header><h2>Overview of {runs}</h2>{tables.overview(groups)}</header>\n"
+        f"<title>recurl: {escape(', '.join(envs) or 'study')}</title>"
+        f"<style>{_STYLE}{hiding}</style>\n"
+        f"<body>{studies}{overview if groups else ''}\n"
         f"{''.join(sections)}</body></html>\n"
     )
 

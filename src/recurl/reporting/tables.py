@@ -19,7 +19,7 @@ def overview(groups: Sequence[Group]) -> str:
     head += ["Seconds", "Steps/s"]
     rows = [_row(group, record) for group in groups for record in group.records]
     used = [i for i in range(len(head)) if any(row[i] != _NONE for row in rows)]
-    return _table([head[i] for i in used], [[row[i] for i in used] for row in rows], "overview")
+    return table([head[i] for i in used], [[row[i] for i in used] for row in rows], "overview")
 
 
 def settings(groups: Sequence[Group]) -> str:
@@ -39,8 +39,8 @@ def settings(groups: Sequence[Group]) -> str:
         "At their defaults": _rows([key for key in keys if key not in chosen], runs),
         "Versions": _rows(dict.fromkeys(k for vs in versions for v in vs for k in v), versions),
     }
-    return _table(head, _rows(chosen, runs)) + "".join(
-        f"<details><summary>{title}</summary>{_table(head, rows)}</details>"
+    return table(head, _rows(chosen, runs)) + "".join(
+        f"<details><summary>{title}</summary>{table(head, rows)}</details>"
         for title, rows in folded.items()
     )
 
@@ -78,7 +78,7 @@ def _rows(keys: Iterable[str], groups: list[list[dict[str, Any]]]) -> list[list[
     return [[key, *(cell(key, runs) for runs in groups)] for key in keys]
 
 
-def _table(head: list[str], rows: list[list[str]], css_class: str = "") -> str:
+def table(head: list[str], rows: list[list[str]], css_class: str = "") -> str:
     lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in head) + "</tr>"]
     lines += ["<tr>" + "".join(f"<td>{escape(c)}</td>" for c in row) + "</tr>" for row in rows]
     return f'<div class="scroll {css_class}"><table>{"".join(lines)}</table></div>'

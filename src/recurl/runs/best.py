@@ -47,12 +47,15 @@ class Judge:
         except (RecurlError, TypeError) as error:
             raise RecurlError(f"Cannot evaluate on eval_env: {error}") from error
 
+    def evaluate(self, seed: int = 0) -> Evaluation:
+        return evaluate(self._agent, self._env, self._episodes, seed=seed)
+
     def keep_best(self) -> Metrics:
         """Evaluates the agent, and saves it unless a better one is there.
 
         The record is kept with that agent, since it may be newer than the checkpoint we came from.
         """
-        result, (best, _) = self._evaluate(), record_of(self._file.parents[1])
+        result, (best, _) = self.evaluate(), record_of(self._file.parents[1])
         if result.mean >= best:
             self._write(saving.snapshot(self._agent), result)
         steps, mark = counted(self._agent.steps, "step"), " (new best)" * (result.mean > best)
@@ -70,16 +73,13 @@ class Judge:
         best, own = trees.read(self._file), copy.deepcopy(self._agent.state_dict())
         try:
             self._agent.load_state_dict(best["weights"])
-            self._write(best, self._evaluate())
+            self._write(best, self.evaluate())
         finally:
             self._agent.load_state_dict(own)
 
     def close(self) -> None:
         if isinstance(self._env, Pool):
             self._agent._spare_envs.retire(self._env)
-
-    def _evaluate(self) -> Evaluation:
-        return evaluate(self._agent, self._env, self._episodes)
 
     def _write(self, saved: dict[str, Any], result: Evaluation) -> None:
         score = {"return": result.mean, "episodes": self._episodes}

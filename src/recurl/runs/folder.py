@@ -23,6 +23,9 @@ EVENTS = "tensorboard"
 BEST = "best"
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
+STUDY = "study.json"
+BEST_CONFIG = "best.json"
+STUDY_RUNS = "runs"
 
 _CHECKPOINT = re.compile(r"(\d+)-step-(\d+)", re.ASCII)
 
@@ -37,6 +40,10 @@ def seeds(path: Path) -> list[Path]:
     """The runs that `--seeds` put under `path`."""
     found = [run for run in path.glob("seed-*") if checkpoints(run)]
     return sorted(found, key=lambda run: (len(run.name), run.name))
+
+
+def is_study(path: Path) -> bool:
+    return os.path.isfile(path / STUDY)
 
 
 def runs_in(path: Path) -> list[Path]:
@@ -58,6 +65,8 @@ def require_run(path: Path) -> None:
 def missing(path: Path, what: str) -> RecurlError:
     if runs := seeds(path):
         return RecurlError(f"{path} holds a run for each seed. Name one, such as {runs[0]}.")
+    if is_study(path):
+        return RecurlError(f"{path} holds a study. Its best runs are in {path / STUDY_RUNS}.")
     if path.is_file():
         return RecurlError(f"{path} is a file. Name the folder of a {what} that recurl wrote.")
     if not path.is_dir():
@@ -103,10 +112,10 @@ def require_free(run: Path) -> None:
     except UnicodeError:
         raise RecurlError(f"This locale cannot spell {run}. Choose another --out.") from None
     with writing(run):
-        if checkpoints(run) or seeds(run):
+        if checkpoints(run) or seeds(run) or is_study(run):
             raise RecurlError(
-                f"{run} already holds a run. Carry on with `recurl resume`, "
-                "or choose another --out."
+                f"{run} already holds a {'study' if is_study(run) else 'run'}. Carry on with "
+                "`recurl resume`, or choose another --out."
             )
         if run.exists() and (not run.is_dir() or not all(map(_is_leftover, run.iterdir()))):
             raise RecurlError(f"{run} exists and is not an empty folder. Choose another --out.")

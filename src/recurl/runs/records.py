@@ -29,10 +29,8 @@ def write_settings(
     run: Path, agent: Agent, plan: Plan, eval_env: Any, changes: list[dict[str, Any]]
 ) -> None:
     """A config that starts this run anew, the versions, and any changes. Resuming reads none."""
-    saved, name = saving.describe(agent), type(agent).__name__.lower()
-    is_ours = name in algorithms.ALGORITHMS and algorithms.by_name(name) is type(agent)
-    config: dict[str, Any] = {"env": agent.env_origin.id}
-    config["algo"] = name if is_ours else saved["algorithm"]
+    saved = saving.describe(agent)
+    config: dict[str, Any] = {"env": agent.env_origin.id, "algo": algorithm_name(type(agent))}
     if config["env"] is None and (made := agent.env_outline):
         config[folder.ENV_MADE] = f"{made.name} #{made.checksum:08x}"
     config |= vars(plan) | saved["settings"] | saved["own_modules"]
@@ -44,6 +42,14 @@ def write_settings(
     for file, content in (files | ({folder.CHANGES: changes} if changes else {})).items():
         with writing(run / file):
             write_atomically(run / file, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def algorithm_name(agent_class: type[Agent]) -> str:
+    """As --algo takes it."""
+    name = agent_class.__name__.lower()
+    if name in algorithms.ALGORITHMS and algorithms.by_name(name) is agent_class:
+        return name
+    return f"{agent_class.__module__}:{agent_class.__qualname__}"
 
 
 def shown(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Mapping
 
 from recurl.errors import RecurlError
 
@@ -14,3 +15,11 @@ def require_imported(core: object) -> None:
             f"The core {core!r} needs the module {module!r}, and a file cannot make recurl run "
             f"code. If you trust it, import it first, or pass --allow-import {shlex.quote(module)}."
         )
+
+
+def require_imported_cores(settings: Mapping[str, object]) -> None:
+    """`require_imported` for each core in settings, or among the choices of a search space."""
+    for name, value in settings.items():
+        for core in value if isinstance(value, list) else [value]:
+            if name in ("core", "critic_core"):
+                require_imported(core)

@@ -1,0 +1,1 @@
+"""Searches an algorithm's settings: the space, the trials, and the study that records them."""
