@@ -15,6 +15,7 @@ from torch import nn
 import recurl
 from tests.audit.corpus.worlds import Drift
 from tests.audit.rewards import NOTED, PLANTED_REWARDS, RIGHT
+from tests.envs import CueRecall
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="twins need Linux")
 
@@ -154,3 +155,10 @@ def test_an_agent_s_rewards_are_followed(cls, codes):
     report = recurl.audit(agent, updates=3, episodes=6, seconds=600)
     assert {finding.code for finding in report.findings} == codes, str(report)
     assert codes or not report.rewards_unchecked
+
+
+def test_a_minibatch_of_one_short_sequence_raises_no_alarm():
+    """Only one of its targets can be compared, so normalising must not be taken for credit."""
+    agent = recurl.PPO(CueRecall, num_envs=5, rollout_length=7, hidden_size=11, seed=1)
+    report = recurl.audit(agent, updates=2, episodes=2, seconds=600)
+    assert (report.verdict, report.rewards_unchecked) == ("clean", []), str(report)

@@ -90,7 +90,7 @@ def _without_rescaling(target: ndarray, change: ndarray, suspects: ndarray) -> n
     witnesses = counted & ~suspects
     if is_alone := witnesses.sum() < 5:  # the batch is one episode, or nearly
         witnesses = counted
-    if known.sum() < 2 or still[witnesses].all():
+    if len(change) < 2 or still[witnesses].all():  # a pair by itself was not normalised
         return change
     tolerance = 10 * ROUNDING * _largest(target[known])
     line = _common_line(target[witnesses], change[witnesses], tolerance)

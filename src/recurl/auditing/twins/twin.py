@@ -17,6 +17,7 @@ from recurl.auditing.twins import isolation
 from recurl.auditing.twins.edits import Edit
 from recurl.auditing.twins.pairings import Key, Pairings, Shape
 from recurl.auditing.twins.playback import Playback
+from recurl.ops import backend
 
 PASSES_PER_ROUND = 32
 ENOUGH_PAIRS = 400
@@ -44,6 +45,7 @@ class Twin:
         self._started, self._warm_up = time.monotonic(), 0.0
         self._pairings = Pairings(job.passes is None, job.silenced, job.shifted)
         isolation.confine(self.stop)
+        backend.available = lambda: False  # type: ignore[assignment]  # loading a kernel writes
         torch.autograd.backward, torch.autograd.grad = self._backward, self._grad
         optimizers: list[Any] = torch.optim.Optimizer.__subclasses__()
         for optimizer in optimizers:  # grows as it is read
