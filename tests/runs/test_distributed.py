@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from torch import nn
 import recurl
 from recurl import algorithms
 from recurl.agents import saving
+from recurl.agents.ranks import Ranks
 from recurl.distributed import join
 from recurl.experience.source import Episode, Source
 from recurl.experience.trajectory import Trajectory
@@ -58,50 +61,108 @@ def on_ranks(tmp_path_factory, monkeypatch):
         ("ppo", CARTPOLE, {"num_envs": 5, "epochs": 2, "bptt_length": 4, "prev_reward": True}),
         ("ppo", CARTPOLE, {"minibatches": 3, "epochs": 9, "target_kl": 1e-4}),  # one column each
         ("a2c", "Pendulum-v1", {"shared_core": False, "core": "lstm"}),
-        ("a2c", CARTPOLE, {"rollout_length": 20}),
+        ("a2c", CARTPOLE, {"rollout_length": 20, "max_kl": 1e-6}),
+        ("a2c", CARTPOLE, {"num_envs": 60, "rollout_length": 40}),  # more episodes than are sent
     ],
 )
-def test_updates_equal_one_process_on_the_same_data(tmp_path, on_ranks, algorithm, env, settings):
+def test_updates_equal_one_process_on_the_same_minibatches(
+    tmp_path, on_ranks, algorithm, env, settings
+):
     def make(seed):
         return algorithms.by_name(algorithm)(env, **small(algorithm, **settings, seed=seed))
 
     def work(rank):
-        agent, data = join(make(seed=rank)), []
-        collect, take = agent.collector.collect, agent.collector.take_episodes
-        agent.collector.collect = lambda *args: data.append(collect(*args)) or data[-1]
-        agent.collector.take_episodes = lambda: data.append(take()) or data[-1]
+        agent, updates = join(make(seed=rank)), []
+        collector, deal = agent.collector, agent.ranks.minibatches
+        collect, take = collector.collect, collector._own.take_episodes
+
+        def noted(key, value):
+            updates[-1][key] = value
+            return value
+
+        def collecting(*arguments):
+            updates.append({"groups": []})
+            rollout = collect(*arguments)
+            noted("rollout", vars(rollout))
+            return rollout
+
+        def dealing(sequences, *arguments):
+            for batch in deal(sequences, *arguments):
+                updates[-1]["groups"].append(batch.inputs["obs"][0, batch.valid.any(0)])
+                yield batch
+
+        collector.collect, agent.ranks.minibatches = collecting, dealing
+        collector._own.take_episodes = lambda: noted("episodes", list(map(list, take())))
         metrics = list(agent.updates(120))
-        pairs = zip(data[::2], data[1::2], strict=True)
-        rollouts = [(vars(rollout), list(map(list, episodes))) for rollout, episodes in pairs]
-        record = {"agent": saving.snapshot(agent), "metrics": metrics, "rollouts": rollouts}
+        record = {"agent": saving.snapshot(agent), "metrics": metrics, "updates": updates}
         trees.write(tmp_path / f"{rank}.json", record)
 
     assert on_ranks(work) == [0, 0]
     first, second = (trees.read(tmp_path / f"{rank}.json") for rank in range(2))
-    torch.testing.assert_close(
-        first["agent"]["weights"], second["agent"]["weights"], rtol=0, atol=0
-    )
+    weights = first["agent"]["weights"]
+    torch.testing.assert_close(weights, second["agent"]["weights"], rtol=0, atol=0)
 
-    alone, rollouts = make(seed=0), iter(first["rollouts"])
-
-    class Replayed(Source):
-        def collect(self, policy, length, stride=None):
-            alone.rng.integers(2**62)  # the draw that seeds the ranks' own generators
-            fields, self.episodes = next(rollouts)
-            return Trajectory(**fields)
-
-        def take_episodes(self):
-            return [Episode(*episode) for episode in self.episodes]
-
-    alone.collector = Replayed()
+    alone = make(seed=0)
+    alone.collector = alone.ranks = Replayed(first["updates"], second["updates"])
     for ours, theirs in zip(alone.updates(120), first["metrics"], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-    torch.testing.assert_close(dict(alone.state_dict()), first["agent"]["weights"])
+    torch.testing.assert_close(dict(alone.state_dict()), weights)
 
-    columns = torch.cat([fields["inputs"]["obs"] for fields, _ in first["rollouts"]]).unbind(1)
-    assert len({str(column) for column in columns}) == alone.settings.num_envs
-    if env == CARTPOLE:  # episodes end here and there, so the ranks' counts of real steps differ
-        assert any(len(set(f["valid"].sum(0).tolist())) > 1 for f, _ in first["rollouts"])
+    own = [[u["rollout"]["inputs"]["obs"] for u in r["updates"]] for r in (first, second)]
+    columns = [column for parts in own for column in torch.cat(parts).unbind(1)]
+    assert len(set(map(str, columns))) == len(columns) == alone.settings.num_envs
+
+
+class Replayed(Source, Ranks):
+    """Gives one process what the ranks had. A sequence is known by its first input."""
+
+    size = 2  # or PPO's compiled update would draw minibatches of its own
+
+    def __init__(self, *updates):
+        self.updates = zip(*updates, strict=True)
+
+    def collect(self, policy, length, stride=None):
+        self.parts = next(self.updates)
+        self.rollout = Trajectory(**side_by_side([part["rollout"] for part in self.parts]))
+        return self.rollout
+
+    def take_episodes(self):
+        by_env, offset = defaultdict(list), 0
+        for part in self.parts:
+            for env, *rest in part["episodes"]:
+                by_env[offset + env].append(Episode(offset + env, *rest))
+            offset += part["rollout"]["valid"].shape[1]
+        ends = (self.rollout.terminated | self.rollout.truncated).nonzero()[:, 1]
+        return [by_env[env].pop(0) for env in ends.tolist()]
+
+    def minibatches(self, sequences, count, epochs, rng):
+        columns, seen = sequences.valid.shape[1], []
+        for parts in zip(*(part["groups"] for part in self.parts), strict=True):
+            matches = (torch.cat(parts)[:, None] == sequences.inputs["obs"][0]).all(-1)
+            assert len(matches) in (columns // min(count, columns), -(-columns // count))
+            seen += (group := matches.nonzero()[:, 1]).tolist()
+            if len(seen) >= columns:  # an epoch holds each sequence once
+                assert sorted(seen) == list(range(columns))
+                seen = []
+            yield sequences.columns(group)
+
+
+def side_by_side(parts):
+    if isinstance(parts[0], dict):
+        return {name: side_by_side([part[name] for part in parts]) for name in parts[0]}
+    return torch.cat(parts, 1) if isinstance(parts[0], torch.Tensor) else parts[0]
+
+
+def test_a_rank_with_no_step_in_a_rollout_keeps_up(tmp_path, on_ranks):
+    def work(rank):
+        agent = join(recurl.PPO(CARTPOLE, **small(num_envs=2, rollout_length=1)))
+        steps = [0, *(metrics["steps"] for metrics in agent.updates(100))]
+        assert 1 in np.diff(steps)
+        trees.write(tmp_path / f"{rank}.json", dict(agent.state_dict()))
+
+    assert on_ranks(work) == [0, 0]
+    first, second = (trees.read(tmp_path / f"{rank}.json") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_batch_norm_does_not_drift_apart(tmp_path, on_ranks):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
-from recurl.losses import masked_mean
 
 _MOST_TRIES = 8
 
@@ -70,7 +69,7 @@ def _within(limit: float, agent: Any, rollout: Trajectory) -> Iterator[None]:
             outputs, _ = agent.network(features, rollout.state, rollout.first)
             log_prob, _ = agent.distribution.score(outputs["action"], rollout.action)
             log_ratio = torch.where(rollout.valid, log_prob - acted, 0)
-            if (kl := float(masked_mean(log_ratio.square() / 2, rollout.valid))) <= limit:
+            if (kl := agent.ranks.mean(log_ratio.square() / 2, rollout.valid)) <= limit:
                 break
             kept = max(0.2, 0.9 * math.sqrt(limit / kl)) if tries < _MOST_TRIES else 0.0
             share *= kept

@@ -137,22 +137,23 @@ class Learner(nn.Module):
 
     def _take_in(self, rollout: Trajectory, holds_weights: bool) -> Metrics:
         """Takes in a fresh rollout; unless it `holds_weights`, through `update`."""
+        steps, pool = self.ranks.count(rollout.valid), self.ranks.pool
         if self.settings.normalize_rewards:
-            self.reward_scale.update(rollout.reward, rollout.first, rollout.valid)
+            self.reward_scale.update(rollout.reward, rollout.first, rollout.valid, pool)
         self.train()
         forget()
         try:
             if holds_weights:
                 self.pass_over(rollout)
-            elif rollout.valid.any():
+            elif steps:
                 with guarding(self, on_device := rollout.to(self.device)):
                     self._update_on(on_device)
         finally:
             self.eval()
             forget()
         # Only now, so that the learner saw the observations exactly as the actor did.
-        self.preprocessor.update(rollout.inputs, rollout.valid)
-        self.steps += int(rollout.valid.sum())
+        self.preprocessor.update(rollout.inputs, rollout.valid, pool)
+        self.steps += steps
         return {"steps": self.steps, **self.tracker.report()}
 
     def _update_on(self, rollout: Trajectory) -> None:

@@ -1,29 +1,51 @@
 """The processes that train one agent together. This is the case of one; see `distributed`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from recurl.experience.trajectory import Trajectory
+from recurl.losses import explained_variance, masked_normalize
+from recurl.networks.normalization import Pool
 from recurl.ops.means import masked_means
 
 
 class Ranks:
-    """All ranks hold the same agent and see the same rollouts; they divide the work.
+    """All ranks hold the same agent. Each learns from the rollouts of its own envs.
 
     Every rank must make the same calls here, in the same order.
     """
 
     rank = 0  # the one numbered 0 writes the files
     size = 1
+    pool: Pool | None = None  # turns this rank's moments into those over all
 
     def attach(self, agent: Any) -> None:
         """Makes `agent` equal on all ranks, and leaves each its part of the envs."""
 
-    def share(self, batch: Trajectory) -> Trajectory:
-        """The columns of `batch` whose loss this rank computes."""
-        return batch
+    def own(self, envs: int) -> range:
+        """Those of all ranks' `envs` that this one steps."""
+        each, more = divmod(envs, self.size)
+        return range(*(rank * each + min(rank, more) for rank in (self.rank, self.rank + 1)))
+
+    def minibatches(
+        self, sequences: Trajectory, count: int, epochs: int, rng: np.random.Generator
+    ) -> Iterator[Trajectory]:
+        """This rank's part of each epoch's `count` random groups of all ranks' sequences."""
+        return sequences.minibatches(count, epochs, rng)
+
+    def count(self, valid: Tensor) -> int:
+        """All ranks' `valid` steps."""
+        return int(valid.sum())
+
+    def standardized(self, values: Tensor, valid: Tensor) -> Tensor:
+        """`values` [T, B], by their mean and deviation over all ranks' `valid` steps."""
+        return masked_normalize(values, valid) if valid.sum() > 1 else values
+
+    def explained_variance(self, value: Tensor, target: Tensor, valid: Tensor) -> float:
+        return float(explained_variance(value, target, valid))
 
     def mean(self, values: Tensor, valid: Tensor) -> float:
         """Of `values` [T, B] over all ranks' `valid` steps."""

@@ -94,7 +94,7 @@ class Trajectory:
         states = {name: value.flatten(0, 1)[None] for name, value in self.states.items()}
         result = replace(self.map(cut), states=states, stride=None)
         used = result.valid.any(0)
-        return result if used.all() else result.columns(used.nonzero()[:, 0])
+        return result if used.all() or not used.any() else result.columns(used.nonzero()[:, 0])
 
     def minibatches(
         self, count: int, epochs: int, rng: np.random.Generator

@@ -1,9 +1,14 @@
 """Running statistics of observations and rewards."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from recurl.returns import discounted_sum
+
+Pool = Callable[[float, Tensor, Tensor], tuple[float, Tensor, Tensor]]
+"""A count, mean and variance of some rows -> those of these and of other processes' rows."""
 
 
 class Moments(nn.Module):
@@ -19,13 +24,19 @@ class Moments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
 
-    def update(self, rows: Tensor) -> None:
+    def update(self, rows: Tensor, pool: Pool | None = None) -> None:
         """Takes in `rows` [N, *shape], which are reduced on their own device."""
-        if len(rows):
+        count: float = len(rows)
+        if count:
             least = torch.float64 if rows.is_cpu else torch.float32  # MPS has no float64
             rows = rows.to(torch.promote_types(rows.dtype, least))
             variance, mean = (x.cpu().double() for x in torch.var_mean(rows, 0, correction=0))
-            self.merge(len(rows), mean, variance)
+        else:
+            variance = mean = torch.zeros_like(self.mean)
+        if pool:
+            count, mean, variance = pool(count, mean, variance)
+        if count:
+            self.merge(count, mean, variance)
 
     def merge(self, count: float, mean: Tensor, variance: Tensor) -> None:
         share = count / self.count.add_(count).item()
@@ -59,12 +70,14 @@ class RewardScale(nn.Module):
     def forward(self, reward: Tensor) -> Tensor:
         return reward / self.moments.size()
 
-    def update(self, reward: Tensor, first: Tensor, valid: Tensor) -> None:
+    def update(
+        self, reward: Tensor, first: Tensor, valid: Tensor, pool: Pool | None = None
+    ) -> None:
         """Takes in R[t] = reward[t] + gamma R[t - 1] over the `valid` rows of [T, B]."""
         before = reward.new_zeros(reward.shape[1]) if self.returns is None else self.returns
         terms = torch.cat([before[None].to(reward), reward * valid])
         discounts = torch.where(valid, self.gamma * ~first, 1.0).to(reward)
         discounts = torch.cat([discounts[:1], discounts])
         sums = discounted_sum(terms.flip(0), discounts.flip(0)).flip(0)
-        self.moments.update(sums[1:][valid])
+        self.moments.update(sums[1:][valid], pool)
         self.returns = sums[-1]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from recurl.envs.spaces import Leaf, Spaces, codes
 from recurl.networks.images import Image, as_image
-from recurl.networks.normalization import Moments
+from recurl.networks.normalization import Moments, Pool
 from recurl.ops.backend import is_traced
 from recurl.ops.program import Opaque, has_hooks, is_stock
 from recurl.ops.rollout import ONE_HOT, SCALED, STANDARDIZED, Feature
@@ -80,7 +80,7 @@ class Preprocessor(nn.Module):
             raise Opaque
         return {name: steps[name].as_feature() for name in inputs}
 
-    def update(self, inputs: Tensors, valid: Tensor) -> None:
+    def update(self, inputs: Tensors, valid: Tensor, pool: Pool | None = None) -> None:
         """Takes the `valid` rows of `inputs` [T, B, ...] into the running statistics."""
         if "action_mask" in inputs:
             self.has_seen_masks.fill_(True)
@@ -89,7 +89,7 @@ class Preprocessor(nn.Module):
             if not (isinstance(step, _Standardize) and name in inputs):
                 continue
             if name not in self._held or not step.moments.count:
-                step.update(inputs[name].flatten(0, 1), rows)
+                step.update(inputs[name].flatten(0, 1), rows, pool)
 
     def hold(self, spaces: Spaces) -> None:
         """From now on the statistics of these leaves and of history stand, once there are any."""
@@ -151,12 +151,12 @@ class _Standardize(_Step):
         constants = (_beside(x, constant) for constant in self.constants())
         return standardize(x.reshape(-1, *self.shape), *constants)
 
-    def update(self, x: Tensor, rows: Tensor) -> None:
+    def update(self, x: Tensor, rows: Tensor, pool: Pool | None = None) -> None:
         if self.pooled:
             rows = rows[:: 1 + len(rows) * x[0].numel() // _PIXELS_PER_UPDATE]
         axes = tuple(axis + 1 for axis in self.pooled)
         x = x[rows].movedim(axes, tuple(range(len(axes))))
-        self.moments.update(x.reshape(-1, *self.moments.mean.shape))
+        self.moments.update(x.reshape(-1, *self.moments.mean.shape), pool)
 
     def as_feature(self) -> Feature:
         constants = (x.numpy() for x in self.constants())

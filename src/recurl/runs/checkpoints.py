@@ -37,8 +37,11 @@ def restore(agent: Agent, by_rank: list[dict[str, Any]]) -> None:
         if name in saved["generators"]:
             generator.bit_generator.state = saved["generators"][name]
     assert agent.collector is not None
-    returns = saved["running_returns"]
-    if returns is not None and len(returns) == agent.settings.num_envs * agent.spaces.seats:
+    returns, envs, seats = saved["running_returns"], agent.settings.num_envs, agent.spaces.seats
+    own = agent.ranks.own(envs)
+    if returns is not None and len(returns) == envs * seats:  # in older runs, on every rank
+        returns = returns[own.start * seats : own.stop * seats]
+    if returns is not None and len(returns) == len(own) * seats:
         agent.reward_scale.returns = returns
     if (steps := _steps_to_replay(saved["collector"])) > _LONG_REPLAY:
         logger.warning(
