@@ -29,10 +29,8 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _logging_as_it_was():
-    """The commands take over the library's logger, as a process of their own may."""
+def _logging_as_in_a_new_process():
+    """The commands take over the library's logger, in tests and in fixtures of wider scope."""
     logger = logging.getLogger("recurl")
-    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
-    yield
-    logger.handlers, logger.propagate = handlers, propagate
-    logger.setLevel(level)  # which also clears its cache
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)  # which also clears its cache

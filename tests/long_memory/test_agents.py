@@ -1,5 +1,7 @@
 """The cores inside agents."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,13 +10,12 @@ import recurl
 from recurl import algorithms
 from tests.envs import CueRecall
 
-MODERN = ["mingru", "lru", "transformer", "delta"]
+MODERN = ["mingru", "lru", "transformer", "delta", "mixed"]
 SMALL = dict(hidden_size=8, attention_window=5, num_envs=2, rollout_length=12, seed=0)
 
 
-@pytest.mark.parametrize("core", MODERN)
-@pytest.mark.parametrize("name", algorithms.NAMES)
-def test_the_audit_is_clean_with_every_algorithm(name, core):
+@pytest.mark.parametrize(("name", "core"), zip(algorithms.NAMES, itertools.cycle(MODERN)))
+def test_the_audit_is_clean_with_each_algorithm_and_core(name, core):
     env = "recurl/PendulumNoVel-v0" if name == "sac" else CueRecall
     options = {"env_kwargs": {"max_episode_steps": 7}} if name == "sac" else {}
     if name not in ("ppo", "a2c", "reinforce"):

@@ -17,8 +17,8 @@ from recurl.ops.delta import delta_step
 SHORT_WINDOW = functools.partial(cores.Transformer, window=6)
 modern = pytest.mark.parametrize(
     "make",
-    [cores.MinGRU, cores.LRU, SHORT_WINDOW, cores.Delta],
-    ids=["mingru", "lru", "transformer", "delta"],
+    [cores.MinGRU, cores.LRU, SHORT_WINDOW, cores.Delta, cores.Mixed],
+    ids=["mingru", "lru", "transformer", "delta", "mixed"],
 )
 
 

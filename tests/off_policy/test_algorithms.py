@@ -91,7 +91,7 @@ def test_an_action_of_several_entries_is_learned():
 @off_policy
 def test_other_actions_are_refused_with_the_algorithms_that_take_them(algorithm):
     env, others = ("CartPole-v1", "DRQN") if algorithm is recurl.SAC else ("Pendulum-v1", "SAC")
-    with pytest.raises(RecurlError, match=f"{algorithm.__name__} needs .* use .*{others}"):
+    with pytest.raises(RecurlError, match=f"{algorithm.__name__} needs .* Use .*{others}"):
         algorithm(env)
 
 

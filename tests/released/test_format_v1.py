@@ -22,6 +22,11 @@ V1 = observe.HERE / "v1"
 # Each setting that came after the release, and what a version 1 file that lacks it means: the value
 # that gives the released behaviour, whatever today's default is.
 MEANT_WHEN_ABSENT = {
+    **dict.fromkeys(("actor_inputs", "critic_inputs", "critic_core"), None),
+    **dict.fromkeys(("warm_start", "critic_warmup", "max_kl", "preset"), None),
+    "desired_kl": 0.01,
+    "optimizer": "adam",
+    "rollout_growth": "none",
     "agent_ids": False,
     "centralized_critic": False,
     "workers": 0,

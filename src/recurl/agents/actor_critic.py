@@ -8,12 +8,12 @@ from torch import Tensor
 from recurl.agents import stock_ppo
 from recurl.agents.base import Agent
 from recurl.agents.fine_tuning import is_warming_up
+from recurl.agents.growth import next_span
 from recurl.agents.optim import Adam, follow_kl
 from recurl.envs.maker import EnvMaker
 from recurl.experience.source import Source
 from recurl.experience.tensor_collector import on_device
 from recurl.experience.trajectory import Trajectory
-from recurl.losses import explained_variance, masked_normalize
 from recurl.networks.distributions import policy_distribution
 from recurl.networks.network import SideBySide
 from recurl.returns import gae
@@ -25,6 +25,10 @@ class ActorCritic(Agent):
 
     settings_class = ActorCriticSettings
     settings: ActorCriticSettings
+
+    # What `rollout_growth` has made of the lengths; see `growth.Span`.
+    _span: int | None = None
+    _lead_in: int | None = None
 
     def build(self) -> None:
         distribution = policy_distribution(self.spaces, self.settings.initial_std)
@@ -38,10 +42,13 @@ class ActorCritic(Agent):
             self.parameters(), self.settings.learning_rate, self.settings.adam_epsilon
         )
 
+    def collect(self, collector: Source) -> Trajectory:
+        return collector.collect(self.policy(), self._rollout_length, self.stride)
+
     @property
     def stride(self) -> int | None:
-        length = self.settings.bptt_length
-        return length if length and length < self.settings.rollout_length else None
+        length = self._span or self.settings.bptt_length
+        return length if length and length < self._rollout_length else None
 
     def evaluate_actions(self, batch: Trajectory) -> tuple[Tensor, Tensor, Tensor]:
         """Log-probability, entropy and value, each [T, B], recomputed through time."""
@@ -64,9 +71,9 @@ class ActorCritic(Agent):
             valid,
         )
         target = advantage + value
-        self.tracker.add(explained_variance=explained_variance(value, target, valid))
-        if settings.normalize_advantages and valid.sum() > 1:
-            advantage = masked_normalize(advantage, valid)
+        self.tracker.add(explained_variance=self.ranks.explained_variance(value, target, valid))
+        if settings.normalize_advantages:
+            advantage = self.ranks.standardized(advantage, valid)
         log_prob, _ = self.distribution.score(rollout.extras["action"], rollout.action)
         targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
         return rollout.with_extras(**rollout.extras | targets).sequences()
@@ -75,7 +82,7 @@ class ActorCritic(Agent):
         self, sequences: Trajectory, count: int, epochs: int
     ) -> Iterator[Trajectory]:
         """Each epoch, all sequences once, in `count` random groups: this rank's part of each."""
-        return map(self.ranks.share, sequences.minibatches(count, epochs, self.rng))
+        return self.ranks.minibatches(sequences, self._groups_for(count), epochs, self.rng)
 
     def mean_kl(self, batch: Trajectory, losses: Mapping[str, Tensor]) -> float:
         """The policy's KL from the one that acted: the extra "kl" of `losses`, or computed anew."""
@@ -103,6 +110,27 @@ class ActorCritic(Agent):
             return
         desired: float = self.settings.desired_kl  # type: ignore[attr-defined]
         self.tracker.add(learning_rate=follow_kl(optimizer, kl, desired))
+
+    @property
+    def _rollout_length(self) -> int:
+        grown = (self._span or 0) * self.settings.sequences_per_env
+        return self._lead_in or grown or self.settings.rollout_length
+
+    def _groups_for(self, count: int) -> int:
+        """Longer sequences make more minibatches, so that a step is learned from as often."""
+        settings = self.settings
+        if count == 1 or not self._span:
+            return count
+        pairs = settings.num_envs * self.spaces.seats * settings.sequences_per_env // 2
+        return max(count, min(pairs, round(count * self._span / settings.gradient_reach)))
+
+    def _look_at(self, rollout: Trajectory) -> None:
+        settings, recent = self.settings, self.tracker.recent
+        if settings.rollout_growth != "none" and settings.core != "none":
+            span = next_span(self._span or 0, rollout, self._rollout_length, recent, settings)
+            self._span, self._lead_in = self.ranks.largest(*span)
+            self.tracker.add(sequence_length=self._span or settings.gradient_reach)
+        self._late_rewards.look(rollout, recent, settings, self._span or settings.gradient_reach)
 
     def _make_source(self, maker: EnvMaker, size: int = 0) -> Source:
         return on_device(super()._make_source(maker, size), self.settings.log_info)

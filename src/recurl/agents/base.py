@@ -1,6 +1,7 @@
 """The agent: a learner, a source of rollouts and a policy, behind the calls that users make."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.agents import changes, saving, warm_start
+from recurl.agents import changes, muon, saving, warm_start
 from recurl.agents.borrowing import Borrowing, holds_a_pipe
 from recurl.agents.callbacks import Callbacks, following
 from recurl.agents.configure import configure, runs_users_code
@@ -76,6 +77,8 @@ class Agent(Learner):
         tuning.keep_freed_memory()
         with self._seeded(makes_modules=True), tuning.one_thread():
             self.build()
+        if getattr(settled, "optimizer", None) == "muon":
+            self.optimizer = muon.in_place_of(self.optimizer)
         set_core_rate(self, settled.core_learning_rate)
         self.eval()
         self.collector: Source | None = None
@@ -274,6 +277,8 @@ class Agent(Learner):
         old = self.__dict__.get("settings")
         if old is not None and name == "settings":
             changes.check(old, value, changes.WHILE_LIVE, "on an agent that exists")
+            if implied := changes.implied(old, value):
+                value = dataclasses.replace(value, **implied)
             changes.apply(self, old, value, changes.between(old, value))
         is_setting = name in getattr(old, "__dataclass_fields__", ())
         if is_setting and (name == "device" or not hasattr(self, name)):
@@ -317,9 +322,14 @@ class Agent(Learner):
             self._borrowing.note_training(self.env_maker)
             self.tracker.add_episodes(collector.take_episodes())
             self.tracker.add_info(collector.take_info())
-            self._late_rewards.look(rollout, self.tracker.recent, self.settings)
+            self._look_at(rollout)
             # Once the target is reached, one more update might spoil these weights.
             return self._take_in(rollout, holds_weights=self.tracker.has_reached(target))
+
+    def _look_at(self, rollout: Trajectory) -> None:
+        """Before the update, once the tracker has the rollout's episodes."""
+        reach = self.settings.gradient_reach
+        self._late_rewards.look(rollout, self.tracker.recent, self.settings, reach)
 
     @contextlib.contextmanager
     def _seeded(self, makes_modules: bool = False) -> Iterator[None]:

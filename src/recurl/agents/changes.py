@@ -18,7 +18,7 @@ WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
     *("core", "hidden_size", "num_layers", "learn_initial_state", "shared_core"),
     *("encoder", "encoder_sizes", "cnn", "head_sizes", "critic_sizes", "dueling", "baseline"),
     *("actor_inputs", "critic_inputs", "critic_core", "agent_ids", "centralized_critic"),
-    *("activation", "attention_heads", "space_rules", "warm_start"),
+    *("activation", "attention_heads", "space_rules", "warm_start", "preset", "optimizer"),
     *("critic_lstm", "squash_output", "image_features", "channel_axes"),
     *("prev_action", "prev_reward", "normalize_observations", "initial_std", "initial_temperature"),
 }
@@ -28,6 +28,7 @@ WHILE_LIVE = WITH_WEIGHTS | {
     *("attention_window", "test_epsilon", "priority_exponent", "log_info"),
     *("data", "teacher", "teacher_input", "validation_share"),
 }
+_LENGTHS = {"rollout_length", "bptt_length"}
 _RATES = "learning_rate", "_lr", "adam_epsilon", "weight_decay"
 
 
@@ -48,6 +49,13 @@ def check(old: Settings, new: Settings, fixed: Collection[str], when: str) -> No
             )
 
 
+def implied(old: Settings, new: Settings) -> dict[str, Any]:
+    """A length that is chosen later stops the growth, as one given at the start does."""
+    names = set(between(old, new))
+    is_chosen = names & _LENGTHS and "rollout_growth" not in names
+    return {"rollout_growth": "none"} if is_chosen and hasattr(new, "rollout_growth") else {}
+
+
 def refuse_attribute(agent: Any, name: str, value: Any) -> None:
     """`agent.learning_rate = x` would do nothing."""
     if str(value) != str(getattr(agent.settings, name)):
@@ -59,6 +67,8 @@ def refuse_attribute(agent: Any, name: str, value: Any) -> None:
 
 def apply(agent: Any, old: Settings, new: Settings, names: Collection[str]) -> None:
     """Carries the settings `names` into what has a copy of them. The rest is read as it is used."""
+    if "rollout_growth" in between(old, new):
+        vars(agent).update(_span=None, _lead_in=None)
     if "core_learning_rate" in names:
         set_core_rate(agent, new.core_learning_rate)
     others = [name for name in names if name != "core_learning_rate"]

@@ -22,7 +22,7 @@ from recurl.envs.teams.reading import is_parallel
 from recurl.errors import RecurlError
 from recurl.settings import Settings
 from recurl.settings.fields import Recorded, describe
-from recurl.settings.presets import preset
+from recurl.settings.presets import under
 from recurl.settings.ram import require_memory
 from recurl.settings.sizes import for_fewer_envs
 
@@ -33,7 +33,7 @@ def configure(
     settings_class: type[S], algorithm: str, env: EnvLike | Spaces, given: Mapping[str, Any]
 ) -> tuple[S, Spaces, EnvMaker | None]:
     """Complete settings, the env's spaces, and its maker unless `env` is only the spaces."""
-    tuned = preset(env, algorithm).settings
+    tuned = under(given, env, algorithm)
     settings = settings_class.from_mapping(tuned | dict(given))
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))

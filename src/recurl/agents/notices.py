@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from gymnasium.spaces import Box, MultiBinary
 
-from recurl.cores import Delta, Transformer
+from recurl.cores import Delta, Mixed, Transformer
 from recurl.envs import masks
 from recurl.envs.actions import STAND_IN
 from recurl.envs.spaces import Leaf, Spaces
@@ -25,7 +25,7 @@ def warn_of_unused(settings: Settings) -> None:
     critic_core = getattr(settings, "critic_core", None)
     cores = core, critic_core
     unused = [] if "transformer" in cores or Transformer in cores else ["attention_window"]
-    if unused and "delta" not in cores and Delta not in cores:
+    if unused and not any(kind in cores for kind in ("delta", "mixed", Delta, Mixed)):
         unused += ["attention_heads"]
     if core == "none" and critic_core in (None, "none"):
         unused += ["num_layers", "learn_initial_state", "core_learning_rate"]

@@ -13,7 +13,8 @@ from recurl.settings import ActorCriticSettings, BCSettings, Settings
 
 logger = logging.getLogger("recurl")
 
-_ENOUGH_EPISODES = 4
+ENOUGH_EPISODES = 4
+_RARELY = 8  # steps for each piece of news
 
 
 class LateRewards:
@@ -27,15 +28,20 @@ class LateRewards:
         self._has_warned = False
         self._totals = np.zeros(5)
 
-    def look(self, rollout: Trajectory, recent: Collection[Episode], settings: Settings) -> None:
-        reach = settings.gradient_reach
+    def look(
+        self,
+        rollout: Trajectory,
+        recent: Collection[Episode],
+        settings: Settings,
+        reach: int | None,
+    ) -> None:
         if self._has_warned or reach is None or settings.core == "none":
             return
         if isinstance(settings, BCSettings):  # it has a label at every step
             return
         self._totals += _count(rollout)
         episodes, steps, news, paid_last, paid = self._totals
-        if episodes < _ENOUGH_EPISODES or not recent:
+        if episodes < ENOUGH_EPISODES or not recent:
             return
         self._totals[:] = 0
         length = statistics.median_low(episode.length for episode in recent)
@@ -49,6 +55,12 @@ class LateRewards:
                 reach,
                 _limits(settings, length),
             )
+
+
+def is_sparse(rollout: Trajectory) -> bool:
+    """Whether the rewards at episodes' ends outweigh all others, or gains come, but rarely."""
+    _, steps, news, paid_last, paid = _count(rollout)
+    return 2 * paid_last > paid or (news * _RARELY < steps and bool((rollout.reward > 0).any()))
 
 
 def _count(rollout: Trajectory) -> list[Any]:

@@ -5,6 +5,7 @@
 
 from typing import Any
 
+from recurl.agents.muon import Muon
 from recurl.agents.optim import Adam
 from recurl.agents.schedules import scheduled
 from recurl.agents.stock import runs_stock
@@ -24,11 +25,12 @@ def update(agent: Any, rollout: Trajectory) -> bool:
         return False
     settings, sequences = agent.settings, agent.sequences_with_targets(rollout)
     columns, optimizer = sequences.valid.shape[1], agent.optimizer
-    loss = compiled_loss(agent, sequences, -(-columns // settings.minibatches))
+    groups = agent._groups_for(settings.minibatches)
+    loss = compiled_loss(agent, sequences, -(-columns // groups))
     is_adaptive = settings.learning_rate_schedule == "adaptive"
     gradient: Any = None
     is_weighed, step_again = False, None
-    for group in column_groups(columns, settings.minibatches, settings.epochs, agent.rng):
+    for group in column_groups(columns, groups, settings.epochs, agent.rng):
         # What is computed from the weights, as a learned initial state is, moves with each step.
         if not is_weighed:
             gradient = weigh(agent, loss, columns)
@@ -44,7 +46,8 @@ def update(agent: Any, rollout: Trajectory) -> bool:
             agent.tracker.add_means({"gradient_norm": step_again()}, None)
             continue
         agent._descend([gradient], optimizer, sequences.valid)
-        is_weighed = gradient.is_direct and type(optimizer) is Adam and is_stock(optimizer, "step")
+        is_ours = type(optimizer) in (Adam, Muon) and is_stock(optimizer, "step")
+        is_weighed = gradient.is_direct and is_ours
         if is_weighed and not is_adaptive:
             step_again = optimizer.repeater(settings.max_grad_norm)
     return True

@@ -15,7 +15,7 @@ from recurl.runs import folder
 from recurl.settings import BY_ALGORITHM, Settings
 from recurl.settings.common import SYNONYMS
 from recurl.settings.fields import Rule, convert, describe
-from recurl.settings.presets import family, preset
+from recurl.settings.presets import family, preset, under
 from recurl.settings.trust import require_imported_cores
 
 if TYPE_CHECKING:
@@ -84,7 +84,13 @@ def parse(
     name = family(agent_class(algorithm)) if ":" in algorithm else algorithm.lower()
     planned = {key: given.pop(key) for key in describe(plan_class) if key in given}
     plan = plan_class(**{"steps": preset(env, name).steps} | planned)
-    settings_class.from_mapping(preset(env, name).settings | given)
+    tuned = under(given, env, name)
+    settings_class.from_mapping(tuned | given)
+    if given.get("preset") and not config.get("preset") and tuned.keys() <= config.keys():
+        raise RecurlError(
+            f"--preset would change nothing: {args.config} gives all of its settings, and those "
+            "beat it. Leave out --config, or remove them from the file."
+        )
     named = args.out or _text(config, "out")
     out = Path(os.path.expanduser(named)) if named else _stem(env, algorithm)
     return Experiment(args, config, env, algorithm, settings_class, given, plan, out, bool(named))

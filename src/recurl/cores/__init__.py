@@ -4,6 +4,7 @@ from recurl.cores.base import Core, Memoryless, State
 from recurl.cores.check import check_core
 from recurl.cores.delta import Delta
 from recurl.cores.linear import LRU, MinGRU
+from recurl.cores.mixed import Mixed
 from recurl.cores.recurrent import GRU, LSTM, RNN
 from recurl.cores.transformer import Transformer
 
@@ -16,6 +17,7 @@ __all__ = [
     "Delta",
     "Memoryless",
     "MinGRU",
+    "Mixed",
     "State",
     "Transformer",
     "check_core",

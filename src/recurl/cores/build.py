@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from recurl.cores.base import Core, Memoryless, State, checked_initial_state
 from recurl.cores.delta import Delta
 from recurl.cores.linear import LRU, MinGRU
+from recurl.cores.mixed import Mixed
 from recurl.cores.recurrent import GRU, LSTM, RNN
 from recurl.cores.transformer import Transformer
 from recurl.envs.maker import import_module
@@ -27,6 +28,7 @@ BUILT_IN: dict[str, Callable[..., Core]] = {
     "lru": LRU,
     "transformer": Transformer,
     "delta": Delta,
+    "mixed": Mixed,
     "none": lambda *sizes, **options: Memoryless(),
 }
 _FROM_FACTORIES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -40,7 +42,7 @@ def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
         options: dict[str, object] = {"learn_initial_state": settings.learn_initial_state}
         if factory is Transformer:
             options["window"] = _checked_window(settings)
-        if factory in (Transformer, Delta):
+        if factory in (Transformer, Delta, Mixed):
             options["heads"] = settings.attention_heads
         return factory(input_size, hidden_size, num_layers, **options)
     if settings.learn_initial_state:

@@ -26,7 +26,7 @@ from recurl.errors import RecurlError
 from recurl.runs import folder
 from recurl.sb3.converted import ConvertedPPO
 from recurl.settings.common import CORES
-from recurl.settings.fields import Rule, convert, descendants
+from recurl.settings.fields import Rule, convert, descendants, describe
 from recurl.settings.sizes import for_fewer_envs
 from recurl.settings.trust import require_imported
 from recurl.storage import trees
@@ -34,7 +34,8 @@ from recurl.storage import trees
 logger = logging.getLogger("recurl")
 
 _SLACK = 2**20  # weights; a network this small is built in no time
-_WHEN_ABSENT = {"space_rules": 1}  # what an older file means, where that is not today's default
+# What an older file means, where that is not today's default.
+_WHEN_ABSENT = {"space_rules": 1, "rollout_growth": "none"}
 _SETTLED_ON_LOADING = (
     "device",
     "env_kwargs",
@@ -162,6 +163,7 @@ def from_snapshot(
     given = given | {"env_kwargs": kwargs}
     old, new = (agent_class.settings_class.from_mapping(settings | s) for s in ({}, given))
     changes.check(old, new, changes.WITH_WEIGHTS, "in a saved agent")
+    given = changes.implied(old, new) | given
     agent = agent_class(spaces if env is None else env, **settings | given)
     first_stream = agent.rng.bit_generator.state
     spaces.check_same(agent.spaces)
@@ -226,7 +228,9 @@ def _settings(
         )
     if extra := [name for name in given if name not in saved["own_modules"]]:
         raise RecurlError(f"This agent has a built-in {extra[0]}; leave out {extra[0]}=.")
-    parsed = agent_class.settings_class.from_mapping(_WHEN_ABSENT | saved["settings"] | given)
+    known = describe(agent_class.settings_class)
+    meant = {name: value for name, value in _WHEN_ABSENT.items() if name in known}
+    parsed = agent_class.settings_class.from_mapping(meant | saved["settings"] | given)
     settings = keywords_for(parsed, env, is_own=False)
     if "num_envs" not in settings:  # the env decides, and may be fewer than the agent had
         settings |= for_fewer_envs(parsed, getattr(env, "num_envs", 1))

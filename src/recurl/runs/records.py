@@ -70,8 +70,8 @@ def versions(agent: Agent) -> dict[str, Any]:
 
 
 def compare_versions(before: dict[str, Any], agent: Agent) -> None:
-    now = versions(agent)
-    if changes := [f"{k} {before.get(k)} -> {v}" for k, v in now.items() if before.get(k, v) != v]:
+    pairs = {name: (str(before.get(name, now)), str(now)) for name, now in versions(agent).items()}
+    if changes := [f"{name} {old} -> {now}" for name, (old, now) in pairs.items() if old != now]:
         logger.warning(
             "Since the checkpoint: %s. The run may differ from one that never stopped.",
             ", ".join(changes),

@@ -7,7 +7,7 @@ from typing import Any, Self
 from recurl.errors import RecurlError, unknown
 from recurl.settings.fields import convert_fields, setting
 
-CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "delta", "none")
+CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "delta", "mixed", "none")
 ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
 SCHEDULES = ("constant", "linear", "cosine")
 
@@ -94,6 +94,13 @@ class Settings:
         return cls(**values)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PresetSettings(Settings):
+    preset: str | None = setting(
+        None, "other defaults, for hard memory tasks; your settings beat it", choices=("memory",)
+    )
+
+
 _NOT_SETTINGS = dict.fromkeys(
     ("steps", "n_timesteps", "total_timesteps"), "Pass the number of steps to learn."
 )
@@ -128,6 +135,7 @@ SYNONYMS = {
     "obs_groups": "Name each role's keys, as actor_inputs and critic_inputs.",
     "policy": "The network follows from the spaces; core chooses its memory.",
     "policy_kwargs": "Give hidden_size, head_sizes and encoder_sizes as settings of their own.",
+    "preset": "There is one for PPO, DRQN, R2D2, HybridDQN and SAC.",
     "replay_buffer_class": "Each algorithm has its own replay, so leave it out.",
     "sde_sample_freq": "There is no gSDE, so leave it out.",
     "target_update_interval": "target_interval",

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from recurl.settings.common import Settings
+from recurl.settings.common import PresetSettings
 from recurl.settings.fields import setting
 from recurl.settings.roles import RoleSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicySettings(Settings):
+class OffPolicySettings(PresetSettings):
     num_envs: int = 8
     rollout_length: int = 16
     learning_rate: float = 2e-3
@@ -75,11 +75,13 @@ class HybridDQNSettings(DRQNSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACSettings(RoleSettings, OffPolicySettings):
+class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first gives the defaults
     critic_sizes: tuple[int, ...] = setting((64, 64), "each critic's hidden layers", least=1)
     initial_temperature: float = setting(0.2, "first weight of the entropy", above=0)
     temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)
-    target_entropy: float = setting(-1.0, "for each entry of the action, bounds being 1", most=0.69)
+    target_entropy: float = setting(
+        -1.0, "for each entry of the action, with the bounds scaled to -1 and 1", most=0.69
+    )
 
     def _usual_warmup(self) -> int:
         return self.learning_starts + 500 * self.train_every

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from recurl.errors import RecurlError
-from recurl.settings.common import SCHEDULES
+from recurl.settings.common import SCHEDULES, PresetSettings
 from recurl.settings.fields import setting
 from recurl.settings.roles import FineTuningSettings, RoleSettings
 
@@ -15,7 +15,12 @@ class PolicyGradientSettings(FineTuningSettings):
     )
     entropy_coef: float = setting(0.01, "weight of the entropy bonus", least=0)
     value_coef: float = setting(0.5, "weight of the critic's squared error", least=0)
-    initial_std: float = setting(0.6, "first spread of Box actions, bounds being 1", above=0)
+    initial_std: float = setting(
+        0.6,
+        "initial standard deviation of continuous actions, with the bounds scaled to -1 and 1",
+        above=0,
+    )
+    optimizer: str = setting("adam", "for the hidden layers' matrices", choices=("adam", "muon"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,11 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", least=0, most=1)
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     adam_epsilon: float = setting(1e-5, "Adam hardly follows gradients below this", above=0)
+    rollout_growth: str = setting(
+        "none",
+        "when sequences lengthen to span an episode; none if you give their length",
+        choices=("none", "sparse", "always"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,10 +44,15 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     def gradient_reach(self) -> int:
         return min(self.bptt_length or self.rollout_length, self.rollout_length)
 
+    @property
+    def sequences_per_env(self) -> int:
+        return self.rollout_length // self.gradient_reach
+
 
 @dataclass(frozen=True, kw_only=True)
-class PPOSettings(ActorCriticSettings):
+class PPOSettings(ActorCriticSettings, PresetSettings):
     gae_lambda: float = 0.85  # chosen over many memory tasks: see docs/cores.md
+    rollout_growth: str = "sparse"
     epochs: int = setting(4, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
     clip_range: float = setting(0.2, "how far the probability ratio may leave 1", above=0)
@@ -69,7 +84,9 @@ class REINFORCESettings(PolicyGradientSettings):
     bptt_length: int | None = 1024
     learning_rate: float = 2e-3
     baseline: bool = setting(True, "subtract a learned value from the returns")
-    pass_rows: int = setting(8192, "steps whose graph is held at once; it moves no cut", least=1)
+    pass_rows: int = setting(
+        8192, "steps whose graph is held at once; it changes memory use, not the gradient", least=1
+    )
     max_episode_length: int = setting(100_000, "a longer episode is an error", least=1)
 
     def _usual_warmup(self) -> int:

@@ -1,5 +1,6 @@
-"""Tuned settings for the built-in tasks. Keywords and flags override them."""
+"""The built-in tasks' settings, and `preset="memory"`. Keywords and flags override them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from recurl.settings import BY_ALGORITHM
@@ -162,6 +163,21 @@ for _name in ("drqn", "r2d2", "hybriddqn"):
     _PRESETS["recurl/TMaze-v0", _name] = Preset(20_000, dict(learning_rate_schedule="linear"))
 
 
+_MEMORY_REPLAY = dict(core="mixed", prev_action=True)
+_MEMORY: dict[str, dict[str, Any]] = {
+    "ppo": dict(
+        core="mixed",
+        prev_action=True,
+        rollout_growth="always",
+        optimizer="muon",
+        adam_epsilon=1e-8,
+        entropy_coef=0.03,
+        learning_rate=2e-3,
+    ),
+    **dict.fromkeys(("drqn", "r2d2", "hybriddqn", "sac"), _MEMORY_REPLAY),
+}
+
+
 def family(agent_class: Any) -> str:
     """Whose presets apply: a subclass keeps its algorithm's, and so does a copy of its file."""
     ours = [
@@ -177,3 +193,13 @@ def preset(env: object, algorithm: str) -> Preset:
     """The preset for an env id and algorithm; without one, 100,000 steps at the defaults."""
     known = isinstance(env, str) and (env, algorithm) in _PRESETS
     return _PRESETS[str(env), algorithm] if known else Preset(100_000, {})
+
+
+def under(given: Mapping[str, Any], env: object, algorithm: str) -> dict[str, Any]:
+    """What stands between the defaults and the `given` settings: their preset, or the task's."""
+    tuned = dict(
+        _MEMORY.get(algorithm, {}) if given.get("preset") else preset(env, algorithm).settings
+    )
+    lengths = {"rollout_length", "bptt_length"}
+    is_fixed = lengths & given.keys() or (lengths & tuned.keys() and "rollout_growth" not in tuned)
+    return tuned | {"rollout_growth": "none"} if is_fixed and algorithm == "ppo" else tuned

@@ -1,0 +1,50 @@
+"""Lengthens sequences until they span an episode, so that gradient reaches its first step."""
+
+import statistics
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from recurl.agents.reach import ENOUGH_EPISODES, is_sparse
+from recurl.experience.source import Episode
+from recurl.experience.trajectory import Trajectory
+from recurl.settings import ActorCriticSettings
+
+_LONGEST_IN_STEP, _LONGEST_OTHERWISE = 1024, 256
+_MOST_ROWS, _MOST_INPUT_BYTES = 65_536, 2**28  # of a rollout, over all envs
+
+
+class Span(NamedTuple):
+    length: int  # of a sequence; 0 while the settings decide
+    lead_in: int = 0  # if not 0, the next rollout has this length, and ends with its episodes
+
+
+def next_span(
+    span: int,
+    rollout: Trajectory,
+    asked: int,
+    recent: Collection[Episode],
+    settings: ActorCriticSettings,
+) -> Span:
+    """After `rollout`, of `asked` env steps, whose sequences had the length `span`.
+
+    Episodes that all start and end together get a sequence to themselves. Others get sequences of
+    twice their median length, of which at least half hold an episode whole.
+    """
+    ends = (rollout.terminated | rollout.truncated).numpy(force=True)
+    if not ends.any() or len(recent) < ENOUGH_EPISODES:
+        return Span(span)
+    reach, lengths = settings.gradient_reach, [episode.length for episode in recent]
+    twice = 2 * statistics.median_low(lengths) * settings.trial_episodes
+    if not (span or settings.rollout_growth == "always" or (twice > reach and is_sparse(rollout))):
+        return Span(0)
+    row_bytes = sum(value[0, 0].nbytes for value in rollout.inputs.values())
+    most_rows = min(_MOST_ROWS, _MOST_INPUT_BYTES // max(1, row_bytes))
+    room = most_rows // (ends.shape[1] * settings.sequences_per_env)
+    resets_next_step, steps = len(ends) == asked + 1, lengths[0] + 1  # the reset takes a step
+    in_step = len(set(lengths)) == 1 == settings.trial_episodes and (ends == ends[:, :1]).all()
+    if in_step and resets_next_step and steps <= min(room, _LONGEST_IN_STEP):
+        next_start = int(np.flatnonzero(ends[:, 0])[-1]) + 2 - asked
+        return Span(steps * max(1, round(reach / steps)), next_start % steps)
+    return Span(max(reach, min(room, _LONGEST_OTHERWISE, twice // 32 * 32)))
