@@ -15,7 +15,9 @@ nav:
       - algorithms.md
       - off-policy.md
       - robots.md
+      - tensor-envs.md
       - demonstrations.md
+      - teams.md
       - own-modules.md
       - own-algorithm.md
       - runs.md
@@ -27,6 +29,7 @@ nav:
       - audit.md
   - architecture.md
   - benchmarks.md
+  - results.md
   - formats.md
   - limits.md
   - Reference:

@@ -1,6 +1,6 @@
 """`unroll` with 3% resets against torch.nn with none, forward and backward, and its error.
 
-python benchmarks/unroll.py [--threads 1 2]
+python benchmarks/unroll.py [--threads 1 2] [--device cuda]
 """
 
 import argparse
@@ -31,11 +31,13 @@ def median_seconds(passes, budget=1.0):
 
 def compare(core, module, T, B, H, threads):
     """Seconds for `core` and for `module`, each at its best thread count."""
-    x = torch.randn(T, B, H, requires_grad=True)
-    first, d_outputs = torch.rand(T, B) < 0.03, torch.randn(T, B, H)
+    device = module.weight_hh_l0.device
+    x = torch.randn(T, B, H, device=device, requires_grad=True)
+    first, d_outputs = torch.rand(T, B, device=device) < 0.03, torch.randn_like(x)
+    wait = torch.get_device_module(device).synchronize
     passes = [
-        lambda: core.unroll(x, core.initial_state(B), first)[0].backward(d_outputs),
-        lambda: module(x)[0].backward(d_outputs),
+        lambda: (core.unroll(x, core.initial_state(B), first)[0].backward(d_outputs), wait()),
+        lambda: (module(x)[0].backward(d_outputs), wait()),
     ]
     results = []
     for count in threads:
@@ -61,13 +63,16 @@ def relative_error(core_class, module_class, scale):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1])
-    threads = parser.parse_args().threads
+    parser.add_argument("--device", default="cpu", help="on cuda, torch.nn is cuDNN")
+    args = parser.parse_args()
     torch.manual_seed(0)
     for core_class, module_class in PAIRS:
         name, ratios = module_class.__name__, []
         for T, B, H in SHAPES:
-            module = module_class(H, H)
-            ours, theirs = compare(core_class.from_torch(module), module, T, B, H, threads)
+            module = module_class(H, H).to(args.device)
+            ours, theirs = compare(
+                core_class.from_torch(module).to(args.device), module, T, B, H, args.threads
+            )
             ratios.append(theirs / ours)
             print(
                 f"{name} T={T} B={B} H={H}: recurl {ours * 1e3:.2f} ms, "
