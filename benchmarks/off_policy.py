@@ -1,11 +1,12 @@
 """What the presets and defaults of the off-policy algorithms learn, on fresh episodes.
 
-python benchmarks/off_policy.py [cue] [cartpole] [pendulum] [mailing] [others]
+python benchmarks/off_policy.py [cue] [cartpole] [pendulum] [mailing] [hopper] [others]
 
 Each figure is the deterministic policy at the end of the run; no checkpoint is picked.
 """
 
 import functools
+import math
 import statistics
 import sys
 import time
@@ -62,6 +63,16 @@ def pendulum():
     report(recurl.SAC, "recurl/PendulumNoVel-v0")
 
 
+def hopper():
+    """SAC's defaults on MuJoCo's Hopper without velocities. Standing still earns about 1,000."""
+
+    def positions():
+        space = Box(-math.inf, math.inf, (5,), float)
+        return gym.wrappers.TransformObservation(gym.make("Hopper-v5"), lambda x: x[:5], space)
+
+    report(recurl.SAC, positions, steps=100_000, episodes=20)
+
+
 def mailing():
     """The synthetic direct-mail campaign."""
     report(recurl.HybridDQN, "recurl/Mailing-v0", seeds=5, episodes=500)
@@ -95,7 +106,7 @@ def others():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cue, cartpole, pendulum, mailing, others)}
+    parts = {part.__name__: part for part in (cue, cartpole, pendulum, mailing, hopper, others)}
     for name in sys.argv[1:] or parts:
         print(parts[name].__doc__)
         parts[name]()

@@ -51,7 +51,7 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings, PresetSettings):
-    gae_lambda: float = 0.85  # chosen over many memory tasks: see docs/cores.md
+    gae_lambda: float = 0.85  # chosen over many memory tasks: see docs/results.md
     rollout_growth: str = "sparse"
     epochs: int = setting(4, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)

@@ -1,0 +1,78 @@
+"""PPO's memory preset on 24 POPGym tasks, by the measure of Morad et al. 2023.
+
+python -m benchmarks.popgym_suite [WORD ...] [--steps 3000000]    the tasks with a WORD, or all
+
+That measure is the best mean training return of an epoch, here of at least 65,536 steps. Results
+are kept in results/popgym.jsonl. All of it takes about ten hours of one core.
+"""
+
+import argparse
+import functools
+import statistics
+
+import torch
+
+import recurl
+from benchmarks import stored
+
+EPOCH = 65_536
+# The paper's table 3, at second hand: its GRU, and the best of its 13 models, from easy to hard.
+FAMILIES = {
+    "Autoencode": [(-0.283, -0.283), (-0.425, -0.420), (-0.456, -0.448)],
+    "CountRecall": [(0.177, 0.509), (-0.528, -0.519), (-0.475, -0.470)],
+    "HigherLower": [(0.529, 0.529), (0.511, 0.513), (0.506, 0.509)],
+    "MultiarmedBandit": [(0.619, 0.631), (0.538, 0.598), (0.516, 0.574)],
+    "NoisyPositionOnlyCartPole": [(0.995, 0.995), (0.642, 0.659), (0.390, 0.404)],
+    "PositionOnlyCartPole": [(1, 1), (1, 1), (1, 1)],
+    "RepeatFirst": [(1, 1), (1, 1), (0.940, 0.969)],
+    "RepeatPrevious": [(1, 1), (-0.315, 0.789), (-0.428, 0.191)],
+}
+PUBLISHED = {
+    family + level: pair
+    for family, pairs in FAMILIES.items()
+    for level, pair in zip(("Easy", "Medium", "Hard"), pairs, strict=True)
+}
+
+
+class Counting(recurl.PPO):
+    """Keeps every episode's return; the tracker has only the last few."""
+
+    def build(self):
+        super().build()
+        self.returns, self.so_far = [], torch.zeros(self.settings.num_envs)
+
+    def update(self, rollout):
+        ends = rollout.terminated | rollout.truncated
+        for reward, ended in zip(rollout.reward * rollout.valid, ends, strict=True):
+            self.so_far += reward
+            self.returns += self.so_far[ended].tolist()
+            self.so_far[ended] = 0
+        super().update(rollout)
+
+
+def train(task, steps, seed):
+    agent, curve = Counting(f"popgym:popgym-{task}-v0", preset="memory", seed=seed), []
+    while agent.steps < steps and max(curve, default=0) < 0.9995:  # no epoch can pass 1
+        curve.append(round(statistics.fmean(agent.learn(EPOCH).returns), 4))
+        agent.returns.clear()
+    return {"steps": agent.steps, "best": max(curve), "curve": curve}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--steps", type=int, default=3_000_000)
+    stored.add_flags(parser, seeds=(0, 1))
+    args, results = parser.parse_args(), stored.Stored("popgym")
+    torch.set_num_threads(1)
+    print("| Task | By seed | Published GRU | Published best of 13 |")
+    for task, (gru, best) in PUBLISHED.items():
+        if any(word in task for word in args.words):
+            plan = f"{task}, {args.steps}"
+            results.complete(plan, args, functools.partial(train, task, args.steps))
+            ours = ", ".join(f"{run['best']:.3f}" for run in results.of(plan).values())
+            print(f"| {task} | {ours or 'not measured'} | {gru} | {best} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
