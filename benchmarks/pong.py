@@ -2,7 +2,7 @@
 
 python benchmarks/pong.py [--episodes 4000]
 
-It takes over an hour of one core, and writes the curve to results/pong.csv as it goes.
+It writes the curve to results/pong.csv as it goes, and the agent to runs/pong.
 """
 
 import argparse
@@ -34,6 +34,7 @@ def main():
             done = seen >= limit or (mean > 0 and len(scores) == 100)
             if done or seen % 25 < new:
                 print(f"{seen},{agent.steps},{mean:.2f}", file=file)
+                agent.save("runs/pong")
             if done:
                 break
     print(f"Mean score {mean:.2f} after {seen} episodes")
