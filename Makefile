@@ -32,7 +32,8 @@ lint: docs
 	$(BIN)/lint-imports --no-logo
 
 docs: .venv/has-dev
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python docs/tools/assemble.py
+	$(BIN)/zensical build --clean --strict
 
 format: .venv/has-dev
 	$(BIN)/ruff check --fix-only

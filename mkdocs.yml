@@ -1,5 +1,6 @@
 site_name: recurl
 site_description: Reinforcement learning with memory, on PyTorch and Gymnasium
+docs_dir: build/manual  # written by docs/tools/assemble.py
 use_directory_urls: false  # so that site/index.html can be read without a server
 
 nav:
@@ -44,21 +45,12 @@ nav:
       - reference/command-line.md
   - contributing.md
 
-exclude_docs: /hooks/
-not_in_nav: /files/
-watch: [README.md, CONTRIBUTING.md, examples, src]
 validation:
-  omitted_files: warn
   absolute_links: warn
   unrecognized_links: warn
   anchors: warn
 
-hooks:
-  - docs/hooks/repository.py
-  - docs/hooks/reference.py
-
 theme:
-  name: material
   font: false  # the theme's own come from another host
   features: [content.code.copy, navigation.footer, navigation.sections]
   palette:
@@ -78,7 +70,7 @@ plugins:
         python:
           paths: [src]
           options:
-            extensions: [docs/hooks/docstrings.py]
+            extensions: [docs/tools/docstrings.py]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true

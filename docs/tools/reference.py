@@ -15,7 +15,7 @@ from recurl.settings.fields import describe
 from recurl.tuning.plan import StudyPlan
 
 
-def on_page_markdown(markdown, **_):
+def filled_in(markdown):
     parts = {"agents": _agents, "settings": _settings, "commands": _commands}
     return re.sub(r"<!-- generated: (\w+) -->", lambda marker: parts[marker[1]](), markdown)
 
