@@ -58,7 +58,7 @@ class Associations(Memory):
         self.key.weight.data = torch.cat([(is_odd == i)[:, None] * queries for i in (0, 1)], 1)
         gates = linear(size, 2 * heads)
         gates.weight.data[:heads] *= 0.1
-        gates.bias.data[:heads] = torch.linspace(*map(math.log, _SPANS[::-1]), heads)
+        gates.bias.data[:heads] = torch.linspace(math.log(_SPANS[1]), math.log(_SPANS[0]), heads)
         self.gates = nn.Sequential(gates, nn.Sigmoid())
 
     def initial_state(self, batch: int) -> State:
