@@ -23,6 +23,7 @@ from recurl.runs import folder
 from recurl.runs.logs import read_metrics
 from recurl.storage import trees
 from tests.envs import CueRecall
+from tests.released.algorithms.ppo import PPO as ReleasedPPO
 from tests.runs.helpers import (
     CARTPOLE,
     assert_same_run,
@@ -73,7 +74,7 @@ def test_updates_equal_one_process_on_the_same_minibatches(
 
     def work(rank):
         agent, updates = join(make(seed=rank)), []
-        collector, deal = agent.collector, agent.ranks.minibatches
+        collector, deal = agent.collector, agent.minibatches_of
         collect, take = collector.collect, collector._own.take_episodes
 
         def noted(key, value):
@@ -91,7 +92,7 @@ def test_updates_equal_one_process_on_the_same_minibatches(
                 updates[-1]["groups"].append(batch.inputs["obs"][0, batch.valid.any(0)])
                 yield batch
 
-        collector.collect, agent.ranks.minibatches = collecting, dealing
+        collector.collect, agent.minibatches_of = collecting, dealing
         collector._own.take_episodes = lambda: noted("episodes", list(map(list, take())))
         metrics = list(agent.updates(120))
         record = {"agent": saving.snapshot(agent), "metrics": metrics, "updates": updates}
@@ -104,6 +105,7 @@ def test_updates_equal_one_process_on_the_same_minibatches(
 
     alone = make(seed=0)
     alone.collector = alone.ranks = Replayed(first["updates"], second["updates"])
+    alone.minibatches_of = alone.collector.minibatches
     for ours, theirs in zip(alone.updates(120), first["metrics"], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     torch.testing.assert_close(dict(alone.state_dict()), weights)
@@ -111,6 +113,17 @@ def test_updates_equal_one_process_on_the_same_minibatches(
     own = [[u["rollout"]["inputs"]["obs"] for u in r["updates"]] for r in (first, second)]
     columns = [column for parts in own for column in torch.cat(parts).unbind(1)]
     assert len(set(map(str, columns))) == len(columns) == alone.settings.num_envs
+
+
+def test_a_copy_of_the_released_ppo_stays_in_step_on_unequal_ranks(tmp_path, on_ranks):
+    def work(rank):
+        agent = join(ReleasedPPO(CARTPOLE, **small("ppo", num_envs=3, minibatches=3))).learn(100)
+        trees.write(tmp_path / f"{rank}.json", {**agent.state_dict(), "draw": agent.rng.random()})
+
+    assert on_ranks(work) == [0, 0]
+    torch.testing.assert_close(
+        *(trees.read(tmp_path / f"{r}.json") for r in (0, 1)), rtol=0, atol=0
+    )
 
 
 class Replayed(Source, Ranks):
@@ -135,7 +148,7 @@ class Replayed(Source, Ranks):
         ends = (self.rollout.terminated | self.rollout.truncated).nonzero()[:, 1]
         return [by_env[env].pop(0) for env in ends.tolist()]
 
-    def minibatches(self, sequences, count, epochs, rng):
+    def minibatches(self, sequences, count, epochs):
         columns, seen = sequences.valid.shape[1], []
         for parts in zip(*(part["groups"] for part in self.parts), strict=True):
             matches = (torch.cat(parts)[:, None] == sequences.inputs["obs"][0]).all(-1)

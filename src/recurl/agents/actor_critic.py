@@ -76,13 +76,13 @@ class ActorCritic(Agent):
             advantage = self.ranks.standardized(advantage, valid)
         log_prob, _ = self.distribution.score(rollout.extras["action"], rollout.action)
         targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
-        return rollout.with_extras(**rollout.extras | targets).sequences()
+        return self.ranks.dealt(rollout.with_extras(**rollout.extras | targets).sequences())
 
     def minibatches_of(
         self, sequences: Trajectory, count: int, epochs: int
     ) -> Iterator[Trajectory]:
         """Each epoch, all sequences once, in `count` random groups: this rank's part of each."""
-        return self.ranks.minibatches(sequences, self._groups_for(count), epochs, self.rng)
+        return sequences.minibatches(self._groups_for(count), epochs, self.rng)
 
     def mean_kl(self, batch: Trajectory, losses: Mapping[str, Tensor]) -> float:
         """The policy's KL from the one that acted: the extra "kl" of `losses`, or computed anew."""

@@ -1,9 +1,8 @@
 """The processes that train one agent together. This is the case of one; see `distributed`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from recurl.experience.trajectory import Trajectory
@@ -30,11 +29,13 @@ class Ranks:
         each, more = divmod(envs, self.size)
         return range(*(rank * each + min(rank, more) for rank in (self.rank, self.rank + 1)))
 
-    def minibatches(
-        self, sequences: Trajectory, count: int, epochs: int, rng: np.random.Generator
-    ) -> Iterator[Trajectory]:
-        """This rank's part of each epoch's `count` random groups of all ranks' sequences."""
-        return sequences.minibatches(count, epochs, rng)
+    def dealt(self, sequences: Trajectory) -> Trajectory:
+        """`sequences`, whose `minibatches` are this rank's parts of groups over all ranks."""
+        return sequences
+
+    def share(self, batch: Trajectory) -> Trajectory:
+        """For copies of the first release's algorithms: a batch is this rank's share already."""
+        return batch
 
     def count(self, valid: Tensor) -> int:
         """All ranks' `valid` steps."""

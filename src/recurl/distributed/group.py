@@ -38,6 +38,25 @@ def launched() -> Ranks:
     return _Group()
 
 
+class _Dealt(Trajectory):
+    def minibatches(
+        self, count: int, epochs: int, rng: np.random.Generator
+    ) -> Iterator[Trajectory]:
+        """Each rank shuffles its own sequences, and deals them out where the one before stopped."""
+        ranks = _Group()
+        sizes = ranks.of_each(columns := self.valid.shape[1])
+        count, dealt = min(count, sum(sizes)), sum(sizes[: ranks.rank])
+        own = np.random.default_rng([int(rng.integers(2**62)), ranks.rank])
+        for _ in range(epochs):
+            order = torch.from_numpy(own.permutation(columns))
+            for group in range(count):
+                if len(mine := order[(group - dealt) % count :: count]):
+                    yield self.columns(mine)
+                else:  # more ranks than the group has sequences: one that counts for nothing
+                    spare = self.columns(order[:1])
+                    yield dataclasses.replace(spare, valid=torch.zeros_like(spare.valid))
+
+
 class _Group(Ranks):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -71,21 +90,8 @@ class _Group(Ranks):
         agent.collector = OwnEnvs(self, collector, own_envs.start, agent.tracker)
         saving.restore(agent, first)
 
-    def minibatches(
-        self, sequences: Trajectory, count: int, epochs: int, rng: np.random.Generator
-    ) -> Iterator[Trajectory]:
-        """Each rank shuffles its own sequences, and deals them out where the one before stopped."""
-        sizes = self._of_each(columns := sequences.valid.shape[1])
-        count, dealt = min(count, sum(sizes)), sum(sizes[: self.rank])
-        own = np.random.default_rng([int(rng.integers(2**62)), self.rank])
-        for _ in range(epochs):
-            order = torch.from_numpy(own.permutation(columns))
-            for group in range(count):
-                if len(mine := order[(group - dealt) % count :: count]):
-                    yield sequences.columns(mine)
-                else:  # more ranks than the group has sequences: one that counts for nothing
-                    spare = sequences.columns(order[:1])
-                    yield dataclasses.replace(spare, valid=torch.zeros_like(spare.valid))
+    def dealt(self, sequences: Trajectory) -> Trajectory:
+        return _Dealt(**vars(sequences))
 
     def count(self, valid: Tensor) -> int:
         return int(self.sum(valid.sum().cpu()))
@@ -124,7 +130,7 @@ class _Group(Ranks):
 
     def gather(self, tree: Any) -> list[Any]:
         data = torch.frombuffer(bytearray(trees.pack(tree)), dtype=torch.uint8)
-        sizes = self._of_each(len(data))
+        sizes = self.of_each(len(data))
         longest = max(sizes)
         rows = [torch.empty(longest, dtype=torch.uint8) for _ in range(self.size)]
         with _connected():
@@ -146,7 +152,7 @@ class _Group(Ranks):
             dist.all_reduce(values)
         return values
 
-    def _of_each(self, number: int) -> list[int]:
+    def of_each(self, number: int) -> list[int]:
         numbers = torch.zeros(self.size, dtype=torch.int64)
         numbers[self.rank] = number
         return self.sum(numbers).tolist()
