@@ -1,17 +1,18 @@
 """Seconds of `recurl train` for one update, with an empty compile cache and then with a full one.
 
-python benchmarks/first_run.py
+python benchmarks/first_run.py [ROUNDS]
 """
 
 import os
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
 from time_to_solve import TRAIN, timed
 
-CORES = ("gru", "mingru", "transformer")  # the other cores use the same kernels as these
-ROUNDS = 3
+CORES = ("gru", "mingru", "transformer", "mixed")  # the other cores use the same kernels as these
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 3
 
 
 def first_and_second_run(core):

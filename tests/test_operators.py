@@ -15,6 +15,7 @@ from recurl.networks.layers import MLP, Dueling
 from recurl.ops import network
 from recurl.ops.categorical import FORBIDDEN, score
 from recurl.ops.means import masked_means, mean_loss
+from recurl.ops.program import Opaque, Program
 
 widths = st.sampled_from([1, 2, 4, 5, 9, 64, 70, 130])
 flags = st.booleans()
@@ -196,3 +197,21 @@ def test_a_step_equals_torchs_adam_after_its_clipping(is_contiguous, max_norm):
         assert norm == pytest.approx(expected.item(), rel=1e-5)
         assert ours[0]._version > version or not is_contiguous
     torch.testing.assert_close(ours, theirs, check_dtype=False, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh", "elu"])
+def test_compiled_activations_equal_torchs_in_float64(activation):
+    mlp = MLP(5, (19, 7), 3, activation=activation)
+    plain = nn.Sequential(*copy.deepcopy(mlp).double())
+    Program(5).module(mlp, 0)  # raises unless all of it is compiled
+    x = torch.randn(40, 5) * torch.logspace(-3, 2, 40)[:, None]
+    ours, theirs = mlp(x), plain(x.double())
+    torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-5)
+    ours.sum().backward(), theirs.sum().backward()
+    for weight, exact in zip(mlp.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(weight.grad, exact.grad.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_an_elu_of_another_alpha_is_left_to_torch():
+    with pytest.raises(Opaque):
+        Program(2).module(nn.Sequential(nn.Linear(2, 2), nn.ELU(0.5)), 0)

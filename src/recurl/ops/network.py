@@ -15,14 +15,19 @@ from torch import Tensor
 
 from recurl.errors import RecurlError
 from recurl.ops import backend, cpu
-from recurl.ops.program import RELU, SIGMOID, TANH, Layer, Opaque, Program
+from recurl.ops.program import ELU, RELU, SIGMOID, TANH, Layer, Opaque, Program
 from recurl.ops.watch import Watch
 
 Tensors = dict[str, Tensor]
 Describe = Callable[[Program, int], object]
 """Adds layers and outputs to a program, from the position of its input."""
 
-_ACTIVATIONS = {RELU: torch.relu, SIGMOID: torch.sigmoid, TANH: torch.tanh}
+_ACTIVATIONS = {
+    RELU: torch.relu,
+    SIGMOID: torch.sigmoid,
+    TANH: torch.tanh,
+    ELU: torch.nn.functional.elu,
+}
 _LEAST_ROWS = 32  # for fewer, PyTorch runs a few dense layers as quickly
 _MOST_RECALLED = 32
 FEW_ROWS = 4  # for no more, laying the weights out costs more than using them

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-RELU, SIGMOID, TANH = 1, 2, 3  # a dense layer's option
+RELU, SIGMOID, TANH, ELU = 1, 2, 3, 4  # a dense layer's option
 LSTM, GRU, RNN_TANH, RNN_RELU = range(4)  # a recurrent layer's
 
-_ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID, nn.Tanh: TANH}
+_ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID, nn.Tanh: TANH, nn.ELU: ELU}
 
 
 class Opaque(Exception):
@@ -98,7 +98,8 @@ class Program:
         """An activation becomes part of the dense layer before it."""
         before = None
         for module in modules:
-            if type(module) in _ACTIVATIONS and before is nn.Linear and not has_hooks(module):
+            is_known = type(module) in _ACTIVATIONS and vars(module).get("alpha", 1) == 1
+            if is_known and before is nn.Linear and not has_hooks(module):
                 self.layers[x] = self.layers[x]._replace(option=_ACTIVATIONS[type(module)])
             else:
                 x = self.module(module, x)

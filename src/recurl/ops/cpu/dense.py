@@ -20,6 +20,7 @@ from recurl.ops.cpu.simd import (
     LANES,
     clip,
     copy,
+    expm1,
     flush,
     load,
     load_part,
@@ -29,7 +30,7 @@ from recurl.ops.cpu.simd import (
     vector,
     zero_unless_above,
 )
-from recurl.ops.program import RELU, SIGMOID, TANH
+from recurl.ops.program import ELU, RELU, SIGMOID, TANH
 
 
 @Kernel
@@ -88,6 +89,8 @@ def dense_forward(layer: Layer, shard: Shard) -> None:
             x = load(y + j)
             if activation == RELU:
                 store(y + j, clip(x, 0, inf))
+            elif activation == ELU:
+                store(y + j, clip(x, 0, inf) + expm1(clip(x, -inf, 0)))
             else:
                 store(y + j, sigmoid(x) if activation == SIGMOID else tanh(x))
 
@@ -103,6 +106,8 @@ def dense_backward(layer: Layer, shard: Shard) -> None:
                 store(d_y + j, flush(d * after * (1.0 - after)))
             elif activation == TANH:
                 store(d_y + j, flush(d * (1.0 - after * after)))
+            elif activation == ELU:
+                store(d_y + j, flush(d * (1.0 + clip(after, -inf, 0))))
             else:
                 store(d_y + j, zero_unless_above(d, after, 0))
     if layer.learns:

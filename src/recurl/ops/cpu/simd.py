@@ -250,10 +250,16 @@ def sigmoid(x: Vector) -> Vector:
 
 
 @inline
+def expm1(x: Vector) -> Vector:
+    """exp(x) - 1, which keeps its relative accuracy near 0."""
+    s, p = _exp_parts(x)
+    return fma(s, p, s - 1.0)
+
+
+@inline
 def tanh(x: Vector) -> Vector:
-    s, p = _exp_parts(x + x)
-    expm1 = fma(s, p, s - 1.0)  # keeps its relative accuracy near 0
-    return expm1 / (expm1 + 2.0)
+    grown = expm1(x + x)
+    return grown / (grown + 2.0)
 
 
 @inline
