@@ -5,9 +5,11 @@ The division depends on the shapes alone, so the result is the same on any numbe
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ _WORK_PER_GROUP = 500_000  # multiply-adds forward; below this, a thread costs m
 _ROWS_PER_SUM = 256  # for fewer, a group's own sums cost too much beside its products
 _MOST_GROUPS = 8
 _WEIGHTS_PER_SHARE = 16_000
+_FLOATS_FOR_HUGE_PAGES = 2**22
+_CPU = torch.device("cpu")
 
 
 def pack(layout: Layout, weights: Sequence[Tensor], packing: int) -> Tensor:
@@ -193,7 +197,13 @@ def check(layout: Layout, x: Tensor, states: Sequence[Tensor], first: Tensor | N
         )
 
 
-floats = functools.partial(torch.empty, dtype=torch.float32, device=torch.device("cpu"))
+def floats(*shape: int) -> Tensor:
+    if (count := math.prod(shape)) < _FLOATS_FOR_HUGE_PAGES:
+        return torch.empty(shape, dtype=torch.float32, device=_CPU)
+    # Blocks this large come new from the system each time. NumPy asks for huge pages; torch not.
+    block = np.empty(count + LANES, np.float32)
+    start = -block.ctypes.data // 4 % LANES
+    return torch.from_numpy(block[start : start + count].reshape(shape))
 
 
 def _addresses(tensors: Sequence[Tensor | None]) -> Any:
