@@ -77,6 +77,21 @@ def test_a_length_given_later_holds(tmp_path):
         assert max(after - before for before, after in itertools.pairwise(steps)) == 40 * ENVS
 
 
+@pytest.mark.parametrize("change", [{"rollout_length": 40}, {"rollout_growth": "none"}])
+def test_so_does_one_given_on_resuming(change, tmp_path):
+    grown = recurl.train(recurl.PPO(paid_last(150), **SMALL), tmp_path / "run", 6_000)
+    steps = [grown.steps]
+    recurl.resume(
+        tmp_path / "run",
+        env=paid_last(150),
+        steps=12_000,
+        callback=lambda metrics: steps.append(metrics["steps"]),
+        **change,
+    )
+    longest = max(after - before for before, after in itertools.pairwise(steps))
+    assert longest == change.get("rollout_length", REACH) * ENVS
+
+
 def test_a_run_that_grew_resumes_exactly(tmp_path):
     given = dict(SMALL, preset="memory", hidden_size=16, env_kwargs={"length": 90})
     whole = recurl.train(recurl.PPO("recurl/TMaze-v0", **given), tmp_path / "whole", 8_000)

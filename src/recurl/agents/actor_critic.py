@@ -8,7 +8,7 @@ from torch import Tensor
 from recurl.agents import stock_ppo
 from recurl.agents.base import Agent
 from recurl.agents.fine_tuning import is_warming_up
-from recurl.agents.growth import next_span
+from recurl.agents.growth import Span, next_span
 from recurl.agents.optim import Adam, follow_kl
 from recurl.envs.maker import EnvMaker
 from recurl.experience.source import Source
@@ -47,7 +47,7 @@ class ActorCritic(Agent):
 
     @property
     def stride(self) -> int | None:
-        length = self._span or self.settings.bptt_length
+        length = self._grown.length or self.settings.bptt_length
         return length if length and length < self._rollout_length else None
 
     def evaluate_actions(self, batch: Trajectory) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,25 +112,33 @@ class ActorCritic(Agent):
         self.tracker.add(learning_rate=follow_kl(optimizer, kl, desired))
 
     @property
+    def _grown(self) -> Span:
+        """A checkpoint brings the lengths back also where `resume` has turned the growth off."""
+        if self.settings.rollout_growth == "none":
+            return Span(0)
+        return Span(self._span or 0, self._lead_in or 0)
+
+    @property
     def _rollout_length(self) -> int:
-        grown = (self._span or 0) * self.settings.sequences_per_env
-        return self._lead_in or grown or self.settings.rollout_length
+        span, lead_in = self._grown
+        return lead_in or span * self.settings.sequences_per_env or self.settings.rollout_length
 
     def _groups_for(self, count: int) -> int:
         """Longer sequences make more minibatches, so that a step is learned from as often."""
-        settings = self.settings
-        if count == 1 or not self._span:
+        settings, span = self.settings, self._grown.length
+        if count == 1 or not span:
             return count
         pairs = settings.num_envs * self.spaces.seats * settings.sequences_per_env // 2
-        return max(count, min(pairs, round(count * self._span / settings.gradient_reach)))
+        return max(count, min(pairs, round(count * span / settings.gradient_reach)))
 
     def _look_at(self, rollout: Trajectory) -> None:
         settings, recent = self.settings, self.tracker.recent
         if settings.rollout_growth != "none" and settings.core != "none":
-            span = next_span(self._span or 0, rollout, self._rollout_length, recent, settings)
+            span = next_span(self._grown.length, rollout, self._rollout_length, recent, settings)
             self._span, self._lead_in = self.ranks.largest(*span)
             self.tracker.add(sequence_length=self._span or settings.gradient_reach)
-        self._late_rewards.look(rollout, recent, settings, self._span or settings.gradient_reach)
+        reach = self._grown.length or settings.gradient_reach
+        self._late_rewards.look(rollout, recent, settings, reach)
 
     def _make_source(self, maker: EnvMaker, size: int = 0) -> Source:
         return on_device(super()._make_source(maker, size), self.settings.log_info)
