@@ -19,6 +19,23 @@ def paid_last(*lengths):
     return lambda: Scripted(*(range(1, n + 1) for n in lengths), rewards=rewards)
 
 
+class PaidLastTensors:
+    """Ends each episode after `length` steps, and resets within that step."""
+
+    num_envs, num_actions = ENVS, 1
+
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self):
+        self.time = torch.zeros(ENVS, 1)
+        return self.time
+
+    def step(self, actions):
+        self.time = (self.time + 1) % self.length
+        return self.time, (self.time == 0).float(), self.time == 0, {}
+
+
 class Watched(recurl.PPO):
     def update(self, rollout):
         self.seen = [*getattr(self, "seen", ()), rollout]
@@ -38,6 +55,20 @@ def test_episodes_of_one_length_each_get_a_sequence_from_their_first_step():
         assert rollout.first[0].all()
         assert rollout.valid.sum(0).tolist() == [150] * ENVS
         assert (rollout.reward[149] == 1).all()
+
+
+def test_so_do_those_of_a_tensor_env_whose_reset_takes_no_step():
+    seen, metrics = rollouts(PaidLastTensors(150), count=7)
+    assert metrics[-1]["sequence_length"] == 150
+    for rollout in seen[-2:]:
+        assert rollout.first[0].all()
+        assert (rollout.reward[149] == 1).all()
+
+
+def test_a_trial_counts_as_one_episode():
+    seen, metrics = rollouts(paid_last(40), count=6, trial_episodes=2, rollout_growth="always")
+    assert metrics[-1]["sequence_length"] == metrics[-1]["length"] + 1 == 81
+    assert seen[-1].first[0].all()
 
 
 def test_no_step_is_lost_or_repeated_while_they_grow():

@@ -36,15 +36,17 @@ def next_span(
     if not ends.any() or len(recent) < ENOUGH_EPISODES:
         return Span(span)
     reach, lengths = settings.gradient_reach, [episode.length for episode in recent]
-    twice = 2 * statistics.median_low(lengths) * settings.trial_episodes
+    twice = 2 * statistics.median_low(lengths)  # a trial counts as one episode
     if not (span or settings.rollout_growth == "always" or (twice > reach and is_sparse(rollout))):
         return Span(0)
     row_bytes = sum(value[0, 0].nbytes for value in rollout.inputs.values())
     most_rows = min(_MOST_ROWS, _MOST_INPUT_BYTES // max(1, row_bytes))
     room = most_rows // (ends.shape[1] * settings.sequences_per_env)
-    resets_next_step, steps = len(ends) == asked + 1, lengths[0] + 1  # the reset takes a step
-    in_step = len(set(lengths)) == 1 == settings.trial_episodes and (ends == ends[:, :1]).all()
-    if in_step and resets_next_step and steps <= min(room, _LONGEST_IN_STEP):
-        next_start = int(np.flatnonzero(ends[:, 0])[-1]) + 2 - asked
-        return Span(steps * max(1, round(reach / steps)), next_start % steps)
+    rows_are_steps = len(ends) == asked + 1  # no final observation was inserted
+    if rows_are_steps and len(set(lengths)) == 1 and (ends == ends[:, :1]).all():
+        after_end = int(np.flatnonzero(ends[:, 0])[-1]) + 1
+        resetting = int(not rollout.first[after_end, 0])  # next-step autoreset takes a step
+        if (steps := lengths[0] + resetting) <= min(room, _LONGEST_IN_STEP):
+            lead_in = (after_end + resetting - asked) % steps
+            return Span(steps * max(1, round(reach / steps)), lead_in)
     return Span(max(reach, min(room, _LONGEST_OTHERWISE, twice // 32 * 32)))
