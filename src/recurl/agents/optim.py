@@ -130,7 +130,7 @@ def descend(
 def _finite(norm: float) -> float:
     if not math.isfinite(norm):
         raise RecurlError(
-            "The gradient is not finite, so no step was taken and the weights stand. "
+            "The gradient is not finite, so no step was taken and the weights are unchanged. "
             "Lower learning_rate, keep normalisation on, or check your own modules."
         )
     return norm

@@ -121,7 +121,7 @@ class EpsilonGreedy(Categorical):
 
 
 class Gaussian(Distribution):
-    """The parameters are the mean; the spread is learned, the same in every state.
+    """The parameters are the mean; the standard deviation is learned, and state-independent.
 
     Samples are not clipped here but on their way to the env, so their density stays exact.
     """
@@ -157,7 +157,7 @@ class Gaussian(Distribution):
 
 
 class SquashedGaussian(Distribution):
-    """tanh of a Gaussian. The parameters are its mean, then its log spread, for each entry."""
+    """tanh of a Gaussian. The parameters are its mean, then its log std, for each entry."""
 
     def __init__(self, entries: int) -> None:
         super().__init__()

@@ -43,10 +43,10 @@ class Settings:
     agent_ids: bool = setting(False, "in a PettingZoo env, feed each agent's id to the network")
 
     env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as key=value")
-    num_envs: int = setting(16, "envs stepped side by side", least=1, most=65536)
+    num_envs: int = setting(16, "number of parallel envs", least=1, most=65536)
     workers: int | str = setting(
         0,
-        "processes that step the envs; auto, recurl train's default, measures",
+        "processes that step the envs; auto (recurl train's default) times the env to choose",
         least=0,
         words=("auto",),
     )
@@ -54,15 +54,17 @@ class Settings:
     trial_episodes: int = setting(1, "episodes that make one trial, sharing memory", least=1)
     action_masks: bool = setting(True, "obey the env's action mask, if it offers one")
     log_info: tuple[str, ...] = setting((), "keys of the env's info to log, as info/KEY")
-    normalize_observations: bool = setting(True, "standardise by running mean and deviation")
-    normalize_rewards: bool = setting(True, "divide by the running size of the discounted return")
+    normalize_observations: bool = setting(True, "standardise by running mean and variance")
+    normalize_rewards: bool = setting(
+        True, "divide by the running root mean square of the discounted return"
+    )
 
-    gamma: float = setting(0.99, "discount", least=0, most=1)
+    gamma: float = setting(0.99, "discount factor", least=0, most=1)
     learning_rate: float = setting(1e-3, "step size of the optimiser", least=0)
     core_learning_rate: float | None = setting(
         None, "step size for the core's weights; none: as for the rest", least=0
     )
-    learning_rate_schedule: str = setting("constant", "how it falls to 0", choices=SCHEDULES)
+    learning_rate_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
     schedule_steps: int | None = setting(
         None, "steps that schedules span; none: each call of learn", least=1
     )
@@ -97,7 +99,7 @@ class Settings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PresetSettings(Settings):
     preset: str | None = setting(
-        None, "other defaults, for hard memory tasks; your settings beat it", choices=("memory",)
+        None, "defaults for hard memory tasks; your settings override them", choices=("memory",)
     )
 
 

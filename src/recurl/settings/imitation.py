@@ -31,9 +31,11 @@ class BCSettings(ActorSettings):
     epochs: int = setting(2, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
     initial_std: float = setting(
-        0.3, "initial standard deviation of continuous actions, bounds being 1", above=0
+        0.3,
+        "initial standard deviation of continuous actions, with the bounds scaled to -1 and 1",
+        above=0,
     )
-    min_std: float = setting(0.1, "the least that it falls to", above=0)
+    min_std: float = setting(0.1, "lower bound on that standard deviation", above=0)
 
     @property
     def gradient_reach(self) -> int:

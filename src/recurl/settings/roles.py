@@ -21,10 +21,10 @@ class ActorSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class FineTuningSettings(ActorSettings):
     critic_warmup: int | None = setting(
-        None, "first steps, in which only the critic learns; none: some, if warm-started", least=0
+        None, "initial steps with a frozen actor; none: automatic if warm-started, else 0", least=0
     )
     max_kl: float | None = setting(
-        None, "each update of the actor is shortened to this KL; 0.02 if warm-started", above=0
+        None, "the actor's update is scaled back to at most this KL; 0.02 if warm-started", above=0
     )
 
     @property

@@ -53,7 +53,7 @@ class Search:
         if not study.finalists:
             raise RecurlError(
                 f"No trial has ended well, of {len(study.trials)}. The first: "
-                f"{study.trials[0].error.rstrip('.')}. Mend that, and start the study again."
+                f"{study.trials[0].error.rstrip('.')}. Fix that, and start the study again."
             )
         for (number, seed), outcome in self._outcomes(pool, self._reruns()):
             trial = study.trials[number]
