@@ -68,7 +68,7 @@ class CompiledEnvs:
         actions = self._rows(row["given_action"]).reshape(self.size, *spaces.action.shape or ())
         answers = (self._rows(row[name])[:, 0] for name in Native._fields[4:])
         self._native = Native(0, self._table.ctypes.data, actions, observations, *answers)
-        self._wide_actions = self._rows(row["wide_action"])
+        self._wide_actions = self._rows(row["wide_action"])  # kept alive for the kernel
         self._adopt_generators()
         self._compile()
 
