@@ -129,7 +129,8 @@ def test_a_page_runs_from_top_to_bottom(page, readers_folder, monkeypatch, capsy
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere_on_a_code_host(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
+    prose = BLOCK.sub("", page.read_text("utf-8"))  # in code, f[i](x) is a call
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
