@@ -3,13 +3,15 @@
 import copy
 import subprocess
 import sys
+from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from sb3_contrib import RecurrentPPO
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
 import recurl
@@ -152,3 +154,15 @@ def test_what_would_change_the_actions_is_refused_by_name():
         convert(model_with(), "CartPole-v1")
     with pytest.raises(RecurlError, match=r"RecurrentPPO\.load"):
         convert("model.zip")
+
+
+def test_a_model_teaches_behind_its_normaliser_and_is_no_warm_start():
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    env.obs_rms.mean += 5
+    model = RecurrentPPO("MlpLstmPolicy", env, policy_kwargs=dict(lstm_hidden_size=8), seed=0)
+    with mock.patch.object(model.policy, "predict", wraps=model.policy.predict) as predict:
+        recurl.BC("Pendulum-v1", teacher=model, num_envs=1, rollout_length=4).learn(1)
+    cosine, sine, _ = predict.call_args.args[0] + 5
+    assert cosine**2 + sine**2 == pytest.approx(1, abs=1e-4)
+    with pytest.raises(RecurlError, match="Call its own learn"):
+        recurl.PPO("Pendulum-v1", warm_start=convert(model))

@@ -34,10 +34,14 @@ def source_in(keywords: dict[str, Any], settings_class: type[Settings]) -> Any:
     references.check_not_a_label("warm_start", source)
     source = references.agent_at("warm_start", source) if isinstance(source, str) else source
     if not isinstance(source, Learner):
-        hint = " recurl.sb3.convert or BC(env, teacher=model) makes one of another library's."
+        hint = " BC(env, teacher=model) makes one of another library's."
         raise RecurlError(
             "warm_start must be one of recurl's agents, or the folder that one was saved in; "
             f"got {source!r:.80}.{hint * hasattr(source, 'predict')}"
+        )
+    if type(source).__module__.startswith("recurl.sb3."):
+        raise RecurlError(
+            f"A converted model keeps sb3-contrib's network. Call its own learn. {_DISTIL}"
         )
     if isinstance(source.distribution, EpsilonGreedy):
         raise RecurlError(
@@ -101,7 +105,8 @@ def _paired(theirs: Spaces, ours: Spaces) -> dict[str, str]:
         return [(x.name, x.shape if isinstance(x.space, Box) else x.space) for x in leaves]
 
     if outline(theirs) != outline(ours) or theirs.to_json()["action"] != ours.to_json()["action"]:
-        hint = " Name the keys that it read as actor_inputs." * (len(ours.keys) > len(theirs.keys))
+        has_more = theirs.action == ours.action and len(ours.keys) > len(theirs.keys)
+        hint = " Name the keys that it read as actor_inputs." * has_more
         raise RecurlError(
             f"The policy of warm_start was made for observations {theirs.observation} and actions "
             f"{theirs.action}; this actor has {ours.observation} and {ours.action}.{hint}"

@@ -113,6 +113,8 @@ class FunctionTeacher(Teacher):
         self._takes_state = {"state", "episode_start"} <= names
         self._resets = not self._takes_state and callable(getattr(teacher, "reset", None))
         self._original = teacher
+        # A model of Stable-Baselines3 leaves normalising to the VecNormalize that it trained on.
+        self._normalizer = getattr(teacher, "get_vec_normalize_env", lambda: None)()
         self._own: dict[int, Any] = {}  # for each column: its state, or its copy of the teacher
 
     def label(self, rollout: Trajectory) -> ndarray:
@@ -147,6 +149,8 @@ class FunctionTeacher(Teacher):
         return self.state_dict() is not None
 
     def _call(self, observation: Any, column: int, first: bool) -> Any:
+        if self._normalizer is not None:
+            observation = self._normalizer.normalize_obs(observation)
         if self._takes_state:
             state = None if first else self._own[column]
             answer = self._function(
