@@ -8,6 +8,7 @@ import torch
 
 import recurl
 from recurl import cli
+from recurl.tuning.space import default_space
 from tests.envs import Scripted
 
 SMALL = dict(seed=0, hidden_size=8, epochs=1)
@@ -156,3 +157,34 @@ def test_the_flag_gives_the_preset_and_a_saved_agent_keeps_it(tmp_path):
 def test_an_algorithm_without_the_preset_names_those_with_it():
     with pytest.raises(recurl.RecurlError, match="PPO, DRQN"):
         recurl.A2C("CartPole-v1", preset="memory")
+
+
+def test_none_is_no_preset():
+    assert recurl.PPO("CartPole-v1", preset="none").settings.core == "gru"
+
+
+def test_an_algorithm_of_no_known_family_gets_the_preset():
+    class Own(recurl.QLearning):
+        def build(self):
+            super().build()
+
+    assert isinstance(Own("CartPole-v1", preset="memory").network.core, recurl.cores.Mixed)
+
+
+def test_a_flags_length_beats_a_configs_growth(tmp_path):
+    (tmp_path / "c.json").write_text('{"env": "CartPole-v1", "rollout_growth": "always"}')
+    flags = ["--rollout-length", "8", "--steps", "1", "--workers", "0", "--out", f"{tmp_path}/run"]
+    assert cli.main(["train", "--config", str(tmp_path / "c.json"), *flags]) == 0
+    assert recurl.load(tmp_path / "run").settings.rollout_growth == "none"
+
+
+def test_a_search_leaves_the_presets_growth_on():
+    for preset, is_searched in (None, True), ("memory", False):
+        settings = recurl.PPO("CartPole-v1", preset=preset).settings
+        assert ("rollout_length" in default_space(settings, 10**6, ())) == is_searched
+
+
+def test_a_saved_agent_keeps_its_length(tmp_path):
+    recurl.PPO(paid_last(150), **SMALL).learn(6_000).save(tmp_path)
+    loaded = recurl.load(tmp_path, env=paid_last(150))
+    assert -loaded.steps + loaded.learn(1).steps == 150 * ENVS

@@ -160,3 +160,15 @@ def test_codes_are_64_bit_whatever_the_default_integer(monkeypatch):
     full = np.full  # as with NumPy 1 on Windows
     monkeypatch.setattr(np, "full", lambda shape, value, dtype=np.int32: full(shape, value, dtype))
     assert {part.dtype.name for part in codes(gym.spaces.MultiBinary(3))} == {"int64"}
+
+
+def test_a_setting_that_is_overruled_gets_a_warning(caplog):
+    recurl.PPO(gym.make_vec("CartPole-v1", 2), num_envs=8, critic_core="none", shared_core=True)
+    recurl.PPO("CartPole-v1", warm_start=recurl.PPO("CartPole-v1"), preset="memory")
+    for words in "a batch of 2", "shared_core has no effect", "not of the preset":
+        assert caplog.text.count(words) == 1
+
+
+def test_a_class_in_place_of_a_name_is_told_the_names():
+    with pytest.raises(recurl.RecurlError, match="one of the names adam, muon"):
+        recurl.PPO("CartPole-v1", optimizer=dict)

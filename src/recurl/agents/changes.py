@@ -13,6 +13,7 @@ from recurl.agents.core_rate import set_core_rate
 from recurl.errors import RecurlError
 from recurl.networks.normalization import RewardScale
 from recurl.settings import Settings
+from recurl.settings.on_policy import LENGTHS
 
 WITH_WEIGHTS = {  # they decide what the weights are, or only what they start as
     *("core", "hidden_size", "num_layers", "learn_initial_state", "shared_core"),
@@ -28,7 +29,6 @@ WHILE_LIVE = WITH_WEIGHTS | {
     *("attention_window", "test_epsilon", "priority_exponent", "log_info"),
     *("data", "teacher", "teacher_input", "validation_share"),
 }
-_LENGTHS = {"rollout_length", "bptt_length"}
 _RATES = "learning_rate", "_lr", "adam_epsilon", "weight_decay"
 
 
@@ -52,7 +52,7 @@ def check(old: Settings, new: Settings, fixed: Collection[str], when: str) -> No
 def implied(old: Settings, new: Settings) -> dict[str, Any]:
     """A length that is chosen later stops the growth, as one given at the start does."""
     names = set(between(old, new))
-    is_chosen = names & _LENGTHS and "rollout_growth" not in names
+    is_chosen = names & LENGTHS and "rollout_growth" not in names
     return {"rollout_growth": "none"} if is_chosen and hasattr(new, "rollout_growth") else {}
 
 

@@ -33,19 +33,20 @@ def configure(
     settings_class: type[S], algorithm: str, env: EnvLike | Spaces, given: Mapping[str, Any]
 ) -> tuple[S, Spaces, EnvMaker | None]:
     """Complete settings, the env's spaces, and its maker unless `env` is only the spaces."""
-    tuned = under(given, env, algorithm)
+    tuned = under(given, env, algorithm, settings_class)
     settings = settings_class.from_mapping(tuned | dict(given))
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
         _check_weights_fit(settings)
         return settings, env.under(settings.space_rules, settings.action_masks), None
-    notices.warn_of_unused(settings)
+    notices.warn_of_unused(asked := settings)
     with making_envs(env, settings):
         maker = teams.maker_for(env, settings)
         settings = _fitted(teams.with_inputs(settings, maker.spaces), tuned, given, env, maker)
         maker.make_ahead(settings.num_envs, int(settings.workers))
     spaces = maker.spaces.under(settings.space_rules, settings.action_masks)
+    notices.warn_of_overruled(asked, settings, given)
     notices.tell_reading(spaces, settings, given)
     return settings, spaces, maker
 

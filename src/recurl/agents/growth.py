@@ -12,7 +12,7 @@ from recurl.experience.trajectory import Trajectory
 from recurl.settings import ActorCriticSettings
 
 _LONGEST_IN_STEP, _LONGEST_OTHERWISE = 1024, 256
-_MOST_ROWS, _MOST_INPUT_BYTES = 65_536, 2**28  # of a rollout, over all envs
+MOST_ROWS, _MOST_INPUT_BYTES = 65_536, 2**28  # of a rollout, over all envs
 
 
 class Span(NamedTuple):
@@ -40,7 +40,7 @@ def next_span(
     if not (span or settings.rollout_growth == "always" or (twice > reach and is_sparse(rollout))):
         return Span(0)
     row_bytes = sum(value[0, 0].nbytes for value in rollout.inputs.values())
-    most_rows = min(_MOST_ROWS, _MOST_INPUT_BYTES // max(1, row_bytes))
+    most_rows = min(MOST_ROWS, _MOST_INPUT_BYTES // max(1, row_bytes))
     room = most_rows // (ends.shape[1] * settings.sequences_per_env)
     rows_are_steps = len(ends) == asked + 1  # no final observation was inserted
     if rows_are_steps and len(set(lengths)) == 1 and (ends == ends[:, :1]).all():

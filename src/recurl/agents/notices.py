@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from gymnasium.spaces import Box, MultiBinary
@@ -13,6 +14,7 @@ from recurl.envs.actions import STAND_IN
 from recurl.envs.spaces import Leaf, Spaces
 from recurl.networks.images import as_image, is_in_doubt
 from recurl.settings import Settings
+from recurl.settings.fields import Recorded
 
 logger = logging.getLogger("recurl")
 
@@ -35,6 +37,22 @@ def warn_of_unused(settings: Settings) -> None:
     for name in unused:
         if getattr(settings, name, None) != getattr(type(settings), name, None):
             logger.warning("%s has no effect with core=%r.", name, label)
+
+
+def warn_of_overruled(asked: Settings, settled: Settings, given: Mapping[str, Any]) -> None:
+    """Of `given` settings that the env or other settings decide."""
+    if "num_envs" in given and asked.num_envs != settled.num_envs:
+        logger.warning("num_envs has no effect: the env is a batch of %d.", settled.num_envs)
+    if given.get("shared_core") is True and not getattr(settled, "shared_core", True):
+        logger.warning("shared_core has no effect: roles with their own inputs or core need two.")
+    is_replaced = given.get("warm_start") is not None and not isinstance(
+        given["warm_start"], Recorded
+    )
+    if is_replaced and getattr(settled, "preset", None) and settled.core != "mixed":
+        logger.warning(
+            "The network is that of warm_start, not of the preset. For the preset's, give the "
+            "first agent core='mixed' and prev_action=True."
+        )
 
 
 def tell_reading(spaces: Spaces, settings: Settings, given: Collection[str]) -> None:

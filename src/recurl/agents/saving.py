@@ -7,6 +7,7 @@ from typing import Any
 
 from recurl.agents import origin
 from recurl.agents.attributes import parts
+from recurl.agents.growth import MOST_ROWS
 from recurl.storage import trees
 from recurl.version import __version__
 
@@ -21,6 +22,7 @@ def snapshot(agent: Any) -> dict[str, Any]:
     """All that predicting and further training need, apart from the envs and the user's code."""
     return describe(agent) | {
         "steps": agent.steps,
+        "sequence_length": getattr(agent, "_span", None),
         "rng": agent.rng.bit_generator.state,
         "weights": dict(agent.state_dict()),
         "parts": {name: part.state_dict() for name, part in parts(agent).items()},
@@ -52,6 +54,8 @@ def restore(agent: Any, saved: dict[str, Any]) -> None:
             if "initial_lr" in group:  # format 1 may lack this, and the rate would look edited
                 group.setdefault("scheduled_lr", group["lr"])
     agent.steps = operator.index(saved["steps"])
+    if length := saved.get("sequence_length"):
+        agent._span = min(max(1, operator.index(length)), MOST_ROWS)
     agent.rng.bit_generator.state = saved["rng"]
 
 

@@ -15,6 +15,7 @@ from recurl.runs import folder
 from recurl.settings import BY_ALGORITHM, Settings
 from recurl.settings.common import SYNONYMS
 from recurl.settings.fields import Rule, convert, describe
+from recurl.settings.on_policy import LENGTHS
 from recurl.settings.presets import family, preset, under
 from recurl.settings.trust import require_imported_cores
 
@@ -84,9 +85,11 @@ def parse(
     name = family(agent_class(algorithm)) if ":" in algorithm else algorithm.lower()
     planned = {key: given.pop(key) for key in describe(plan_class) if key in given}
     plan = plan_class(**{"steps": preset(env, name).steps} | planned)
-    tuned = under(given, env, name)
-    settings_class.from_mapping(tuned | given)
-    if given.get("preset") and not config.get("preset") and tuned.keys() <= config.keys():
+    if LENGTHS & vars(args).keys() and not hasattr(args, "rollout_growth"):
+        given.pop("rollout_growth", None)  # the config's, which a flag beats
+    tuned = under(given, env, name, settings_class)
+    has_preset = getattr(settings_class.from_mapping(tuned | given), "preset", None)
+    if has_preset and not config.get("preset") and tuned.keys() <= config.keys():
         raise RecurlError(
             f"--preset would change nothing: {args.config} gives all of its settings, and those "
             "beat it. Leave out --config, or remove them from the file."

@@ -102,6 +102,7 @@ def convert(name: str, value: Any, hint: Any, rule: Rule) -> Any:
     try:
         result = read(value)
     except (TypeError, ValueError, KeyError, OverflowError):
+        expected = f"one of the names {', '.join(rule.choices)}" if rule.choices else expected
         expected = " or ".join([expected, *rule.words])
         raise RecurlError(f"{name} must be {expected}, not {value!r:.80}.{_hint(value)}") from None
     if rule.importable and ":" in result:

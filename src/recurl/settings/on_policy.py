@@ -7,6 +7,8 @@ from recurl.settings.common import SCHEDULES, PresetSettings
 from recurl.settings.fields import setting
 from recurl.settings.roles import FineTuningSettings, RoleSettings
 
+LENGTHS = {"rollout_length", "bptt_length"}  # a user who chooses one turns rollout_growth off
+
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientSettings(FineTuningSettings):
@@ -20,7 +22,9 @@ class PolicyGradientSettings(FineTuningSettings):
         "initial standard deviation of continuous actions, with the bounds scaled to -1 and 1",
         above=0,
     )
-    optimizer: str = setting("adam", "for the hidden layers' matrices", choices=("adam", "muon"))
+    optimizer: str = setting(
+        "adam", "muon steps the larger weight matrices", choices=("adam", "muon")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +32,7 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     shared_core: bool = setting(True, "the critic reads the actor's encoder and core")
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", least=0, most=1)
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
-    adam_epsilon: float = setting(1e-5, "Adam hardly follows gradients below this", above=0)
+    adam_epsilon: float = setting(1e-5, "epsilon in Adam's denominator", above=0)
     rollout_growth: str = setting(
         "none",
         "when sequences lengthen to span an episode; none if you give their length",
@@ -55,11 +59,11 @@ class PPOSettings(ActorCriticSettings, PresetSettings):
     rollout_growth: str = "sparse"
     epochs: int = setting(4, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
-    clip_range: float = setting(0.2, "how far the probability ratio may leave 1", above=0)
-    clip_range_schedule: str = setting("constant", "how it falls to 0", choices=SCHEDULES)
+    clip_range: float = setting(0.2, "clips the probability ratio to 1 +/- this", above=0)
+    clip_range_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
     target_kl: float | None = setting(None, "end an update at 1.5 times this KL", above=0)
     learning_rate_schedule: str = setting(
-        "constant", "how it falls to 0; adaptive follows the KL", choices=(*SCHEDULES, "adaptive")
+        "constant", "how it decays to 0; adaptive follows the KL", choices=(*SCHEDULES, "adaptive")
     )
     desired_kl: float = setting(0.01, "the KL that the adaptive schedule aims at", above=0)
 

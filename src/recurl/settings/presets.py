@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from recurl.settings import BY_ALGORITHM
+from recurl.settings import BY_ALGORITHM, PPOSettings, Settings
+from recurl.settings.common import PresetSettings
+from recurl.settings.fields import convert, describe
+from recurl.settings.on_policy import LENGTHS
 
 
 class Preset(NamedTuple):
@@ -165,18 +168,14 @@ for _name in ("drqn", "r2d2", "hybriddqn"):
 
 
 _MEMORY_REPLAY = dict(core="mixed", prev_action=True)
-_MEMORY: dict[str, dict[str, Any]] = {
-    "ppo": dict(
-        core="mixed",
-        prev_action=True,
-        rollout_growth="always",
-        optimizer="muon",
-        adam_epsilon=1e-8,
-        entropy_coef=0.03,
-        learning_rate=2e-3,
-    ),
-    **dict.fromkeys(("drqn", "r2d2", "hybriddqn", "sac"), _MEMORY_REPLAY),
-}
+_MEMORY_PPO = dict(
+    _MEMORY_REPLAY,
+    rollout_growth="always",
+    optimizer="muon",
+    adam_epsilon=1e-8,
+    entropy_coef=0.03,
+    learning_rate=2e-3,
+)
 
 
 def family(agent_class: Any) -> str:
@@ -196,11 +195,14 @@ def preset(env: object, algorithm: str) -> Preset:
     return _PRESETS[str(env), algorithm] if known else Preset(100_000, {})
 
 
-def under(given: Mapping[str, Any], env: object, algorithm: str) -> dict[str, Any]:
+def under(
+    given: Mapping[str, Any], env: object, algorithm: str, settings_class: type[Settings]
+) -> dict[str, Any]:
     """What stands between the defaults and the `given` settings: their preset, or the task's."""
-    tuned = dict(
-        _MEMORY.get(algorithm, {}) if given.get("preset") else preset(env, algorithm).settings
-    )
-    lengths = {"rollout_length", "bptt_length"}
-    is_fixed = lengths & given.keys() or (lengths & tuned.keys() and "rollout_growth" not in tuned)
-    return tuned | {"rollout_growth": "none"} if is_fixed and algorithm == "ppo" else tuned
+    is_ppo, tuned = issubclass(settings_class, PPOSettings), preset(env, algorithm).settings
+    if issubclass(settings_class, PresetSettings) and convert(
+        "preset", given.get("preset"), *describe(settings_class)["preset"]
+    ):
+        tuned = _MEMORY_PPO if is_ppo else _MEMORY_REPLAY
+    is_fixed = is_ppo and LENGTHS & {*given, *tuned}
+    return tuned | ({"rollout_growth": "none"} if is_fixed else {})

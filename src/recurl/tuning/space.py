@@ -76,17 +76,18 @@ def default_space(defaults: Settings, steps: int, fixed: Collection[str]) -> Spa
     if isinstance(defaults, SACSettings):
         space["initial_temperature"] = Range(0.005, 0.5, log=True)
 
+    if getattr(defaults, "rollout_growth", None) == "always":  # a searched length would end it
+        fixed = {*fixed, "rollout_length"}
     for name, dimension in space.items():
         if name in fixed or (isinstance(dimension, Range) and not dimension.low):
             space[name] = [getattr(defaults, name)]
         elif isinstance(dimension, list):
             space[name] = _tidied([*dimension, getattr(defaults, name)])
     if "num_envs" in space:
-        for name in "rollout_length", "num_envs":
-            while space["num_envs"][-1] * space["rollout_length"][
-                -1
-            ] * _FEWEST_UPDATES > steps and space[name][-1] > getattr(defaults, name):
-                space[name].pop()
+        envs, lengths = space["num_envs"], space["rollout_length"]
+        for sizes_left, least in (lengths, defaults.rollout_length), (envs, defaults.num_envs):
+            while envs[-1] * lengths[-1] * _FEWEST_UPDATES > steps and sizes_left[-1] > least:
+                sizes_left.pop()
     return {name: dimension for name, dimension in space.items() if len(dimension) > 1}
 
 
