@@ -47,7 +47,7 @@ def split(env_id, positions):
 hopper = functools.partial(split, "Hopper-v5", [0, 1, 2, 3, 4])
 SPLIT_TASKS = {  # the positions among the entries, and the steps of training
     "CartPole-v1": ([0, 2], 60_000),
-    "Acrobot-v1": ([0, 1, 2, 3], 60_000),
+    "Acrobot-v1": ([0, 1, 2, 3], 200_000),
 }
 
 
@@ -70,7 +70,7 @@ def student(seeds, out):
         for seed in seeds:
             settings = dict(actor_inputs=["position"], prev_action=True, core=core, seed=seed)
             agent = recurl.BC(hopper, teacher=out / "teacher", workers=0, **settings)
-            agent.learn(60_000).save(out / f"student-{core}-{seed}")
+            agent.learn(150_000).save(out / f"student-{core}-{seed}")
             yield f"{core}, seed {seed}: return {score(agent):.0f}"
 
 
@@ -84,7 +84,8 @@ def first_updates(agent, *test):
             break
     clone, *after = returns
     listed = " ".join(f"{x:.0f}" for x in after)
-    return f"clone {clone:.0f}, lowest {min(after):.0f} ({min(after) / clone:.0%}); {listed}"
+    shares = f"lowest {min(after) / clone:.0%}, mean {np.mean(after) / clone:.0%}"
+    return f"clone {clone:.0f}, {shares}; {listed}"
 
 
 def warm_student(seeds, out):
@@ -92,7 +93,7 @@ def warm_student(seeds, out):
     for seed in seeds:
         start = out / f"student-gru-{seed}"
         agent = recurl.PPO(hopper, warm_start=start, critic_core="none", workers=0, seed=seed)
-        yield f"seed {seed}: {first_updates(agent, hopper, 8)}"
+        yield f"seed {seed}: {first_updates(agent, hopper, 16)}"
 
 
 def warm_clone(seeds, out):

@@ -277,3 +277,9 @@ def test_distilling_and_warm_starting_from_the_command_line(tmp_path):
     assert run("train", *common, tmp_path / "ppo", "--warm-start", tmp_path / "bc") == 0
     ours, theirs = (recurl.load(tmp_path / name).inspect([0.1, 0.2]) for name in ("ppo", "bc"))
     assert np.array_equal(ours.probabilities, theirs.probabilities)
+
+
+def test_a_teachers_labels_are_passed_over_more_often_than_data():
+    kind = recurl.BC.settings_class
+    given = [{}, {"teacher": "run"}, {"teacher": "run", "epochs": 3}]
+    assert [kind(**settings).passes for settings in given] == [2, 8, 3]

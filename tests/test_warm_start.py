@@ -26,6 +26,7 @@ def clone():
         actor_inputs="sensor",
         prev_action=True,
         rollout_length=8,
+        epochs=2,
         seed=0,
         **NETWORK,
     )
@@ -59,10 +60,11 @@ def test_a_policy_comes_back_from_sac(clone):
 
 
 def test_max_kl_bounds_an_update_whatever_the_learning_rate(clone):
-    def kl_of_an_update(**settings):
+    def kl_of_an_update(rollouts=100, **settings):
         agent = recurl.PPO(
             Robot, warm_start=clone, critic_warmup=0, learning_rate=0.03, seed=0, **settings
         )
+        agent.steps = rollouts * agent.settings.num_envs * agent.settings.rollout_length
         before, after = agent.inspect(SEEN), agent.learn(1).inspect(SEEN)
         old, new = (
             torch.distributions.Normal(*map(torch.tensor, (x.mean, x.std))) for x in (before, after)
@@ -70,6 +72,7 @@ def test_max_kl_bounds_an_update_whatever_the_learning_rate(clone):
         return torch.distributions.kl_divergence(old, new).sum(1).mean()
 
     assert 0.002 < kl_of_an_update() < 0.04 < 0.2 < kl_of_an_update(max_kl=None)
+    assert 0.00002 < kl_of_an_update(rollouts=9) < 0.0004  # a tenth of the step
 
 
 def test_a_run_goes_on_without_the_agent_that_it_started_from(clone, tmp_path):

@@ -11,6 +11,7 @@ from torch import Tensor
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 
 _MOST_TRIES = 8
+_RAMP_ROLLOUTS = 100
 
 
 def is_warming_up(agent: Any) -> bool:
@@ -27,10 +28,19 @@ def guarding(agent: Any, rollout: Trajectory) -> Iterator[None]:
         with _frozen(_actor_weights(agent) + [x for x in temperature if x.requires_grad]):
             yield
     elif limit := getattr(agent.settings, "max_kl", None):
-        with _within(limit, agent, rollout):
+        with _within(limit * _ramp(agent) ** 2, agent, rollout):
             yield
     else:
         yield
+
+
+def _ramp(agent: Any) -> float:
+    """The share of a full step. It starts small, while the new critic has seen few failures."""
+    settings = agent.settings
+    if not settings.warm_start:
+        return 1.0
+    rollouts = (agent.steps - settings.warmup_steps) / (settings.num_envs * settings.rollout_length)
+    return float(min(1.0, (rollouts + 1) / _RAMP_ROLLOUTS))
 
 
 def _actor_weights(agent: Any) -> list[Tensor]:

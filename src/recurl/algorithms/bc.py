@@ -35,7 +35,7 @@ class BC(Imitator):
 
     def update(self, rollout: Trajectory) -> None:
         settings, sequences = self.settings, rollout.sequences()
-        for batch in sequences.minibatches(settings.minibatches, settings.epochs, self.rng):
+        for batch in sequences.minibatches(settings.minibatches, settings.passes, self.rng):
             self.optimize(self.losses(batch), batch.valid)
             with torch.no_grad():  # or a deterministic teacher would drive it to 0
                 for log_std in self.distribution.parameters():

@@ -28,7 +28,9 @@ class BCSettings(ActorSettings):
     bptt_length: int | None = setting(
         None, "steps that gradient flows back at most; none: the whole rollout", least=1
     )
-    epochs: int = setting(2, "passes over each rollout", least=1)
+    epochs: int | None = setting(
+        None, "passes over each rollout; by default 2 with data, and 8 with a teacher", least=1
+    )
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
     initial_std: float = setting(
         0.3,
@@ -40,3 +42,8 @@ class BCSettings(ActorSettings):
     @property
     def gradient_reach(self) -> int:
         return min(self.bptt_length or self.rollout_length, self.rollout_length)
+
+    @property
+    def passes(self) -> int:
+        """A teacher's labels cost env steps and are seen once, while data comes round again."""
+        return self.epochs or (2 if self.teacher is None else 8)
