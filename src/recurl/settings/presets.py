@@ -109,7 +109,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
         ),
     ),
     ("recurl/Pong-v0", "reinforce"): Preset(
-        12_000_000,
+        3_000_000,
         dict(
             core="none",
             cnn=False,
