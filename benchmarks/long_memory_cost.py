@@ -41,7 +41,7 @@ def main():
     torch.set_num_threads(1)
     print("| Core | Untrained span | Weights | State | Learning, µs | Acting, µs |")
     print("|---|---|---|---|---|---|")
-    for name in ("rnn", "gru", "lstm", "mingru", "lru", "transformer"):
+    for name in ("rnn", "gru", "lstm", "mingru", "lru", "transformer", "delta", "mixed"):
         torch.manual_seed(0)
         core = BUILT_IN[name](H, H)
         weights = sum(parameter.numel() for parameter in core.parameters())

@@ -1,5 +1,7 @@
 import logging
 import os
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +17,10 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _seeded_on_one_thread():
+def _seeded_on_one_thread(monkeypatch):
+    """Agents without a seed still differ from each other, but not from one test run to the next."""
+    draws = SimpleNamespace(randbits=random.Random(0).getrandbits)
+    monkeypatch.setattr("recurl.agents.configure.secrets", draws)
     torch.set_num_threads(1)
     torch.manual_seed(0)
 

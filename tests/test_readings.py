@@ -47,7 +47,7 @@ def test_a_run_says_how_it_reads_an_input(space, reading, warns, caplog):
 @pytest.mark.parametrize("with_env", [False, True])
 def test_an_older_agent_keeps_its_reading(with_env, tmp_path):
     env = CueRecall(space=Box(-np.inf, np.inf, (32, 32)), actions=Box(-1e10, 1e10, (1,)))
-    old = recurl.PPO(env, space_rules=1, hidden_size=4, rollout_length=2)
+    old = recurl.PPO(env, space_rules=1, hidden_size=4, rollout_length=2, activation="tanh")
     old.save(tmp_path)
     saved = trees.read(tmp_path / "agent.json")
     del saved["settings"]["space_rules"]
