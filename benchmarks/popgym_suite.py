@@ -51,7 +51,8 @@ class Counting(recurl.PPO):
 
 
 def train(task, steps, seed):
-    agent, curve = Counting(f"popgym:popgym-{task}-v0", preset="memory", seed=seed), []
+    agent = Counting(f"popgym:popgym-{task}-v0", preset="memory", schedule_steps=steps, seed=seed)
+    curve = []
     while agent.steps < steps and max(curve, default=0) < 0.9995:  # no epoch can pass 1
         curve.append(round(statistics.fmean(agent.learn(EPOCH).returns), 4))
         agent.returns.clear()

@@ -24,13 +24,14 @@ SETUPS = {
     "preset-without-growth": PRESET | dict(rollout_growth="none"),
     "preset-with-gru": PRESET | dict(core="gru"),
     "preset-with-adam": PRESET | dict(optimizer="adam"),
+    "preset-without-decay": PRESET | dict(learning_rate_schedule="constant"),
     "preset-without-prev-action": PRESET | dict(prev_action=False),
 }
 INTERVAL, SOLVED, EPISODES = 100_000, 0.97, 500
 
 
 def train(probe, settings, steps, seed):
-    agent = recurl.PPO(probe.make, seed=seed, **settings)
+    agent = recurl.PPO(probe.make, seed=seed, schedule_steps=steps, **settings)
 
     def score(episodes, seed, deterministic=True):
         played = recurl.evaluate(agent, episodes=episodes, seed=seed, deterministic=deterministic)

@@ -126,6 +126,7 @@ def test_so_does_one_given_on_resuming(change, tmp_path):
 
 def test_a_run_that_grew_resumes_exactly(tmp_path):
     given = dict(SMALL, preset="memory", hidden_size=16, env_kwargs={"length": 90})
+    given["schedule_steps"] = 8_000
     whole = recurl.train(recurl.PPO("recurl/TMaze-v0", **given), tmp_path / "whole", 8_000)
     recurl.train(recurl.PPO("recurl/TMaze-v0", **given), tmp_path / "cut", 5_000)
     resumed = recurl.resume(tmp_path / "cut", steps=8_000)

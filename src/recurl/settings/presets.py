@@ -170,11 +170,13 @@ for _name in ("drqn", "r2d2", "hybriddqn"):
 _MEMORY_REPLAY = dict(core="mixed", prev_action=True)
 _MEMORY_PPO = dict(
     _MEMORY_REPLAY,
+    num_envs=32,
     rollout_growth="always",
     optimizer="muon",
     adam_epsilon=1e-8,
     entropy_coef=0.03,
     learning_rate=2e-3,
+    learning_rate_schedule="linear",  # Muon's steps keep their size however small the gradient
 )
 
 
