@@ -79,6 +79,11 @@ def defaults(task, core):
     return Row(f"{task} defaults", env, 300_000, settings, 500, False, drawn=False)
 
 
+def memory_preset(task, env, episodes, **env_kwargs):
+    settings = dict(core="mixed", preset="memory", env_kwargs=env_kwargs)
+    return Row(f"{task} preset", env, 3_000_000, settings, episodes, drawn=False)
+
+
 OTHER_TASKS = (
     "HigherLowerEasy",
     "MineSweeperEasy",
@@ -93,6 +98,8 @@ ATTENTION = dict(core="transformer", hidden_size=32, attention_window=64)
 
 PLAN = [
     Row("Hallway 9", "recurl/Hallway-v0", 1_000_000, dict(core="mingru"), 1000),  # its preset
+    memory_preset("Hallway 9", "recurl/Hallway-v0", 1000),
+    memory_preset("T-maze 250", "recurl/TMaze-v0", 200, length=250),
     *map(cue, CORES),
     *(t_maze(core, 250) for core in CORES),
     popgym("RepeatFirstEasy", 60_000, **ATTENTION, rollout_length=52, prev_action=True),
