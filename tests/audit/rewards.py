@@ -16,6 +16,12 @@ PLANTED_REWARDS = {
     "GAE runs on past a time limit": Planted(
         "ppo_gae", "return-crosses-episode", "advantage", {" * (1 - stops[t]) * (1 - cuts[t])": ""}
     ),
+    "GAE runs on through several episodes": Planted(
+        "ppo_gae",
+        "return-crosses-episode",
+        "advantage",
+        {"0.8 * running * (1 - stops[t]) * (1 - cuts[t])": "0.94 * running", "3, 32": "3, 128"},
+    ),
     "returns without flags": Planted(
         "a2c_lists", "return-crosses-episode", "log_probs * returns", {" * (not done)": ""}
     ),

@@ -28,6 +28,12 @@ def test_a_planted_fault_is_named(audit_corpus, planted):
     assert any(planted.line in line.source for line in (fault, *fault.related)), str(report)
 
 
+def test_batches_with_one_padded_row_do_not_outvote_the_others(audit_corpus):
+    planted = PLANTED_REWARDS["padded returns are standardised"]
+    report = audit_corpus(planted.script, planted.edits, updates=20, episodes=10)
+    assert [fault.code for fault in report.faults] == [planted.code], str(report)
+
+
 def test_each_fault_is_planted_in_three_scripts():
     scripts = defaultdict(set)
     for planted in PLANTED_REWARDS.values():

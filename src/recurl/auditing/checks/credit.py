@@ -112,11 +112,15 @@ def _none_hold(responses: ndarray) -> bool:
 
 def _shares_abroad(credit: Credit) -> ndarray:
     """A baseline takes from other episodes' targets what a reward adds. A return adds to them."""
-    if not can_show_crossing(credit):
+    if not (unit := credit.unit(credit.lead)):
         return np.zeros(0)
-    shares = credit.abroad(credit.lead) / credit.unit(credit.lead)
+    shares = credit.abroad(credit.lead) / unit
     taken, given = -shares[shares < 0].sum(), shares[shares > 0].sum()
-    return shares[shares > STRONG] if taken < given / 10 else np.zeros(0)
+    if taken >= given / 10 or not (shares > STRONG).any():
+        return np.zeros(0)
+    # A return that runs on into the next marked episode looks like running statistics.
+    is_sure = can_show_crossing(credit) or credit.ignores_the_past()
+    return shares[shares > STRONG] if is_sure else np.zeros(0)
 
 
 def credit_map(credits: list[Credit]) -> CreditMap | None:

@@ -24,14 +24,14 @@ def check_statistics(lab: Experiments, credits: list[Credit]) -> Finding | None:
         return None
     twin = lab.run(lab.rewards(lab.played), may_stop=True)
     again = [statistic for found in twin for statistic in found.statistics]
-    padded: dict[tuple[Key, Site], list[bool]] = {}
+    padded: dict[tuple[Key, Site], list[int]] = {}
     for (key, site, values), (other, _, new) in zip(taken, again, strict=False):
         if key == other and values.shape == new.shape and values.shape not in masks:
             still = (values == new).squeeze()
             if still.any() and not still.all():
-                padded.setdefault((key, site), []).append(_is_ragged(still) or _is_ragged(still.T))
-    for (key, site), seen in padded.items():
-        if sum(seen) > len(seen) / 2:
+                padded.setdefault((key, site), []).append(max(map(_vote, (still, still.T))))
+    for (key, site), votes in padded.items():
+        if sum(votes) > 0:
             shifted = lab.run((), may_stop=True, shifted=key)  # or is it only logged?
             for credit in credits:
                 if np.nan_to_num(credit.pairs.change(shifted)).any():
@@ -43,8 +43,14 @@ def check_statistics(lab: Experiments, credits: list[Credit]) -> Finding | None:
     return None
 
 
-def _is_ragged(still: ndarray) -> bool:
-    """Whether [T, B] flags are set only at the ends of columns, in runs of unequal length."""
+def _vote(still: ndarray) -> int:
+    """1 if [T, B] flags look like padding: at the ends of columns alone, in runs of unequal length.
+
+    -1 if some lie elsewhere. 0 if the runs differ by one row at most, as a last row that holds no
+    reward would make them.
+    """
+    if not (still[1:] >= still[:-1]).all():
+        return -1
     runs = still.sum(0)
     partial = runs[runs < len(still)]
-    return bool((still[1:] >= still[:-1]).all() and np.ptp(partial) > 1) if len(partial) else False
+    return int(len(partial) > 0 and np.ptp(partial) > 1)

@@ -1,6 +1,7 @@
 """The table for rewards: which step each pair of a loss is, and which rewards its target holds."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,8 @@ class Credit:
     given: ndarray  # [STEPS, n]: the response to each step's reward; NaN if it is unknown
     bootstraps: bool
     """A target depends on the observations after its prediction's."""
+    first_rewards: Callable[[], Record]
+    """Runs the twin in which each env's very first reward is another."""
 
     def at(self, reward_step: int, loss_step: int) -> ndarray:
         """The known responses to one step's reward, at another step of the same episode."""
@@ -40,6 +43,11 @@ class Credit:
         """The responses to the `lead` reward in other episodes, and late in its own."""
         return np.concatenate([self.abroad(self.lead), self.at(self.lead, STEPS)])
 
+    def ignores_the_past(self) -> bool:
+        """Whether rewards are seen to reach no later step, as running statistics would let them."""
+        later = _known(self.pairs.response(self.first_rewards(), self.step == 0)[self.step > 0])
+        return len(later) > 0 and not later.any()
+
     def unit(self, reward_step: int) -> float:
         """The usual response to a reward at its own step; 0 if there is none."""
         own = self.at(reward_step, reward_step)
@@ -52,6 +60,7 @@ class CreditTable:
         keys = dict.fromkeys(key for found in lab.control for key in found.pairs)
         self.paired = [Paired(key, lab.control) for key in keys]
         self.from_step = functools.cache(self._from_step)
+        self._first_rewards = functools.cache(lambda: lab.run(lab.rewards(lab.first_steps)))
         others = lab.run(lab.observations(lab.other_steps))
         for pairs in self.paired:
             pairs.label(self.from_step(0), others)
@@ -96,7 +105,7 @@ class CreditTable:
                 _known(pairs.response(self.from_step(k + 1), pairs.own)[earlier]).any()
             )
         given = np.array([pairs.response(twin, pairs.own) for twin in twins])
-        return Credit(pairs, step, given, bootstraps)
+        return Credit(pairs, step, given, bootstraps, self._first_rewards)
 
     def _why_unlabelled(self) -> str:
         again = self.experiments.run(())

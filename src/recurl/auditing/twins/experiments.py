@@ -106,6 +106,11 @@ class Experiments:
         marked = set(self.marked_steps(0))
         return [step for step in self._steps if not step.final and step not in marked]
 
+    @property
+    def first_steps(self) -> list[Step]:
+        """Each env's earliest step whose reward can be changed."""
+        return list({step.env: step for step in reversed(self._paid)}.values())
+
     def last_steps(self, ending: Ending, marked: bool = False) -> list[Step]:
         """The steps that ended an episode so, in time to be learned from."""
         episodes = self.marked if marked else [e for lane in self._episodes for e in lane]
