@@ -27,7 +27,7 @@ from tests.audit.variants import HARMLESS
 
 CASES = {name: (name, {}, set()) for name in SCRIPTS}
 CASES |= {name: (*variant, set()) for name, variant in (HARMLESS | RIGHT).items()}
-CASES |= {name: (p.script, p.edits, {p.code}) for name, p in (PLANTED | PLANTED_REWARDS).items()}
+CASES |= {k: (p.script, p.edits, {p.code, *p.also}) for k, p in (PLANTED | PLANTED_REWARDS).items()}
 
 
 def audit(script, edits, seed, seconds):

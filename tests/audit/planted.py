@@ -9,6 +9,8 @@ class Planted(NamedTuple):
     line: str
     """Text on the line that the finding must name."""
     edits: dict[str, str]
+    also: tuple[str, ...] = ()
+    """Faults that the same edit makes in the returns, which tests of state do not follow."""
 
 
 PLANTED = {
@@ -40,6 +42,7 @@ PLANTED = {
         "episode-leak",
         "= lstm(",
         {"torch.tensor(terminated | truncated)": "torch.tensor(terminated)"},
+        also=("return-crosses-episode",),
     ),
     "c is not reset": Planted(
         "ppo_masked_loop", "episode-leak", "= lstm(", {"keep * state[1]": "state[1]"}

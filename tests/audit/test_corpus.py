@@ -97,3 +97,13 @@ def test_each_fault_is_planted_in_three_scripts():
         scripts[planted.code].add(planted.script)
     assert len(scripts) == 10
     assert min(map(len, scripts.values())) >= 3
+
+
+@pytest.mark.usefixtures("no_twins")
+def test_an_actor_that_learns_before_each_step_is_seen_in_every_episode(audit_corpus):
+    """Or the audit would wait for it until the time is up."""
+    report = audit_corpus(
+        *HARMLESS["learning between choosing and stepping"], episodes=12, seconds=20
+    )
+    assert report.verdict == "clean"
+    assert report.episodes < 20

@@ -140,6 +140,9 @@ class _Finder:
         """For scripts that choose an action, then learn, then step."""
         if len(call.x) > 1 or call.width != len(steps):
             return False
+        opens = all(step.first and _reads((call, i), step) for i, step in enumerate(steps))
+        if opens and not call.start.any():  # an episode's first step has nothing to continue
+            return True
         latest = (self._latest.get((step.env, call.network)) for step in steps)
         return any(
             row is not None and close(call.start[i], row[0].end[row[1]])
