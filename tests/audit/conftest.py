@@ -35,10 +35,10 @@ def audit_corpus(tmp_path, monkeypatch):
     """Audits a script of the corpus, after replacing some of its text."""
     monkeypatch.syspath_prepend(CORPUS)
 
-    def run(name, edits=(), *, cells=None, **limits):
+    def run(name, edits=(), *, cells=None, seed=0, **limits):
         (path := tmp_path / f"{name}.py").write_text(edited(name, edits))
         for seed_with in (random.seed, np.random.seed, torch.manual_seed):
-            seed_with(0)
+            seed_with(seed)
         limits = Limits(**BRIEFLY | LIMITS.get(name, {}) | limits)
         return audit_script(path, (), limits, CELLS.get(name, ()) if cells is None else cells)
 

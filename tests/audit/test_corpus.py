@@ -107,3 +107,11 @@ def test_an_actor_that_learns_before_each_step_is_seen_in_every_episode(audit_co
     )
     assert report.verdict == "clean"
     assert report.episodes < 20
+
+
+@pytest.mark.usefixtures("no_twins")
+def test_a_wholly_dead_relu_is_named_as_the_cause(audit_corpus):
+    edits = {"self.head(memory)": "self.head((memory - 1).relu())"}
+    (fault,) = audit_corpus("ppo_padded_chunks", edits).faults
+    assert fault.code == "no-gradient"
+    assert "ReLU" in fault.fix

@@ -1,5 +1,8 @@
 """Where rewards go: planted faults are named, right ways are clean, and twins leave no trace."""
 
+import ctypes
+import gc
+import mmap
 import multiprocessing
 import os
 import sys
@@ -13,6 +16,7 @@ import torch
 from torch import nn
 
 import recurl
+from recurl.auditing.twins import nursery
 from tests.audit.corpus.worlds import Drift
 from tests.audit.rewards import NOTED, PLANTED_REWARDS, RIGHT
 from tests.envs import CueRecall
@@ -58,6 +62,26 @@ def test_a_right_use_of_rewards_is_followed_and_clean(audit_corpus, variant):
     assert report.verdict == "clean", str(report)
     assert report.credit_map is not None
     assert "time-limit-as-terminal" not in {finding.code for finding in report.findings}
+
+
+def test_the_weights_of_prioritised_replay_are_no_targets(audit_corpus):
+    report = audit_corpus(*RIGHT["prioritised replay"], seed=2, updates=20, episodes=10)
+    assert (report.verdict, report.rewards_unchecked) == ("clean", []), str(report)
+
+
+def test_a_fork_survives_shared_memory_that_is_garbage(monkeypatch):
+    def collecting(name, real=ctypes.CDLL):  # called once the shared regions are listed
+        gc.collect()
+        return real(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", collecting)
+    cycle = [mmap.mmap(-1, 4096)]
+    cycle.append(cycle)
+    gc.collect()  # makes it old, so that only a full collection frees it
+    del cycle
+    forked = nursery.fork(position=7)
+    forked.close()
+    assert forked.position == 7
 
 
 def reinforce(env, returns_of, after_update=lambda: None):

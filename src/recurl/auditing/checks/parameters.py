@@ -13,6 +13,10 @@ _FIX = (
     "Compute the loss from a forward pass made with gradients on, with no detach, .item() or "
     "torch.tensor(...) between these parameters and the loss, and call zero_grad before backward."
 )
+_BLANK_FIX = (
+    "A later layer reads nothing but zeros. Look between them for a ReLU whose units are all dead, "
+    "or for a mask of zeros."
+)
 
 
 def check_parameters(
@@ -48,7 +52,8 @@ def check_parameters(
             f"{_listed(dead, names)} got {how} in all {dead[0].steps} of the optimiser's steps"
         )
         message += f", though used at {used}." if used else "."
-        findings.append(fault("no-gradient", dead[0].site, message, _FIX))
+        fix = _BLANK_FIX if blank and all(e.linked for e in dead) else _FIX
+        findings.append(fault("no-gradient", dead[0].site, message, fix))
     if blank:
         message = f"{_listed(blank, names)} read nothing but zeros, and so learned nothing."
         findings.append(note("unused-parameters", blank[0].site, message))

@@ -77,11 +77,8 @@ class CreditTable:
         if not labelled:
             raise CannotFollow(self._why_unlabelled())
         twins = [lab.run(lab.rewards(lab.marked_steps(k, k + 1))) for k in range(STEPS)]
-        credits = [
-            self._credit(pairs, twins)
-            for pairs in labelled
-            if any(_known(pairs.change(twin)).any() for twin in twins)
-        ]
+        paid = [p for p in labelled if any(_known(p.change(twin)).any() for twin in twins)]
+        credits = [self._credit(pairs, twins) for pairs in paid if not _weighs_errors(pairs, paid)]
         if not credits:
             raise CannotFollow(
                 "changing the rewards of episodes' first steps changed no target in a loss. The "
@@ -117,6 +114,12 @@ class CreditTable:
                 "running normaliser that is not a wrapper of the env"
             )
         return "no prediction in a loss changed with the observations that the env's step returned"
+
+
+def _weighs_errors(pairs: Paired, paid: list[Paired]) -> bool:
+    """Whether it scales what holds the rewards already, as prioritised replay's weights do."""
+    name, after = pairs.operation.name, pairs.operation.after
+    return any(word in name for word in ("mul", "div", "dot")) and any(p.key in after for p in paid)
 
 
 def _known(responses: ndarray) -> ndarray:

@@ -2,6 +2,7 @@
 
 import builtins
 import ctypes
+import gc
 import io
 import mmap
 import multiprocessing.queues
@@ -27,6 +28,7 @@ _FORBIDDEN = (
 
 def detach(keep: int) -> None:
     """Points every open file but `keep` at the null device, and makes shared memory private."""
+    gc.freeze()  # collecting the program's garbage could unmap a region while it is being copied
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in {int(name) for name in os.listdir("/proc/self/fd")} - {keep, null}:
         os.dup2(null, descriptor)

@@ -42,6 +42,8 @@ class Operation(NamedTuple):
     stretches_prediction: bool
     heads: frozenset[Shape] = frozenset()
     """The shapes of the weights of the last layers behind the prediction."""
+    after: frozenset[Key] = frozenset()
+    """The pairings between those layers and this one."""
 
 
 class Pairs(NamedTuple):
@@ -115,7 +117,7 @@ class Pairings(TorchFunctionMode):
                 kept = slice(None) if arrays[0].size <= ELEMENTS else _sample(arrays[0].size)
                 parts.setdefault(key, []).append([array.flat[kept] for array in arrays])
                 if self._is_control and key not in found.operations:
-                    found.operations[key] = operation._replace(heads=_last_layers(node))
+                    found.operations[key] = _with_origins(operation, node)
         for key, rows in parts.items():
             found.pairs[key] = Pairs(*map(np.concatenate, zip(*rows, strict=True)))
         return found
@@ -172,8 +174,8 @@ def _sample(size: int) -> Any:
     return np.random.default_rng(0).integers(size, size=ELEMENTS)
 
 
-def _last_layers(node: Node) -> frozenset[Shape]:
-    shapes, pending, seen = set(), [node], {node}
+def _with_origins(operation: Operation, own: Node) -> Operation:
+    shapes, pending, seen = set(), [own], {own}
     while pending:
         if "layer" in (node := pending.pop()).metadata:
             shapes.add(node.metadata["layer"])
@@ -181,4 +183,5 @@ def _last_layers(node: Node) -> frozenset[Shape]:
             sources = {source for source, _ in node.next_functions if source is not None} - seen
             pending += sources
             seen |= sources
-    return frozenset(shapes)
+    keys = (key for node in seen - {own} for key, *_ in node.metadata.get("pairs", ()))
+    return operation._replace(heads=frozenset(shapes), after=frozenset(keys))

@@ -16,7 +16,7 @@ class Paired:
     """Every pair that one operation made, in all of the control twin's passes."""
 
     def __init__(self, key: Key, control: Record) -> None:
-        self._key = key
+        self.key = key
         self._sizes = {i: len(p.pairs[key].live) for i, p in enumerate(control) if key in p.pairs}
         self.operation: Operation = control[min(self._sizes)].operations[key]
         ends = np.cumsum(list(self._sizes.values())).tolist()
@@ -78,7 +78,7 @@ class Paired:
     def _values(self, twin: Record, column: int) -> ndarray:
         parts = []
         for number, size in self._sizes.items():
-            pairs = twin[number].pairs.get(self._key) if number < len(twin) else None
+            pairs = twin[number].pairs.get(self.key) if number < len(twin) else None
             is_alike = pairs is not None and len(pairs.live) == size
             parts.append(pairs[column] if pairs and is_alike else np.full(size, np.nan))
         return np.concatenate(parts).astype(float)
