@@ -1,6 +1,6 @@
 """Audits the test corpus at the default limits, on several seeds, and prints each wrong verdict.
 
-python benchmarks/audit_sweep.py --seeds 3 [WORD ...]    # only the cases that have a WORD
+python benchmarks/audit_sweep.py [WORD ...] [--seeds 1 2 3]    # only the cases that have a WORD
 """
 
 import argparse
@@ -42,12 +42,12 @@ def audit(script, edits, seed, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", default=[""])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=(1, 2, 3), help="tests use 0")
     parser.add_argument("--seconds", type=float, default=Limits.seconds)
     flags = parser.parse_args()
     sys.path.insert(0, str(CORPUS))
     results = []
-    for seed in range(1, flags.seeds + 1):  # the tests use 0
+    for seed in flags.seeds:
         for name, (script, edits, codes) in CASES.items():
             if any(word in name or word == script for word in flags.words):
                 started = time.monotonic()
