@@ -10,7 +10,7 @@ class Planted(NamedTuple):
     """Text on the line that the finding must name."""
     edits: dict[str, str]
     also: tuple[str, ...] = ()
-    """Faults that the same edit makes in the returns, which tests of state do not follow."""
+    """Faults that the same edit makes in the returns. The leak may hide them."""
 
 
 PLANTED = {

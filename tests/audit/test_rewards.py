@@ -64,6 +64,12 @@ def test_a_right_use_of_rewards_is_followed_and_clean(audit_corpus, variant):
     assert "time-limit-as-terminal" not in {finding.code for finding in report.findings}
 
 
+def test_a_broadcast_is_named_when_just_two_rewards_show_it(audit_corpus):
+    planted = PLANTED_REWARDS["a goal of shape [N, N]"]
+    report = audit_corpus(planted.script, planted.edits, seed=4, updates=20, episodes=10)
+    assert [fault.code for fault in report.faults] == [planted.code], str(report)
+
+
 def test_the_weights_of_prioritised_replay_are_no_targets(audit_corpus):
     report = audit_corpus(*RIGHT["prioritised replay"], seed=2, updates=20, episodes=10)
     assert (report.verdict, report.rewards_unchecked) == ("clean", []), str(report)

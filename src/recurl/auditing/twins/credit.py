@@ -49,9 +49,9 @@ class Credit:
         return len(later) > 0 and not later.any()
 
     def unit(self, reward_step: int) -> float:
-        """The usual response to a reward at its own step; 0 if there is none."""
+        """A middle one of the responses to a reward at its own step; 0 if there is none."""
         own = self.at(reward_step, reward_step)
-        return float(np.median(own[own != 0])) if own.any() else 0.0
+        return float(np.quantile(own[own != 0], 0.5, method="lower")) if own.any() else 0.0
 
 
 class CreditTable:
