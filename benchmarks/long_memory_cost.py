@@ -5,6 +5,7 @@ python -m benchmarks.long_memory_cost
 
 import torch
 
+import recurl
 from benchmarks.unroll import median_seconds
 from recurl.cores.build import BUILT_IN
 
@@ -21,18 +22,19 @@ def span(core):
     return int((sizes >= 1e-3 * sizes[0]).nonzero().max()) + 1
 
 
-def microseconds(core):
-    """For each step of one env: forward and backward over a sequence, and acting."""
+def microseconds(name, core):
+    """For each step of one env: the core's forward and backward, and a whole policy's step."""
     x, d_outputs = torch.randn(T, B, H, requires_grad=True), torch.randn(T, B, H)
-    first, step = torch.zeros(T, B, dtype=torch.bool), core.freeze(x.device)
+    first, observations = torch.zeros(T, B, dtype=torch.bool), torch.randn(T, B, 4).numpy()
+    policy = recurl.PPO("CartPole-v1", core=name, hidden_size=H, head_sizes=()).policy()
 
     def learn():
         core.unroll(x, core.initial_state(B), first)[0].backward(d_outputs)
 
     def act():
-        state = core.initial_state(B)
-        for x_t, first_t in zip(x.detach().numpy(), first.numpy(), strict=True):
-            _, state = step(x_t, state, first_t)
+        state = policy.initial_state(B)
+        for obs, first_t in zip(observations, first.numpy(), strict=True):
+            _, state = policy.read({"obs": obs}, state, first_t)
 
     return [1e6 * seconds / (T * B) for seconds in median_seconds([learn, act], budget=0.5)]
 
@@ -46,10 +48,9 @@ def main():
         core = BUILT_IN[name](H, H)
         weights = sum(parameter.numel() for parameter in core.parameters())
         state = sum(part.numel() for part in core.initial_state(1).values())
-        learning, acting = microseconds(core)
-        print(
-            f"| {name} | {span(core):,} | {weights:,} | {state:,} | {learning:.1f} | {acting:.1f} |"
-        )
+        steps = span(core)
+        learning, acting = microseconds(name, core)
+        print(f"| {name} | {steps:,} | {weights:,} | {state:,} | {learning:.1f} | {acting:.1f} |")
 
 
 if __name__ == "__main__":
