@@ -84,8 +84,7 @@ def test_notes_and_reach(audit_corpus, script, notes, reach):
 )
 @pytest.mark.usefixtures("no_twins")
 def test_the_message_names_the_lines_that_made_the_fault(audit_corpus, planted, lines):
-    script, _, _, edits = PLANTED[planted]
-    (fault,) = audit_corpus(script, edits).faults
+    (fault,) = audit_corpus(PLANTED[planted].script, PLANTED[planted].edits).faults
     source = Path(fault.file).read_text().splitlines()
     named = [source[int(number) - 1] for number in re.findall(r"\.py:(\d+)", fault.message)]
     assert all(any(text in line for line in named) for text in lines), fault.message
