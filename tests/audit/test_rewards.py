@@ -32,9 +32,16 @@ def test_a_planted_fault_is_named(audit_corpus, planted):
     assert any(planted.line in line.source for line in (fault, *fault.related)), str(report)
 
 
-def test_batches_with_one_padded_row_do_not_outvote_the_others(audit_corpus):
-    planted = PLANTED_REWARDS["padded returns are standardised"]
-    report = audit_corpus(planted.script, planted.edits, updates=20, episodes=10)
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        pytest.param("padded returns are standardised", 0, id="most batches have one padded row"),
+        pytest.param("a goal of shape [N, N]", 4, id="just two rewards show the broadcast"),
+    ],
+)
+def test_a_fault_is_named_on_thin_evidence(audit_corpus, name, seed):
+    planted = PLANTED_REWARDS[name]
+    report = audit_corpus(planted.script, planted.edits, seed=seed, updates=20, episodes=10)
     assert [fault.code for fault in report.faults] == [planted.code], str(report)
 
 
@@ -62,12 +69,6 @@ def test_a_right_use_of_rewards_is_followed_and_clean(audit_corpus, variant):
     assert report.verdict == "clean", str(report)
     assert report.credit_map is not None
     assert "time-limit-as-terminal" not in {finding.code for finding in report.findings}
-
-
-def test_a_broadcast_is_named_when_just_two_rewards_show_it(audit_corpus):
-    planted = PLANTED_REWARDS["a goal of shape [N, N]"]
-    report = audit_corpus(planted.script, planted.edits, seed=4, updates=20, episodes=10)
-    assert [fault.code for fault in report.faults] == [planted.code], str(report)
 
 
 def test_the_weights_of_prioritised_replay_are_no_targets(audit_corpus):

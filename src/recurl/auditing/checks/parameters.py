@@ -47,12 +47,13 @@ def check_parameters(
     findings = []
     if dead:
         used = next((used_at[id(e.parameter)] for e in dead if id(e.parameter) in used_at), None)
-        how = "a gradient of exactly zero" if all(e.linked for e in dead) else "no gradient"
+        are_linked = all(e.linked for e in dead)
+        how = "a gradient of exactly zero" if are_linked else "no gradient"
         message = (
             f"{_listed(dead, names)} got {how} in all {dead[0].steps} of the optimiser's steps"
         )
         message += f", though used at {used}." if used else "."
-        fix = _BLANK_FIX if blank and all(e.linked for e in dead) else _FIX
+        fix = _BLANK_FIX if blank and are_linked else _FIX
         findings.append(fault("no-gradient", dead[0].site, message, fix))
     if blank:
         message = f"{_listed(blank, names)} read nothing but zeros, and so learned nothing."
