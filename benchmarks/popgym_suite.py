@@ -2,8 +2,9 @@
 
 python -m benchmarks.popgym_suite [WORD ...] [--steps 3000000]    the tasks with a WORD, or all
 
-That measure is the best mean training return of an epoch, here of at least 65,536 steps. Results
-are kept in results/popgym.jsonl. All of it takes about ten hours of one core.
+That measure is the best mean training return of an epoch, here of at least 65,536 steps. A run
+stops at 0.99, as no epoch can pass 1. Results are kept in results/popgym.jsonl. All of it takes
+about two hours of one core.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 import recurl
 from benchmarks import stored
 
-EPOCH = 65_536
+EPOCH, SOLVED = 65_536, 0.99
 # The paper's table 3, at second hand: its GRU, and the best of its 13 models, from easy to hard.
 FAMILIES = {
     "Autoencode": [(-0.283, -0.283), (-0.425, -0.420), (-0.456, -0.448)],
@@ -41,19 +42,20 @@ class Counting(recurl.PPO):
         super().build()
         self.returns, self.so_far = [], torch.zeros(self.settings.num_envs)
 
-    def update(self, rollout):
+    def collect(self, collector):
+        rollout = super().collect(collector)
         ends = rollout.terminated | rollout.truncated
         for reward, ended in zip(rollout.reward * rollout.valid, ends, strict=True):
             self.so_far += reward
             self.returns += self.so_far[ended].tolist()
             self.so_far[ended] = 0
-        super().update(rollout)
+        return rollout
 
 
 def train(task, steps, seed):
     agent = Counting(f"popgym:popgym-{task}-v0", preset="memory", schedule_steps=steps, seed=seed)
     curve = []
-    while agent.steps < steps and max(curve, default=0) < 0.9995:  # no epoch can pass 1
+    while agent.steps < steps and max(curve, default=0) < SOLVED:
         curve.append(round(statistics.fmean(agent.learn(EPOCH).returns), 4))
         agent.returns.clear()
     return {"steps": agent.steps, "best": max(curve), "curve": curve}
@@ -67,12 +69,19 @@ def main():
     args, results = parser.parse_args(), stored.Stored("popgym")
     torch.set_num_threads(1)
     print("| Task | By seed | Published GRU | Published best of 13 |")
+    rows = []
     for task, (gru, best) in PUBLISHED.items():
         if any(word in task for word in args.words):
             plan = f"{task}, {args.steps}"
             results.complete(plan, args, functools.partial(train, task, args.steps))
-            ours = ", ".join(f"{run['best']:.3f}" for run in results.of(plan).values())
-            print(f"| {task} | {ours or 'not measured'} | {gru} | {best} |", flush=True)
+            if scores := [run["best"] for run in results.of(plan).values()]:
+                rows.append((statistics.fmean(scores), gru, best))
+                ours = ", ".join(f"{score:.3f}" for score in scores)
+                print(f"| {task} | {ours} | {gru:.3f} | {best:.3f} |", flush=True)
+    means = (f"{statistics.fmean(column):.3f}" for column in zip(*rows, strict=True))
+    print(f"| Mean of {len(rows)} | {' | '.join(means)} |")
+    matched = sum(ours >= gru - 0.02 for ours, gru, _ in rows)
+    print(f"Above the published GRU, or within 0.02 of it, on {matched}.")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ MEANT_WHEN_ABSENT = {
     **dict.fromkeys(("actor_inputs", "critic_inputs", "critic_core"), None),
     **dict.fromkeys(("warm_start", "critic_warmup", "max_kl", "preset"), None),
     "desired_kl": 0.01,
+    "entropy_coef_schedule": "constant",
+    "monte_carlo_weight": 0.0,
     "optimizer": "adam",
     "rollout_growth": "none",
     "agent_ids": False,

@@ -1,5 +1,6 @@
 """The networks and targets that on-policy actor-critics share."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -57,20 +58,30 @@ class ActorCritic(Agent):
         return log_prob, entropy, outputs["value"].squeeze(-1)
 
     def sequences_with_targets(self, rollout: Trajectory) -> Trajectory:
-        """The rollout's sequences, with the further extras "log_prob", "advantage", "target"."""
+        """The rollout's sequences, with the further extras "log_prob", "advantage", "target".
+
+            target = V + GAE(lambda);   advantage = (1 - w) GAE(lambda) + w GAE(1)
+
+        A low lambda has little noise. The share w, `monte_carlo_weight`, still credits an action
+        with a late reward that the critic does not foresee.
+        """
         settings, valid = self.settings, rollout.valid
         value = rollout.extras["value"].squeeze(-1)
-        advantage = gae(
+        gae_at = functools.partial(
+            gae,
             self.reward_scale(rollout.reward),
             value,
             value.roll(-1, 0),  # the next row; the last is never valid
             rollout.terminated,
             rollout.truncated,
             settings.gamma,
-            1.0 if is_warming_up(self) else settings.gae_lambda,  # a new critic is no guide
-            valid,
+            valid=valid,
         )
+        has_critic = not is_warming_up(self)  # a new one is no guide
+        advantage = gae_at(settings.gae_lambda if has_critic else 1.0)
         target = advantage + value
+        if settings.monte_carlo_weight:
+            advantage = advantage.lerp(gae_at(1.0), settings.monte_carlo_weight)
         self.tracker.add(explained_variance=self.ranks.explained_variance(value, target, valid))
         if settings.normalize_advantages:
             advantage = self.ranks.standardized(advantage, valid)

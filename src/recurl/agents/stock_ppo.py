@@ -27,7 +27,7 @@ def update(agent: Any, rollout: Trajectory) -> bool:
     columns, optimizer = sequences.valid.shape[1], agent.optimizer
     groups = agent._groups_for(settings.minibatches)
     loss = compiled_loss(agent, sequences, -(-columns // groups))
-    is_adaptive = settings.learning_rate_schedule == "adaptive"
+    bonus, is_adaptive = _bonus(agent), settings.learning_rate_schedule == "adaptive"
     gradient: Any = None
     is_weighed, step_again = False, None
     for group in column_groups(columns, groups, settings.epochs, agent.rng):
@@ -40,7 +40,7 @@ def update(agent: Any, rollout: Trajectory) -> bool:
             break
         if is_adaptive:
             agent._follow_kl(kl, optimizer)
-        terms = policy, settings.value_coef * error, -settings.entropy_coef * entropy
+        terms = policy, settings.value_coef * error, -bonus * entropy
         agent.tracker.add_means(dict(zip(_TERMS, terms, strict=True)), None)
         if step_again:
             agent.tracker.add_means({"gradient_norm": step_again()}, None)
@@ -76,7 +76,7 @@ def compiled_loss(agent: Any, sequences: Trajectory, width: int) -> Any:
         *(sequences.extras[name] for name in ("log_prob", "advantage", "target")),
     )
     clip = scheduled(settings.clip_range, settings.clip_range_schedule, agent.progress)
-    coefficients = clip, settings.value_coef, settings.entropy_coef
+    coefficients = clip, settings.value_coef, _bonus(agent)
     counts = getattr(agent.distribution, "counts", None)
     return clipped_loss.on(given, counts, _log_std(agent), width, coefficients)
 
@@ -85,6 +85,11 @@ def weigh(agent: Any, loss: Any, columns: int) -> clipped_loss.Gradient:
     """Gives `loss` the agent's weights; returns what its calls will leave their gradient in."""
     whole: Any = as_one_program(agent.network)
     return loss.use(whole[1], agent.network.initial_state(columns))
+
+
+def _bonus(agent: Any) -> float:
+    settings = agent.settings
+    return scheduled(settings.entropy_coef, settings.entropy_coef_schedule, agent.progress)
 
 
 def _log_std(agent: Any) -> Any:

@@ -37,6 +37,7 @@ class PPO(ActorCritic):
     def losses(self, batch: Trajectory) -> dict[str, Tensor]:
         settings = self.settings
         clip = scheduled(settings.clip_range, settings.clip_range_schedule, self.progress)
+        bonus = scheduled(settings.entropy_coef, settings.entropy_coef_schedule, self.progress)
         log_prob, entropy, value = self.evaluate_actions(batch)
 
         # Masked before exp: a row with no action has no ratio, and might overflow.
@@ -50,6 +51,6 @@ class PPO(ActorCritic):
         terms = {
             "policy": -surrogate,
             "value": settings.value_coef * (value - batch.extras["target"]).square(),
-            "entropy": -settings.entropy_coef * entropy,
+            "entropy": -bonus * entropy,
         }
         return Losses(terms, kl=kl)

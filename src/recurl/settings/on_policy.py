@@ -31,6 +31,9 @@ class PolicyGradientSettings(FineTuningSettings):
 class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     shared_core: bool = setting(True, "the critic reads the actor's encoder and core")
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", least=0, most=1)
+    monte_carlo_weight: float = setting(
+        0.0, "share of the advantage that is computed with a gae_lambda of 1", least=0, most=1
+    )
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     adam_epsilon: float = setting(1e-5, "epsilon in Adam's denominator", above=0)
     rollout_growth: str = setting(
@@ -61,6 +64,7 @@ class PPOSettings(ActorCriticSettings, PresetSettings):
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
     clip_range: float = setting(0.2, "clips the probability ratio to 1 +/- this", above=0)
     clip_range_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
+    entropy_coef_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
     target_kl: float | None = setting(None, "end an update at 1.5 times this KL", above=0)
     learning_rate_schedule: str = setting(
         "constant", "how it decays to 0; adaptive follows the KL", choices=(*SCHEDULES, "adaptive")

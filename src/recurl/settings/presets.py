@@ -174,7 +174,11 @@ _MEMORY_PPO = dict(
     rollout_growth="always",
     optimizer="muon",
     adam_epsilon=1e-8,
-    entropy_coef=0.03,
+    epochs=2,
+    gae_lambda=0.5,
+    monte_carlo_weight=0.05,
+    entropy_coef=0.06,
+    entropy_coef_schedule="linear",
     learning_rate=2e-3,
     learning_rate_schedule="linear",  # Muon's steps keep their size however small the gradient
 )
