@@ -1,6 +1,6 @@
 """PPO's memory preset on 24 POPGym tasks, by the measure of Morad et al. 2023.
 
-python -m benchmarks.popgym_suite [WORD ...] [--steps 3000000]    the tasks with a WORD, or all
+python -m benchmarks.popgym_suite [WORD ...] [--steps 3000000]    tasks that start with a WORD
 
 That measure is the best mean training return of an epoch, here of at least 65,536 steps. A run
 stops at 0.99, as no epoch can pass 1. Results are kept in results/popgym.jsonl. All of it takes
@@ -71,7 +71,7 @@ def main():
     print("| Task | By seed | Published GRU | Published best of 13 |")
     rows = []
     for task, (gru, best) in PUBLISHED.items():
-        if any(word in task for word in args.words):
+        if any(task.startswith(word) for word in args.words):
             plan = f"{task}, {args.steps}"
             results.complete(plan, args, functools.partial(train, task, args.steps))
             if scores := [run["best"] for run in results.of(plan).values()]:

@@ -25,6 +25,9 @@ SETUPS = {
     "preset-with-gru": PRESET | dict(core="gru"),
     "preset-with-adam": PRESET | dict(optimizer="adam"),
     "preset-without-decay": PRESET | dict(learning_rate_schedule="constant"),
+    "preset-with-usual-gae": PRESET | dict(gae_lambda=0.95, monte_carlo_weight=0),
+    "preset-without-monte-carlo": PRESET | dict(monte_carlo_weight=0),
+    "preset-with-usual-entropy": PRESET | dict(entropy_coef=0.01, entropy_coef_schedule="constant"),
     "preset-without-prev-action": PRESET | dict(prev_action=False),
 }
 INTERVAL, SOLVED, EPISODES = 100_000, 0.97, 500

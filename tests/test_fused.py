@@ -182,6 +182,21 @@ def test_whole_updates_equal_the_readable_ones(core, is_learned, target_kl):
     torch.testing.assert_close(*map(weights, agents), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_the_entropy_bonus_follows_its_schedule(is_compiled, monkeypatch):
+    monkeypatch.setattr(stock, "is_unedited", lambda name: is_compiled)
+    given = dict(entropy_coef=0.4, entropy_coef_schedule="linear", schedule_steps=8, value_coef=0)
+    env = Scripted([1] * 99, rewards=[[0] * 99])
+    agent = recurl.PPO(env, rollout_length=2, gamma=0, seed=0, **given)
+    agent.network.heads["value"].requires_grad_(False)[-1].weight.zero_()  # so no advantages
+    agent.network.heads["action"][-1].bias.data[0] = 1
+    assert stock_ppo.applies(agent) == is_compiled
+    seen = list(agent.updates(10))
+    bonuses = [-metrics["entropy_loss"] / metrics["entropy"] for metrics in seen]
+    assert bonuses == pytest.approx([0.4, 0.3, 0.2, 0.1, 0])
+    assert seen[-2]["gradient_norm"] > seen[-1]["gradient_norm"] == 0
+
+
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_the_compiled_losses_were_written_for_these_files(name):
     """If you have changed a loss, change its kernel in ops/cpu to match; then the checksum."""

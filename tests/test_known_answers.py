@@ -169,6 +169,16 @@ def test_advantages_stop_at_a_truncation(algorithm, mode):
 
 
 @actor_critics
+@every_mode
+def test_the_monte_carlo_share_enters_the_advantages_and_not_the_targets(algorithm, mode):
+    env = vector(mode, lambda: Scripted([0, 0, 0], [0], rewards=[[0, 0, 8], [100]]))
+    given = dict(gamma=1, gae_lambda=0.5, monte_carlo_weight=0.25, rollout_length=5)
+    batch = batches_of(summing_agent(algorithm, env, **given))[0]
+    assert real(batch.extras["target"], batch)[0][:4] == [2, 4, 8, 100]
+    assert real(batch.extras["advantage"], batch)[0][:4] == [3.5, 5, 8, 100]
+
+
+@actor_critics
 @pytest.mark.parametrize("make", [lambda f: f(), lambda f: vector(MODES[0], f)])
 def test_autoreset_rows_are_not_samples(algorithm, make):
     agent = summing_agent(algorithm, make(lambda: Scripted([1, 2, 3])), rollout_length=8)
