@@ -169,6 +169,22 @@ def test_a_setting_that_is_overruled_gets_a_warning(caplog):
         assert caplog.text.count(words) == 1
 
 
+@pytest.mark.parametrize(
+    ("env", "given", "share"),
+    [
+        ("CartPole-v1", {}, 0.1),
+        ("CartPole-v1", {"gae_lambda": 0.8}, 0),
+        ("CartPole-v1", {"gae_lambda": 0.8, "monte_carlo_weight": 0.3}, 0.3),
+        ("CartPole-v1", {"preset": "memory"}, 0.05),
+        ("CartPole-v1", {"preset": "memory", "gae_lambda": 0.9}, 0),
+        ("recurl/CartPoleNoVel-v0", {}, 0),  # its preset names a lambda
+    ],
+)
+def test_a_chosen_lambda_means_plain_gae(env, given, share, tmp_path):
+    recurl.PPO(env, **given).save(tmp_path)
+    assert recurl.load(tmp_path).settings.monte_carlo_weight == share
+
+
 def test_a_class_in_place_of_a_name_is_told_the_names():
     with pytest.raises(recurl.RecurlError, match="one of the names adam, muon"):
         recurl.PPO("CartPole-v1", optimizer=dict)

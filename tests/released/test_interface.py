@@ -15,7 +15,7 @@ PINNED = observe.pinned("interface")
 
 # Defaults that were changed on purpose, as {(algorithm, setting): today's}. Saved files hold every
 # setting of their time, so they are not affected.
-CHANGED_DEFAULTS = {}
+CHANGED_DEFAULTS = {("PPO", "gae_lambda"): 0.8}
 
 
 def find(name):

@@ -35,7 +35,7 @@ logger = logging.getLogger("recurl")
 
 _SLACK = 2**20  # weights; a network this small is built in no time
 # What an older file means, where that is not today's default.
-_WHEN_ABSENT = {"space_rules": 1, "rollout_growth": "none"}
+_WHEN_ABSENT = {"space_rules": 1, "rollout_growth": "none", "monte_carlo_weight": 0.0}
 _SETTLED_ON_LOADING = (
     "device",
     "env_kwargs",

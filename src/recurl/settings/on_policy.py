@@ -32,7 +32,7 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     shared_core: bool = setting(True, "the critic reads the actor's encoder and core")
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", least=0, most=1)
     monte_carlo_weight: float = setting(
-        0.0, "share of the advantage that is computed with a gae_lambda of 1", least=0, most=1
+        0.0, "share of the advantage at a lambda of 1; 0 if you give gae_lambda", least=0, most=1
     )
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     adam_epsilon: float = setting(1e-5, "epsilon in Adam's denominator", above=0)
@@ -58,7 +58,8 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings, PresetSettings):
-    gae_lambda: float = 0.85  # chosen over many memory tasks: see docs/results.md
+    gae_lambda: float = 0.8  # this and the next were chosen over many tasks: see docs/results.md
+    monte_carlo_weight: float = 0.1
     rollout_growth: str = "sparse"
     epochs: int = setting(4, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)

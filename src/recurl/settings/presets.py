@@ -210,5 +210,9 @@ def under(
         "preset", given.get("preset"), *describe(settings_class)["preset"]
     ):
         tuned = _MEMORY_PPO if is_ppo else _MEMORY_REPLAY
-    is_fixed = is_ppo and LENGTHS & {*given, *tuned}
-    return tuned | ({"rollout_growth": "none"} if is_fixed else {})
+    chosen = {*given, *tuned} if is_ppo else set()
+    if chosen & LENGTHS:
+        tuned = tuned | {"rollout_growth": "none"}
+    if "gae_lambda" in chosen and ("gae_lambda" in given or "monte_carlo_weight" not in tuned):
+        tuned = tuned | {"monte_carlo_weight": 0.0}  # who names a lambda expects plain GAE
+    return tuned

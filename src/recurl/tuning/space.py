@@ -61,6 +61,7 @@ def default_space(defaults: Settings, steps: int, fixed: Collection[str]) -> Spa
         space["entropy_coef"] = Range(1e-3, 0.3, log=True)
     if isinstance(defaults, ActorCriticSettings):
         space["gae_lambda"] = [0.7, 0.8, 0.9, 0.95, 0.98]
+        space["monte_carlo_weight"] = [0.0, 0.1]
     if isinstance(defaults, PPOSettings):
         space["epochs"] = [2, 4, 8]
     if isinstance(defaults, OffPolicySettings):
