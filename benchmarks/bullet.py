@@ -1,0 +1,54 @@
+"""PPO, with one setting, on PyBullet's Hopper with positions (P) or velocities (V) only.
+
+python -m benchmarks.bullet [P] [V]          needs: pip install pybullet_envs_gymnasium
+
+The entries that each task shows are those of Ni et al. 2022. Results are kept in
+results/bullet.jsonl. A run takes about 15 minutes, most of them in the simulator.
+"""
+
+import argparse
+import functools
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+import recurl
+from benchmarks import stored
+
+STEPS, EPISODES = 1_500_000, 20
+ENTRIES = {"P": [0, 1, 2, 6, 7, 8, 10, 12, 14], "V": [3, 4, 5, 9, 11, 13]}
+SETTINGS = dict(preset="memory", gae_lambda=0.9, entropy_coef=0.005, epochs=4, learning_rate=1e-3)
+
+
+def hopper(entries):
+    env = gym.make("pybullet_envs_gymnasium:HopperBulletEnv-v0", disable_env_checker=True)
+    space = gym.spaces.Box(-np.inf, np.inf, (len(entries),))
+    return gym.wrappers.TransformObservation(env, lambda x: x[entries], space)
+
+
+def train(task, seed):
+    agent = recurl.PPO(functools.partial(hopper, ENTRIES[task]), seed=seed, **SETTINGS).learn(STEPS)
+    play = functools.partial(recurl.evaluate, agent, episodes=EPISODES, seed=seed)
+    scores = {"greedy": round(play().mean), "sampled": round(play(deterministic=False).mean)}
+    agent.close()
+    return scores
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(ENTRIES))
+    stored.add_flags(parser)
+    args, results = parser.parse_args(), stored.Stored("bullet")
+    torch.set_num_threads(1)
+    print("| Task | Greedy, by seed | Sampled |")
+    for task in args.tasks:
+        plan = f"Hopper {task}, {STEPS}, {SETTINGS}"
+        results.complete(plan, args, functools.partial(train, task))
+        runs = results.of(plan).values()
+        cells = (", ".join(f"{run[key]:,}" for run in runs) for key in ("greedy", "sampled"))
+        print(f"| Hopper {task} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
