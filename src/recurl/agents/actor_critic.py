@@ -80,7 +80,7 @@ class ActorCritic(Agent):
         has_critic = not is_warming_up(self)  # a new one is no guide
         advantage = gae_at(settings.gae_lambda if has_critic else 1.0)
         target = advantage + value
-        if settings.monte_carlo_weight:
+        if settings.monte_carlo_weight and has_critic:
             advantage = advantage.lerp(gae_at(1.0), settings.monte_carlo_weight)
         self.tracker.add(explained_variance=self.ranks.explained_variance(value, target, valid))
         if settings.normalize_advantages:

@@ -42,6 +42,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             rollout_length=32,
             minibatches=2,
             gae_lambda=0.95,
+            monte_carlo_weight=0.0,
             value_coef=1.0,
             target_kl=0.005,  # once no pole falls, advantages are noise, and the policy wanders
         ),
@@ -69,6 +70,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             minibatches=6,
             gamma=0.95,
             gae_lambda=0.9,
+            monte_carlo_weight=0.0,
             entropy_coef=0.02,
             value_coef=3.0,
             initial_std=0.8,
@@ -87,6 +89,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             minibatches=8,
             gamma=0.995,
             gae_lambda=0.95,
+            monte_carlo_weight=0.0,
             entropy_coef=0.03,
             learning_rate=2e-3,
             learning_rate_schedule="linear",
@@ -103,6 +106,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             rollout_length=24,
             minibatches=2,
             gae_lambda=0.95,
+            monte_carlo_weight=0.0,
             entropy_coef=0.2,  # with less, it never turns again once it has learned to walk
             learning_rate=4e-3,
             learning_rate_schedule="linear",
@@ -210,9 +214,8 @@ def under(
         "preset", given.get("preset"), *describe(settings_class)["preset"]
     ):
         tuned = _MEMORY_PPO if is_ppo else _MEMORY_REPLAY
-    chosen = {*given, *tuned} if is_ppo else set()
-    if chosen & LENGTHS:
+    if is_ppo and LENGTHS & {*given, *tuned}:
         tuned = tuned | {"rollout_growth": "none"}
-    if "gae_lambda" in chosen and ("gae_lambda" in given or "monte_carlo_weight" not in tuned):
+    if is_ppo and "gae_lambda" in given:
         tuned = tuned | {"monte_carlo_weight": 0.0}  # who names a lambda expects plain GAE
     return tuned
