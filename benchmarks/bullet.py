@@ -3,7 +3,7 @@
 python -m benchmarks.bullet [P] [V]          needs: pip install pybullet_envs_gymnasium
 
 The entries that each task shows are those of Ni et al. 2022. Results are kept in
-results/bullet.jsonl. A run takes about 15 minutes, most of them in the simulator.
+results/bullet.jsonl. A run takes about 20 minutes.
 """
 
 import argparse
@@ -18,7 +18,19 @@ from benchmarks import stored
 
 STEPS, EPISODES = 1_500_000, 20
 ENTRIES = {"P": [0, 1, 2, 6, 7, 8, 10, 12, 14], "V": [3, 4, 5, 9, 11, 13]}
-SETTINGS = dict(preset="memory", gae_lambda=0.9, entropy_coef=0.005, epochs=4, learning_rate=1e-3)
+SETTINGS = dict(
+    preset="memory",
+    core="gru",
+    hidden_size=128,
+    num_envs=16,
+    rollout_length=128,
+    bptt_length=32,
+    epochs=5,
+    minibatches=8,
+    gae_lambda=0.9,
+    entropy_coef=0.0,
+    initial_std=0.6,
+)
 
 
 def hopper(entries):

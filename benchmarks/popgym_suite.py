@@ -67,6 +67,9 @@ def main():
     parser.add_argument("--steps", type=int, default=3_000_000)
     stored.add_flags(parser, seeds=(0, 1))
     args, results = parser.parse_args(), stored.Stored("popgym")
+    for word in args.words:
+        if not any(task.startswith(word) for task in PUBLISHED):
+            parser.error(f"no task starts with {word}; the families are {', '.join(FAMILIES)}")
     torch.set_num_threads(1)
     print("| Task | By seed | Published GRU | Published best of 13 |")
     rows = []
