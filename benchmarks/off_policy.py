@@ -1,6 +1,6 @@
 """What the presets and defaults of the off-policy algorithms learn, on fresh episodes.
 
-python benchmarks/off_policy.py [cue] [cartpole] [pendulum] [mailing] [hopper] [others]
+python benchmarks/off_policy.py [cue] [cartpole] [pendulum] [mailing] [hopper] [memory] [others]
 
 Each figure is the deterministic policy at the end of the run; no checkpoint is picked.
 """
@@ -20,6 +20,7 @@ from recurl.settings.presets import preset
 from recurl.tasks.mailing import myopic_action
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from benchmarks.probe_tasks import PROBES
 from tests.envs import CueRecall
 
 Q_LEARNERS = (recurl.DRQN, recurl.R2D2, recurl.HybridDQN)
@@ -59,8 +60,11 @@ def cartpole():
 
 
 def pendulum():
-    """Pendulum without velocity."""
+    """Pendulum without velocity: its preset, SAC's defaults, and the textbook's values."""
     report(recurl.SAC, "recurl/PendulumNoVel-v0")
+    without_preset = functools.partial(gym.make, "recurl/PendulumNoVel-v0")
+    for settings in {}, dict(n_step=1, initial_temperature=0.2, target_entropy=-1):
+        report(recurl.SAC, without_preset, steps=30_000, **settings)
 
 
 def hopper():
@@ -71,6 +75,16 @@ def hopper():
         return gym.wrappers.TransformObservation(gym.make("Hopper-v5"), lambda x: x[:5], space)
 
     report(recurl.SAC, positions, steps=100_000, episodes=20)
+
+
+def memory():
+    """The defaults and preset="memory" on probes, on one seed: 0 is chance and 1 the best."""
+    for task in "pairs", "slow-pairs", "copy", "12-back", "bandit", "reach":
+        probe, algorithm = PROBES[task], recurl.SAC if task == "reach" else recurl.DRQN
+        for name in None, "memory":
+            agent = algorithm(probe.make, seed=0, preset=name).learn(40_000)
+            score = probe.score(recurl.evaluate(agent, episodes=500, seed=0).mean)
+            print(f"{task}, {algorithm.__name__}, {name or 'defaults'}: {score:.2f}", flush=True)
 
 
 def mailing():
@@ -106,7 +120,8 @@ def others():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cue, cartpole, pendulum, mailing, hopper, others)}
+    every = cue, cartpole, pendulum, mailing, hopper, memory, others
+    parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         print(parts[name].__doc__)
         parts[name]()

@@ -15,7 +15,12 @@ PINNED = observe.pinned("interface")
 
 # Defaults that were changed on purpose, as {(algorithm, setting): today's}. Saved files hold every
 # setting of their time, so they are not affected.
-CHANGED_DEFAULTS = {("PPO", "gae_lambda"): 0.8}
+CHANGED_DEFAULTS = {
+    ("PPO", "gae_lambda"): 0.8,
+    ("SAC", "n_step"): 5,
+    ("SAC", "initial_temperature"): 0.02,
+    ("SAC", "target_entropy"): -0.5,
+}
 
 
 def find(name):

@@ -76,11 +76,13 @@ class HybridDQNSettings(DRQNSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first gives the defaults
+    n_step: int = 5
+
     critic_sizes: tuple[int, ...] = setting((64, 64), "each critic's hidden layers", least=1)
-    initial_temperature: float = setting(0.2, "first weight of the entropy", above=0)
+    initial_temperature: float = setting(0.02, "first weight of the entropy", above=0)
     temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)
     target_entropy: float = setting(
-        -1.0, "for each entry of the action, with the bounds scaled to -1 and 1", most=0.69
+        -0.5, "for each entry of the action, with the bounds scaled to -1 and 1", most=0.69
     )
 
     def _usual_warmup(self) -> int:

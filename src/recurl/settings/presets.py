@@ -156,6 +156,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             n_step=3,
             gamma=0.98,
             initial_temperature=0.01,
+            target_entropy=-1.0,
             learning_rate=3e-3,
             learning_rate_schedule="linear",
         ),
