@@ -288,7 +288,7 @@ def test_sacs_losses_by_hand():
         {
             "critic": ((6 - target) ** 2 + (2 - target) ** 2) / 2,
             "actor": 0.1 * -3 - 2,
-            "temperature": np.log(0.1) * (3 + 1),
+            "temperature": np.log(0.1) * (3 + 0.5),
         }
     )
 
