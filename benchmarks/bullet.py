@@ -3,7 +3,7 @@
 python -m benchmarks.bullet [P] [V]          needs: pip install pybullet_envs_gymnasium
 
 The entries that each task shows are those of Ni et al. 2022. Results are kept in
-results/bullet.jsonl. A run takes about 20 minutes.
+results/bullet.jsonl. A run takes about 15 minutes.
 """
 
 import argparse
@@ -27,8 +27,10 @@ SETTINGS = dict(
     bptt_length=32,
     epochs=5,
     minibatches=8,
+    learning_rate=6e-4,
+    target_kl=0.03,
     gae_lambda=0.9,
-    entropy_coef=0.0,
+    entropy_coef=0.02,  # with less, the policy narrows and its updates grow unstable
     initial_std=0.6,
 )
 

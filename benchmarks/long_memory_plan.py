@@ -126,7 +126,16 @@ PLAN = [
         learning_rate=5e-3,
     ),
     popgym(
-        "AutoencodeEasy", 2_000_000, core="lru", num_layers=2, rollout_length=104, entropy_coef=0.03
+        "AutoencodeEasy",
+        5_000_000,
+        preset="memory",
+        core="lru",
+        hidden_size=128,
+        num_layers=2,
+        prev_action=False,
+        num_envs=16,
+        minibatches=16,
+        learning_rate=4e-3,
     ),
     *(defaults(task, core) for task in OTHER_TASKS for core in ("gru", "none")),
     *(t_maze(core, length) for length in (500, 1000) for core in CORES),
