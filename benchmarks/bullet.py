@@ -3,7 +3,7 @@
 python -m benchmarks.bullet [P] [V]          needs: pip install pybullet_envs_gymnasium
 
 The entries that each task shows are those of Ni et al. 2022. Results are kept in
-results/bullet.jsonl. A run takes about 15 minutes.
+results/bullet.jsonl. A run takes about 16 minutes.
 """
 
 import argparse
