@@ -84,6 +84,11 @@ def memory_preset(task, env, episodes, **env_kwargs):
     return Row(f"{task} preset", env, 3_000_000, settings, episodes, drawn=False)
 
 
+def without_growth(row):
+    settings = row.settings | dict(rollout_growth="none")
+    return row._replace(task=f"{row.task} without-growth", settings=settings)
+
+
 OTHER_TASKS = (
     "HigherLowerEasy",
     "MineSweeperEasy",
@@ -100,6 +105,7 @@ PLAN = [
     Row("Hallway 9", "recurl/Hallway-v0", 1_000_000, dict(core="mingru"), 1000),  # its preset
     memory_preset("Hallway 9", "recurl/Hallway-v0", 1000),
     memory_preset("T-maze 250", "recurl/TMaze-v0", 200, length=250),
+    without_growth(memory_preset("T-maze 250", "recurl/TMaze-v0", 200, length=250)),
     *map(cue, CORES),
     *(t_maze(core, 250) for core in CORES),
     popgym("RepeatFirstEasy", 60_000, **ATTENTION, rollout_length=52, prev_action=True),
