@@ -1,8 +1,9 @@
 PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-gpu test-oldest lint format docs
+.PHONY: demo test test-all test-gpu test-oldest lint format docs
 
 demo: .venv/has-recurl
 	@mkdir -p runs; out=$$(mktemp -d runs/demo-XXXX); set -ex; \
@@ -11,8 +12,11 @@ demo: .venv/has-recurl
 	$(BIN)/recurl eval $$out/with-memory $$out/no-memory
 	@echo "The most that an episode can return is 500."
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+test: .venv/has-dev
+	$(PYTEST) -m "not slow"
+
+test-all: lint
+	$(PYTEST)
 
 # Every algorithm with every core on an accelerator. DEVICE=pretend needs none.
 test-gpu: .venv/has-dev
