@@ -6,7 +6,6 @@ Importing recurl registers its tasks with Gymnasium; torch is imported on first 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recurl import _moved as _moved
 from recurl import tasks as tasks
 from recurl.errors import RecurlError as RecurlError
 from recurl.settings import ALGORITHMS

@@ -23,7 +23,6 @@ from recurl.runs import folder
 from recurl.runs.logs import read_metrics
 from recurl.storage import trees
 from tests.envs import CueRecall
-from tests.released.algorithms.ppo import PPO as ReleasedPPO
 from tests.runs.helpers import (
     CARTPOLE,
     assert_same_run,
@@ -115,9 +114,9 @@ def test_updates_equal_one_process_on_the_same_minibatches(
     assert len(set(map(str, columns))) == len(columns) == alone.settings.num_envs
 
 
-def test_a_copy_of_the_released_ppo_stays_in_step_on_unequal_ranks(tmp_path, on_ranks):
+def test_ppo_stays_in_step_on_unequal_ranks(tmp_path, on_ranks):
     def work(rank):
-        agent = join(ReleasedPPO(CARTPOLE, **small("ppo", num_envs=3, minibatches=3))).learn(100)
+        agent = join(recurl.PPO(CARTPOLE, **small("ppo", num_envs=3, minibatches=3))).learn(100)
         trees.write(tmp_path / f"{rank}.json", {**agent.state_dict(), "draw": agent.rng.random()})
 
     assert on_ranks(work) == [0, 0]

@@ -1,6 +1,8 @@
-"""Users' copies, subclasses and cores, written against the released code, keep working."""
+"""Copies of an algorithm's file, and the methods that a subclass may override."""
 
 import importlib
+import inspect
+import shutil
 
 import numpy as np
 import pytest
@@ -17,9 +19,10 @@ def weights(agent):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_copy_of_an_algorithm_trains_saves_loads_and_resumes(name, tmp_path, caplog):
-    file = name.lower().replace("hybrid", "hybrid_")
-    copied = getattr(importlib.import_module(f"tests.released.algorithms.{file}"), name)
+def test_a_copy_of_an_algorithm_trains_saves_loads_and_resumes(name, tmp_path, caplog, monkeypatch):
+    shutil.copy(inspect.getfile(getattr(recurl, name)), tmp_path / f"my_{name}.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    copied = getattr(importlib.import_module(f"my_{name}"), name)
     settings = {"PPO": dict(target_kl=10.0), "R2D2": dict(priority_exponent=1.0)}.get(name, {})
     agent = small(copied, **settings)
     untrained = weights(agent)
@@ -150,42 +153,3 @@ def test_a_subclass_adds_a_head_to_the_optimizer():
     before = agent.reward_head.bias.item()
     assert next(agent.updates(1))["reward_loss"] > 0
     assert agent.reward_head.bias.item() > before  # every reward is 1
-
-
-def test_a_core_overrides_freeze():
-    batches = []
-
-    class Leaky(recurl.cores.Core):
-        def __init__(self, input_size, hidden_size):
-            super().__init__()
-            self.linear = nn.Linear(input_size, hidden_size)
-
-        def initial_state(self, batch):
-            return {"h": torch.zeros(batch, self.linear.out_features)}
-
-        def step(self, x, state):
-            h = 0.9 * state["h"] + self.linear(x).tanh()
-            return h, {"h": h}
-
-        def freeze(self, device):
-            weight, bias = (p.detach().numpy().copy() for p in self.linear.parameters())
-
-            def step(x, state, first):
-                batches.append(len(x))
-                h = np.where(first[:, None], 0, state["h"].numpy())
-                h = 0.9 * h + np.tanh(x @ weight.T + bias)
-                return h, {"h": torch.from_numpy(h)}
-
-            return step
-
-    class Plain(Leaky):
-        freeze = recurl.cores.Core.freeze
-
-    recurl.check_core(Leaky(5, 8))
-    batches.clear()
-    agent = small(recurl.PPO, core=Leaky).learn(50)
-    assert batches.count(3) >= 3 * 7  # it made the rollouts
-    plain = small(recurl.PPO, core=Plain)
-    plain.load_state_dict(agent.state_dict())
-    np.testing.assert_allclose(observe.played(agent)["h"], observe.played(plain)["h"], atol=1e-5)
-    assert batches[-8:] == [2] * 8  # and serves predict

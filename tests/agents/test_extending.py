@@ -205,11 +205,3 @@ def test_adam_takes_betas_and_refuses_what_it_lacks():
     optimizer.param_groups[1]["weight_decay"] = 0.1
     with pytest.raises(RecurlError, match="no option 'weight_decay'"):
         optimizer.step()
-
-
-def test_a_module_that_moved_is_found_at_its_old_path():
-    from recurl.files import write_atomically
-    from recurl.layers import MLP
-
-    assert MLP is recurl.networks.layers.MLP
-    assert write_atomically is recurl.storage.files.write_atomically
