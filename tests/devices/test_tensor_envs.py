@@ -55,7 +55,7 @@ class Choices(Clocks):
 def test_rollouts_equal_those_of_the_collector_in_numpy(make):
     options = settings(bptt_length=3, prev_action=True, prev_reward=True, shared_core=False)
     ours, theirs = (recurl.PPO(make(), **options) for _ in range(2))
-    plain = theirs.make_collector(type(theirs.env_maker)(make(), {}), theirs.rng)
+    plain = theirs.envs.open_for_playing(type(theirs.envs.maker)(make(), {}), theirs.rng)
     for one, other in zip(rollouts(ours, ours.collector), rollouts(theirs, plain), strict=True):
         for column in range(ours.settings.num_envs):  # only `plain` has rows after terminations
             for field in "action", "reward", "first", "terminated", "truncated":

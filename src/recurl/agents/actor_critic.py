@@ -11,7 +11,6 @@ from recurl.agents.base import Agent
 from recurl.agents.fine_tuning import is_warming_up
 from recurl.agents.growth import Span, next_span
 from recurl.agents.optim import Adam, follow_kl
-from recurl.envs.maker import EnvMaker
 from recurl.experience.source import Source
 from recurl.experience.tensor_collector import on_device
 from recurl.experience.trajectory import Trajectory
@@ -151,8 +150,8 @@ class ActorCritic(Agent):
         reach = self._grown.length or settings.gradient_reach
         self._late_rewards.look(rollout, recent, settings, reach)
 
-    def _make_source(self, maker: EnvMaker, size: int = 0) -> Source:
-        return on_device(super()._make_source(maker, size), self.settings.log_info)
+    def _make_source(self) -> Source:
+        return on_device(super()._make_source(), self.settings.log_info)
 
     def _update_on(self, rollout: Trajectory) -> None:
         if not stock_ppo.update(self, rollout):

@@ -14,26 +14,21 @@ import torch
 from numpy import ndarray
 
 from recurl.agents import changes, muon, saving, warm_start
-from recurl.agents.borrowing import Borrowing, holds_a_pipe
 from recurl.agents.callbacks import Callbacks, following
 from recurl.agents.configure import configure, runs_users_code
 from recurl.agents.core_rate import set_core_rate
+from recurl.agents.envs import AgentEnvs
 from recurl.agents.inspection import Inspection, inspect
 from recurl.agents.learner import Learner
 from recurl.agents.metrics import Metrics
-from recurl.agents.origin import Origin
 from recurl.agents.reach import LateRewards
 from recurl.agents.schedules import default_start
 from recurl.agents.seeding import seeded
-from recurl.agents.spare_envs import SpareEnvs, warn_of_statistics
 from recurl.cores.base import State
-from recurl.envs.maker import EnvLike, EnvMaker
-from recurl.envs.outline import outline
+from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import RecurlError
-from recurl.experience.collector import Collector
 from recurl.experience.source import Source
-from recurl.experience.teams import collector_for
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.network import Network, SideBySide
 from recurl.ops import backend
@@ -68,10 +63,8 @@ class Agent(Learner):
         rng, predict_rng = np.random.default_rng(settled.seed).spawn(2)
         with torch.inference_mode(False):
             super().__init__(spaces, settled, rng)
-        self.env_maker, self.env_origin = maker, Origin.of(env)
-        self.env_outline = outline(maker.unopened, isinstance(env, str)) if maker else None
-        self._spare_envs = SpareEnvs(self.env_outline.package if self.env_outline else None)
-        self._predict_rng, self._borrowing = predict_rng, Borrowing()
+        self.envs = AgentEnvs(env, maker, settled, spaces, self.actor_spaces)
+        self._predict_rng = predict_rng
         self._thread_choice = tuning.Threads()
         self._late_rewards = LateRewards()
         tuning.keep_freed_memory()
@@ -83,7 +76,7 @@ class Agent(Learner):
         self.eval()
         self.collector: Source | None = None
         if maker:
-            self.collector = self._make_source(maker)
+            self.collector = self._make_source()
         if source is not None:
             with self._seeded():
                 warm_start.carry(source, self, keeps_own_std="initial_std" in settings)
@@ -105,7 +98,7 @@ class Agent(Learner):
 
     def test_policy(self, deterministic: bool, rng: np.random.Generator) -> Policy:
         """How to act outside training, which it leaves undisturbed."""
-        self._borrowing.note_play()
+        self.envs.note_play()
         choose = None if deterministic else Sampler(self.distribution, rng)
         if is_stock(self, "policy"):
             return self._policy_of(self.policy_network, choose)
@@ -204,7 +197,7 @@ class Agent(Learner):
 
     def actor(self, deterministic: bool = True) -> Actor:
         """A `predict` that keeps the state for you. It follows changes of the weights."""
-        return Actor(self.test_policy(deterministic, self._predict_rng), self._borrowing.note_play)
+        return Actor(self.test_policy(deterministic, self._predict_rng), self.envs.note_play)
 
     @property
     def backend(self) -> str:
@@ -219,59 +212,21 @@ class Agent(Learner):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the agent into the folder `path`, atomically, for `recurl.load`."""
         saving.save(self, Path(path))
-        if self.env_outline and self.env_outline.statistics:  # said once
-            warn_of_statistics(self.env_outline.statistics)
-            self.env_outline = self.env_outline._replace(statistics=())
+        self.envs.note_save()
 
     def close(self) -> None:
         """Closes the envs, those of `evaluate` too."""
         if self.collector:
             self.collector.close()
-        self._spare_envs.close()
+        self.envs.close()
 
     # The rest of recurl.
-
-    @property
-    def env_id(self) -> str | None:
-        """The id from which, with `env_kwargs`, the env can be made again."""
-        return None if self.env_origin.lacking else self.env_origin.id
-
-    @env_id.setter
-    def env_id(self, env_id: str | None) -> None:
-        self.env_origin = Origin(env_id)
 
     @property
     def policy_network(self) -> Network:
         """The network with the "action" head, which is all that `predict` needs."""
         networks = (module for module in self.network.modules() if isinstance(module, Network))
         return next(network for network in networks if "action" in network.heads)
-
-    def make_collector(
-        self, maker: EnvMaker, rng: np.random.Generator, size: int = 0, workers: int = 0
-    ) -> Collector:
-        settings = self.settings
-        envs = maker.open(
-            size or settings.num_envs,
-            settings.trial_episodes,
-            settings.action_masks,
-            workers,
-            settings.log_info,
-        )
-        return collector_for(envs, self.spaces, rng, settings.log_info)
-
-    def make_player(self, maker: EnvMaker, rng: np.random.Generator, size: int = 0) -> Collector:
-        """A collector for `test_policy`, on envs that need only have the actor's inputs."""
-        collector = self.make_collector(maker, rng, size)
-        if self.actor_spaces is self.spaces:
-            return collector
-        return collector_for(collector.envs, self.actor_spaces, rng, self.settings.log_info)
-
-    def check_plays(self, spaces: Spaces) -> None:
-        """An error unless the actor can play on an env with these spaces."""
-        if self.actor_spaces is self.spaces:
-            self.spaces.check_same(spaces)
-        else:
-            self.actor_spaces.check_within(spaces)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get("settings")
@@ -289,16 +244,13 @@ class Agent(Learner):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy leaves behind envs in other processes, which it would take from the original."""
-        state = super().__getstate__()
-        if self.env_maker and holds_a_pipe(self.env_maker, self.collector):
-            logger.warning("The envs run in other processes, so the agent's copy has none.")
-            state |= {"env_maker": None, "collector": None}
-        return state
+        envs = self.envs.for_a_copy()
+        lost = {"collector": None} if envs is not self.envs else {}
+        return super().__getstate__() | {"envs": envs} | lost
 
-    def _make_source(self, maker: EnvMaker, size: int = 0) -> Source:
+    def _make_source(self) -> Source:
         """Of the rollouts that training learns from."""
-        return self.make_collector(maker, self.rng, size, int(self.settings.workers))
+        return self.envs.open_for_training(self.rng)
 
     def _references(self) -> dict[str, Any]:
         """The keywords with which a twin gets what this agent learns from, apart from envs."""
@@ -314,12 +266,12 @@ class Agent(Learner):
         return Policy(spaces, history, self.preprocessor, network, self.distribution, choose)
 
     def _update_once(self, collector: Source, target: float | None) -> Metrics:
-        if self._borrowing.has_moved(self.env_maker):
+        if self.envs.were_stepped_elsewhere():
             logger.warning("The env was used outside training, so new episodes begin.")
             collector.restart()
         with self._seeded():
             rollout = self.collect(collector)
-            self._borrowing.note_training(self.env_maker)
+            self.envs.note_rollout()
             self.tracker.add_episodes(collector.take_episodes())
             self.tracker.add_info(collector.take_info())
             self._look_at(rollout)

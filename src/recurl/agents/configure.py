@@ -105,7 +105,7 @@ def runs_users_code(agent: Any) -> bool:
     may_draw = any(
         "dropout" in home or not home.startswith(("recurl.", "torch.")) for home in homes
     )
-    return has_modules or is_subclass or may_draw or _is_users_env(agent.env_id)
+    return has_modules or is_subclass or may_draw or _is_users_env(agent.envs.id)
 
 
 def _is_users_env(env: object) -> bool:

@@ -62,7 +62,7 @@ class OffPolicy(Agent):
         with torch.inference_mode(False):
             self.register_buffer("gradient_steps", torch.zeros((), dtype=torch.int64))
         self.replay = self.make_replay()
-        if self.env_maker is not None:
+        if self.envs.maker is not None:
             self._check_replay_fits()
 
     def update(self, rollout: Trajectory) -> None:

@@ -67,7 +67,7 @@ def playing(
     is_users = env is not None or runs_users_code(agent)
     with contextlib.ExitStack() as stack:
         if env is None or isinstance(env, str) or callable(env):
-            env = stack.enter_context(agent._spare_envs.lend(env, env_function(agent, env)))
+            env = stack.enter_context(agent.envs.spare.lend(env, env_function(agent, env)))
         with seeded(seed + 2**32, agent.device, is_users):  # apart: kept envs are not made again
             if isinstance(env, Pool):
                 take = env.maker()
@@ -75,9 +75,9 @@ def playing(
             else:
                 warn_of_statistics(outline(env, is_by_id=True).statistics)
                 maker = maker_of(agent, wrap(env))
-            agent.check_plays(maker.spaces)
+            agent.envs.check_plays(maker.spaces)
             size = min(episodes, _MOST_ENVS, most_envs or agent.settings.num_envs)
-            collector = agent.make_player(maker, rng, size)
+            collector = agent.envs.open_for_playing(maker, rng, size)
         with seeded(seed, agent.device, is_users):
             policy = agent.test_policy(deterministic, rng)
             spaces = agent.spaces if agent.actor_spaces is agent.spaces else maker.spaces
@@ -88,12 +88,12 @@ def env_function(
     agent: Agent, env: str | Callable[..., Any] | None, changes: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """What makes `env`, or the agent's own. That gets the agent's `env_kwargs`, and `changes`."""
-    if env is None and agent.env_maker is not None:
-        if not agent.env_maker.can_make:
+    if env is None and agent.envs.maker is not None:
+        if not agent.envs.maker.can_make:
             raise RecurlError("The agent trains on the env it was given; pass another as env=.")
-        return functools.partial(agent.env_maker.make, **changes or {})
-    env = agent.env_origin.usable_id() if env is None else env
-    kwargs = agent.env_origin.arguments(env, agent.settings.env_kwargs) | dict(changes or {})
+        return functools.partial(agent.envs.maker.make, **changes or {})
+    env = agent.envs.description.usable_id() if env is None else env
+    kwargs = agent.envs.description.arguments(env, agent.settings.env_kwargs) | dict(changes or {})
     if isinstance(env, str):
         return lambda **more: make(env, kwargs | more)
     return functools.partial(env, **kwargs)
@@ -101,11 +101,11 @@ def env_function(
 
 def maker_for(agent: Agent, env: EnvLike | None) -> EnvMaker:
     """Where new envs come from: `env`, or the agent's own. They must fit the agent."""
-    if env is None and agent.env_maker is not None:
-        return agent.env_maker
+    if env is None and agent.envs.maker is not None:
+        return agent.envs.maker
     is_made = not (env is None or isinstance(env, str) or callable(env))
     maker = maker_of(agent, env if is_made else env_function(agent, env))  # type: ignore[arg-type]
-    agent.check_plays(maker.spaces)
+    agent.envs.check_plays(maker.spaces)
     return maker
 
 

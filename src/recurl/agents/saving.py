@@ -33,11 +33,13 @@ def describe(agent: Any) -> dict[str, Any]:
     """What it takes to make such an agent anew."""
     settings = {f.name: getattr(agent.settings, f.name) for f in dataclasses.fields(agent.settings)}
     own_modules = {name: _label(value) for name, value in settings.items() if callable(value)}
-    settings["env_kwargs"], env_origin = origin.to_tree(agent.env_origin, settings["env_kwargs"])
+    settings["env_kwargs"], env_origin = origin.to_tree(
+        agent.envs.description, settings["env_kwargs"]
+    )
     return {
         "recurl_version": __version__,
         "algorithm": f"{type(agent).__module__}:{type(agent).__qualname__}",
-        "env": None if env_origin["lacking"] else agent.env_id,
+        "env": None if env_origin["lacking"] else agent.envs.id,
         "env_origin": env_origin,
         "spaces": agent.spaces.to_json(),
         "settings": {name: value for name, value in settings.items() if name not in own_modules},

@@ -59,7 +59,7 @@ def audit(
                 twin.close()
     report = session.report
     report.target = (
-        f"{type(agent).__name__} on {agent.env_id}" if agent.env_id else type(agent).__name__
+        f"{type(agent).__name__} on {agent.envs.id}" if agent.envs.id else type(agent).__name__
     )
     for i, found in enumerate(report.findings):
         if found.code == "autoreset-in-loss":  # a Trajectory marks such rows as not valid
@@ -73,10 +73,10 @@ def audit(
 def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> Agent:
     """An agent with copies of this one's modules and optimisers, and no experience."""
     own = _own_env(agent, cleanup) if env is None else env
-    settings = keywords_for(agent.settings, own, is_own=env is None or env == agent.env_id)
+    settings = keywords_for(agent.settings, own, is_own=env is None or env == agent.envs.id)
     settings |= {k: copy.deepcopy(v) for k, v in settings.items() if isinstance(v, nn.Module)}
-    if env is None and agent.env_maker:  # a resumed run's settings may be those of an id instead
-        settings["env_kwargs"] = agent.env_maker._kwargs
+    if env is None and agent.envs.maker:  # a resumed run's settings may be those of an id instead
+        settings["env_kwargs"] = agent.envs.maker._kwargs
     if "critic_warmup" in settings:  # it is to see the actor learn
         settings |= {"critic_warmup": 0, "max_kl": None}
     twin = type(agent)(own, **settings | agent._references() | {"workers": 0})
@@ -86,7 +86,7 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
         copy_into(
             twin,
             agent,
-            ("settings", "env_maker", "collector", "ranks", "steps", "_borrowing"),
+            ("settings", "envs", "collector", "ranks", "steps"),
             _EXPERIENCE,
         )
     except (TypeError, RuntimeError) as error:
@@ -98,12 +98,12 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
 
 
 def _own_env(agent: Agent, cleanup: contextlib.ExitStack) -> EnvLike:
-    if agent.env_maker is None:
-        return saved_id(agent.env_id)
-    if agent.env_maker.can_make:
-        return agent.env_maker._env
+    if agent.envs.maker is None:
+        return saved_id(agent.envs.id)
+    if agent.envs.maker.can_make:
+        return agent.envs.maker._env
     try:
-        return _copy_of(agent.env_maker._env, cleanup)
+        return _copy_of(agent.envs.maker._env, cleanup)
     except Exception as error:
         raise RecurlError(
             f"The agent's env cannot be copied ({error}), and the audit must not disturb it. "

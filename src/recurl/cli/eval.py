@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
             left_out = [name for name in agent.settings.env_kwargs if name not in kwargs]
             if left_out and not env:
                 print(f"The saved env_kwargs {', '.join(left_out)} are left out.", file=sys.stderr)
-            env = functools.partial(make, env or agent.env_origin.usable_id(), kwargs)
+            env = functools.partial(make, env or agent.envs.description.usable_id(), kwargs)
         result = evaluate(
             agent, env, args.episodes, deterministic=not args.stochastic, seed=args.seed
         )

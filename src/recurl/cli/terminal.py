@@ -52,7 +52,7 @@ def follow(run: "Run") -> int:
     run.agent.close()
     if not run.is_writer:
         return run.stopped_by and 128 + run.stopped_by
-    modules = [(env or "").rpartition(":")[0] for env in (run.agent.env_id, run.plan.eval_env)]
+    modules = [(env or "").rpartition(":")[0] for env in (run.agent.envs.id, run.plan.eval_env)]
     modules.append(type(run.agent).__module__)
     saved = f"Saved {counted(run.agent.steps, 'step')} of training"
     if run.reached:

@@ -63,7 +63,7 @@ class _Group(Ranks):
         self.pool = self._pooled
 
     def attach(self, agent: Agent) -> None:
-        maker, envs = agent.env_maker, agent.settings.num_envs
+        maker, envs = agent.envs.maker, agent.settings.num_envs
         if not isinstance(agent, ActorCritic):
             raise RecurlError(
                 f"Only PPO and A2C train on several ranks, not {type(agent).__name__}. "
@@ -83,9 +83,8 @@ class _Group(Ranks):
         assert agent.collector is not None
         agent.collector.close()
         own_envs = self.own(envs)
-        with making_envs(agent.env_id, agent.settings, self.rank):
-            workers = int(agent.settings.workers)
-            collector = agent.make_collector(maker, agent.rng, len(own_envs), workers)
+        with making_envs(agent.envs.id, agent.settings, self.rank):
+            collector = agent.envs.open_for_training(agent.rng, len(own_envs))
         agent.ranks, agent.tracker, agent.reward_scale.returns = self, SharedTracker(self.sum), None
         agent.collector = OwnEnvs(self, collector, own_envs.start, agent.tracker)
         saving.restore(agent, first)

@@ -113,7 +113,7 @@ def _describe(model: Any, agent: Agent) -> None:
     facts = {
         "format_version": FORMAT_VERSION,
         "algorithm": type(agent).__name__,
-        "env": agent.env_id,
+        "env": agent.envs.id,
         "steps": agent.steps,
         "spaces": agent.actor_spaces.to_json(),
     }

@@ -44,7 +44,7 @@ class Agreement:
 @contextlib.contextmanager
 def probe(agent: Agent, env: EnvLike | None) -> Iterator[tuple[Collector, bool]]:
     """Envs to check on, and whether they offer an action mask."""
-    own = agent.env_maker.can_make if agent.env_maker else agent.env_id is not None
+    own = agent.envs.maker.can_make if agent.envs.maker else agent.envs.id is not None
     if env is None and not own:
         env = functools.partial(_Noise, agent.actor_spaces)
     with playing(agent, env, _ENVS, True, 0, 0, most_envs=_ENVS) as game:

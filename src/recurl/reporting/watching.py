@@ -43,7 +43,7 @@ def play(
     rng = np.random.default_rng([seed, 1])
     moments: list[Moment] = []
     with contextlib.closing(_drawing_env(maker_for(agent, env))) as shown:
-        collector = agent.make_player(maker_of(agent, shown), rng)
+        collector = agent.envs.open_for_playing(maker_of(agent, shown), rng)
         policy, scene, ended = agent.test_policy(deterministic, rng), None, 0
 
         def look(*_: Any) -> None:  # between the env's answer and the next action

@@ -29,7 +29,7 @@ class Judge:
     def __init__(self, run: Path, agent: Agent, plan: Plan, env: Any) -> None:
         self._file, self._agent, self._episodes = _file(run), agent, plan.eval_episodes
         env = plan.eval_env if env is None else env
-        if env is None and not (agent.env_maker and agent.env_maker.can_make):
+        if env is None and not (agent.envs.maker and agent.envs.maker.can_make):
             raise RecurlError(
                 "eval_every needs envs of its own: pass an id or a function as env, or eval_env."
             )
@@ -79,7 +79,7 @@ class Judge:
 
     def close(self) -> None:
         if isinstance(self._env, Pool):
-            self._agent._spare_envs.retire(self._env)
+            self._agent.envs.spare.retire(self._env)
 
     def _write(self, saved: dict[str, Any], result: Evaluation) -> None:
         score = {"return": result.mean, "episodes": self._episodes}

@@ -179,7 +179,7 @@ def from_snapshot(
     if old.seed != new.seed:
         agent.rng.bit_generator.state = first_stream
     if env is None:
-        agent.env_origin = source.supplied(passed)
+        agent.envs.description = source.supplied(passed)
     return agent
 
 

@@ -30,8 +30,8 @@ def write_settings(
 ) -> None:
     """A config that starts this run anew, the versions, and any changes. Resuming reads none."""
     saved = saving.describe(agent)
-    config: dict[str, Any] = {"env": agent.env_origin.id, "algo": algorithm_name(type(agent))}
-    if config["env"] is None and (made := agent.env_outline):
+    config: dict[str, Any] = {"env": agent.envs.description.id, "algo": algorithm_name(type(agent))}
+    if config["env"] is None and (made := agent.envs.outline):
         config[folder.ENV_MADE] = f"{made.name} #{made.checksum:08x}"
     config |= vars(plan) | saved["settings"] | saved["own_modules"]
     config["env_kwargs"] = shown(agent.settings.env_kwargs)

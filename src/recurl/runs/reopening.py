@@ -23,7 +23,7 @@ def agent_of(
     source, kwargs = origin.of_saved(saved)
     if source.id and not isinstance(env, str):  # it stands in; the run keeps its id
         passed = convert("env_kwargs", given.get("env_kwargs", {}), dict, Rule())
-        agent.env_origin = source.supplied(passed)
+        agent.envs.description = source.supplied(passed)
         vars(agent)["settings"] = dataclasses.replace(agent.settings, env_kwargs=kwargs | passed)
     before = saved["settings"] | {"env_kwargs": kwargs}
     old = dataclasses.replace(agent.settings, **{k: v for k, v in before.items() if k in given})

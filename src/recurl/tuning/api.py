@@ -169,13 +169,13 @@ def _tried(
         name: convert(name, given[name], *known[name]) for name in given.keys() & known
     }
     defaults = {name: getattr(agent.settings, name) for name in space}
-    checksum = agent.env_outline.checksum if agent.env_outline else 0
+    checksum = agent.envs.outline.checksum if agent.envs.outline else 0
     return dataclasses.replace(recipe, settings=settings), space, defaults, checksum
 
 
 def _decided(agent: Agent) -> set[str]:
     """The settings that the user's env and modules leave no choice in."""
-    names = {"num_envs"} if agent.env_maker and agent.env_maker.size else set()
+    names = {"num_envs"} if agent.envs.maker and agent.envs.maker.size else set()
     if isinstance(agent.settings.core, nn.Module):
         names |= {"hidden_size", "prev_action"}
     return names | changes.WITH_WEIGHTS if getattr(agent.settings, "warm_start", None) else names
