@@ -1,5 +1,5 @@
-"""What commit 0bc6e82 released, pinned through its public behaviour alone.
+"""Files that released code wrote, and what that code made of them.
 
-If a test here fails, mend the code, not the data. `algorithms/` holds that commit's algorithm
-files, verbatim, as a user would have copied them. `make.py` wrote `v1/` and the JSON files.
+If a test here fails, mend the code, not the data. `v1/` and `layouts.json` are from the first
+release, and `later/` from the second. `make.py` wrote them all.
 """

@@ -1,12 +1,9 @@
 """What `make.py` recorded of the released code, and the tests observe again of today's."""
 
-import contextlib
 import copy
+import csv
 import dataclasses
-import inspect
-import io
 import json
-import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -14,9 +11,9 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 import torch
+from safetensors.numpy import load_file
 
 import recurl
-from recurl import cli
 
 HERE = Path(__file__).parent
 
@@ -25,26 +22,36 @@ def pinned(name):
     return json.loads((HERE / f"{name}.json").read_text())
 
 
-def parameters(function):
-    """As in a `def`, without annotations: ["a", "b=1", "*", "c=2", "**"]."""
-    words = []
-    for p in inspect.signature(function).parameters.values():
-        if p.kind in (p.KEYWORD_ONLY, p.VAR_POSITIONAL) and "*" not in words:
-            words.append("*")
-        if p.kind is p.VAR_KEYWORD:
-            words.append("**")
-        elif p.kind is not p.VAR_POSITIONAL and p.name != "self":
-            slash = "/" if p.kind is p.POSITIONAL_ONLY else ""
-            words.append(p.name + slash + ("" if p.default is p.empty else f"={p.default!r}"))
-    return words
+def saved(run, file):
+    """A pair of files in a run's checkpoint, read as docs/formats.md describes them."""
+    (checkpoint,) = (run / "checkpoints").iterdir()
+    arrays = load_file(next(checkpoint.glob(f"{file}-*.safetensors")))
+
+    def decode(value):
+        key = value.get("$tensor", value.get("$array"))
+        return value.get("$tuple", value) if key is None else arrays[key]
+
+    return json.loads((checkpoint / f"{file}.json").read_text(), object_hook=decode)["content"]
 
 
-def flags(*command):
-    """Those that `recurl COMMAND --help` lists."""
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-        cli.main([*command, "--help"])
-    heads = re.findall(r"^  (-.*?)(?:  |$)", printed.getvalue(), re.MULTILINE)
-    return [flag for head in heads for flag in re.findall(r"(?:^|, )(-[\w-]+)", head)]
+def assert_as_recorded(run, part, found):
+    recorded = load_file(run / "expected.safetensors")
+    expected = {k.partition("/")[2]: v for k, v in recorded.items() if k.startswith(part)}
+    assert expected
+    for key, value in expected.items():
+        np.testing.assert_allclose(found[key], value, rtol=1e-4, atol=2e-5, err_msg=key)
+
+
+def assert_log_goes_on(before, after):
+    """The rows of the run `before` begin the longer log of the run `after`."""
+    old, new = (
+        list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
+        for run in (before, after)
+    )
+    assert len(new) > len(old)
+    assert [{column: row[column] for column in old[0]} for row in new[: len(old)]] == old
+    episodes = [float(row.get("episodes") or 0) for row in new]
+    assert episodes == sorted(episodes)
 
 
 def as_json(settings):
@@ -66,17 +73,18 @@ def observation(space, phase):
     return (abs(values) * 0.99 * getattr(space, "nvec", getattr(space, "n", 0))).astype(int)
 
 
-def played(agent, masked=False):
+def played(agent, masked=False, space=None, **keywords):
     """The actions for eight fixed steps of two envs, as "action", and the state after them."""
     state, actions = None, []
     for step in range(8):
         action, state = agent.predict(
-            observation(agent.spaces.observation, step),
+            observation(space or agent.spaces.observation, step),
             state,
-            [step in (2, 4), False],
+            [step in (0, 2, 4), step == 0],
             deterministic=True,
             reward=wave(2, step),
             action_mask=np.arange(3) != [[step % 3], [step % 2]] if masked else None,
+            **keywords,
         )
         actions.append(action)
     return {"action": np.array(actions)} | {name: value.numpy() for name, value in state.items()}
@@ -105,7 +113,7 @@ class _Seen(Exception):
     pass
 
 
-def at_first_update(run, algorithm, scratch, look, **methods):
+def at_first_update(run, algorithm, scratch, look, given=None, **methods):
     """`look(agent, rollout)` in place of the first `update` of a resumed copy of `run`."""
 
     def update(agent, rollout):
@@ -113,13 +121,13 @@ def at_first_update(run, algorithm, scratch, look, **methods):
 
     with mock.patch.multiple(algorithm, update=update, **methods):
         try:
-            recurl.resume(shutil.copytree(run, scratch), steps=1000)
+            recurl.resume(shutil.copytree(run, scratch), steps=5000, **given or {})
         except _Seen as seen:
             return seen.args[0]
     raise AssertionError("The resumed run never reached update.")
 
 
-def restored(run, algorithm, scratch):
+def restored(run, algorithm, scratch, **given):
     """What a resumed run does with the state that `state_dict` does not show."""
     steps = iter(range(10**6))
 
@@ -130,7 +138,7 @@ def restored(run, algorithm, scratch):
     def look(agent, rollout):
         return _rest_of_episodes(rollout) | _replay(agent) | {"step": _optimizer_step(agent)}
 
-    return at_first_update(run, algorithm, scratch, look, explore=explore)
+    return at_first_update(run, algorithm, scratch, look, given, explore=explore)
 
 
 def _rest_of_episodes(rollout):

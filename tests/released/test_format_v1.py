@@ -4,23 +4,21 @@ Further training need not equal that release's to the bit, so nothing here compa
 """
 
 import copy
-import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import recurl
 from recurl import cli
 from tests.released import observe
-from tests.released.cases import ALGORITHMS, MASKED, RUNS
+from tests.released.cases import MASKED, RUNS
 
 V1 = observe.HERE / "v1"
 
-# Each setting that came after the release, and what a version 1 file that lacks it means: the value
-# that gives the released behaviour, whatever today's default is.
+# The settings that the second release added, with the values that give the first one's behaviour.
+# A newer setting needs no row here: it declares its own `when_absent`.
 MEANT_WHEN_ABSENT = {
     **dict.fromkeys(("actor_inputs", "critic_inputs", "critic_core"), None),
     **dict.fromkeys(("warm_start", "critic_warmup", "max_kl", "preset"), None),
@@ -43,33 +41,11 @@ each_run = pytest.mark.parametrize("name", RUNS)
 
 
 def saved(name, file):
-    """A pair of files, read as docs/formats.md describes them."""
-    (checkpoint,) = (V1 / name / "checkpoints").iterdir()
-    arrays = load_file(next(checkpoint.glob(f"{file}-*.safetensors")))
-
-    def decode(value):
-        key = value.get("$tensor", value.get("$array"))
-        return value.get("$tuple", value) if key is None else arrays[key]
-
-    return json.loads((checkpoint / f"{file}.json").read_text(), object_hook=decode)["content"]
-
-
-def assert_as_recorded(name, part, found):
-    recorded = load_file(V1 / name / "expected.safetensors")
-    expected = {k.partition("/")[2]: v for k, v in recorded.items() if k.startswith(part)}
-    for key, value in expected.items():
-        np.testing.assert_allclose(found[key], value, rtol=1e-4, atol=2e-5, err_msg=key)
+    return observe.saved(V1 / name, file)
 
 
 def first_update(name, tmp_path, look):
     return observe.at_first_update(V1 / name, RUNS[name][0], tmp_path / "run", look)
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_each_new_setting_says_what_an_old_file_means(algorithm):
-    names = {field.name for field in dataclasses.fields(getattr(recurl, algorithm).settings_class)}
-    new = names - observe.pinned("interface")["defaults"][algorithm].keys()
-    assert new <= MEANT_WHEN_ABSENT.keys(), "add the new settings to MEANT_WHEN_ABSENT"
 
 
 @each_run
@@ -77,13 +53,14 @@ def test_it_has_the_settings_that_it_had(name, tmp_path):
     meant = json.loads(json.dumps(MEANT_WHEN_ABSENT)) | saved(name, "agent")["settings"]
     resumed = first_update(name, tmp_path, lambda agent, rollout: agent.settings)
     for settings in map(observe.as_json, (recurl.load(V1 / name).settings, resumed)):
-        assert settings == {key: meant.get(key, "not in MEANT_WHEN_ABSENT") for key in settings}
+        assert saved(name, "agent")["settings"].keys() <= settings.keys()
+        assert settings == {key: meant.get(key, value) for key, value in settings.items()}
 
 
 @each_run
 def test_it_acts_as_it_did(name, backend):
     played = observe.played(recurl.load(V1 / name), masked=RUNS[name][1] == MASKED)
-    assert_as_recorded(name, "played", played)
+    observe.assert_as_recorded(V1 / name, "played", played)
 
 
 @each_run
@@ -115,7 +92,7 @@ def test_it_resumes_with_its_weights_normalisers_and_generator(name, tmp_path):
 @each_run
 def test_it_resumes_with_its_optimisers_replay_and_envs(name, tmp_path):
     found = observe.restored(V1 / name, RUNS[name][0], tmp_path / "run")
-    assert_as_recorded(name, "restored", found)
+    observe.assert_as_recorded(V1 / name, "restored", found)
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if RUNS[name][0] is not recurl.REINFORCE])
@@ -140,12 +117,7 @@ def test_it_trains_on_and_keeps_its_log(name, tmp_path, caplog):
     agent = recurl.resume(path, steps=150)  # from the checkpoint that today's code wrote
     assert agent.steps >= 150
     assert "new episodes" not in caplog.text
-    old, new = ((run / "metrics.csv").read_text().splitlines() for run in (V1 / name, path))
-    assert len(new) > len(old)
-    columns = [new[0].split(",").index(column) for column in old[0].split(",")]
-    assert [",".join(row.split(",")[i] for i in columns) for row in new[: len(old)]] == old
-    episodes = [float(row.split(",")[new[0].split(",").index("episodes")]) for row in new[1:]]
-    assert episodes == sorted(episodes)
+    observe.assert_log_goes_on(V1 / name, path)
 
 
 def test_a_subclass_resumes_with_its_attributes(tmp_path):
