@@ -62,13 +62,28 @@ def wait_until(condition, driver):
         time.sleep(0.05)
 
 
-def test_only_the_users_modules_and_what_they_name_travel(project):
-    __import__("shipped_env")
-    files = Shipment.of({"table": "wage.txt"}).files
-    assert {"shipped_env.py", "shipped_helper.py", "wage.txt"} <= files.keys()
-    assert not [name for name in files if name.startswith(("secret", "recurl/", "numpy/"))]
+def test_only_the_envs_modules_and_the_files_that_its_arguments_name_travel(project, tmp_path):
+    (tmp_path / "launcher_only.py").write_text("KEY = 'secret.txt'")
+    (tmp_path / "data").mkdir()
+    for name in "data/prices.csv", "data/id_rsa", "data/credentials.json", "account.json":
+        (tmp_path / name).write_text("1")
+    __import__("launcher_only")
+    arguments = {"table": "wage.txt", "more": [{"folder": "data"}], "key_file": "account.json"}
+    files = Shipment.of(arguments, ["shipped_env"]).files
+    del sys.modules["launcher_only"]
+    assert set(files) == {"shipped_env.py", "shipped_helper.py", "wage.txt", "data/prices.csv"}
 
 
+def test_a_function_of_the_script_takes_its_imports_along_and_no_file_that_it_names(project):
+    script = {"__name__": "__main__"}
+    exec("def make():\n import shipped_env\n open('space.yaml')", script)
+    assert set(Shipment.of({}, work=script["make"]).files) == {
+        "shipped_env.py",
+        "shipped_helper.py",
+    }
+
+
+@pytest.mark.slow
 def test_a_cluster_gives_the_results_of_one_machine_though_a_node_dies(project, tmp_path):
     study = "tune", *project, "--config=space.yaml", *flags(trials=2, jobs=None)
     plain = flags(finalists=None, reruns=None, jobs=None, seed=None, steps=200)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from recurl import credentials
 from recurl.envs.maker import EnvLike, saved_id
 from recurl.errors import RecurlError
 from recurl.storage import values
@@ -49,8 +50,9 @@ class Origin:
         """The id, if the same env can be made from it, and nothing is imported for that."""
         if self.lacking and self.id:
             raise RecurlError(
-                f"The env_kwargs {', '.join(self.lacking)} of {self.id} could not be saved. Give "
-                "them again from Python, as env_kwargs= of load or resume; or pass the env."
+                f"The env_kwargs {', '.join(self.lacking)} of {self.id} are not saved, as no "
+                "credential or Python object is. Give them again, with --env-kwargs or as "
+                "env_kwargs= of load or resume; or pass the env."
             )
         return saved_id(self.id)
 
@@ -69,7 +71,12 @@ def takes(env: Any, name: str) -> bool:
 
 
 def to_tree(origin: Origin, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `kwargs` that are plain values, and a record of `origin` and of the others."""
+    """The `kwargs` that are plain values, and a record of `origin` and of the others.
+
+    Of an argument that holds a credential, only the name is kept.
+    """
+    withheld = credentials.among(kwargs)
+    kwargs = {name: value for name, value in kwargs.items() if name not in withheld}
     plain = {
         k: v for k, v in kwargs.items() if values.is_plain(v) and not isinstance(v, np.generic)
     }
@@ -78,7 +85,7 @@ def to_tree(origin: Origin, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], 
         "id": origin.id,
         "function": origin.function,
         "values": {name: value for name, value in frozen.items() if value},
-        "lacking": [*origin.lacking, *(name for name, value in frozen.items() if not value)],
+        "lacking": [*origin.lacking, *withheld, *(k for k, value in frozen.items() if not value)],
     }
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from recurl import credentials
 from recurl.errors import RecurlError, unknown
 from recurl.version import __version__
 
@@ -51,8 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
         return importlib.import_module(f"recurl.cli.{command}").main(flags)
-    except RecurlError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except RecurlError as error:  # it may quote a flag, or a line of a config
+        print(f"error: {credentials.masked(str(error))}", file=sys.stderr)
         return BAD_CALL
     except KeyboardInterrupt:
         return INTERRUPTED

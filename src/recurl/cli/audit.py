@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from recurl.cli.flags import Parser
-from recurl.cli.terminal import open_agent
+from recurl.cli.terminal import env_for, open_agent
 from recurl.errors import RecurlError
 from recurl.storage.files import require_writable, writing
 
@@ -67,8 +67,8 @@ def _show(report: "Report") -> None:
 def _audit(flags: argparse.Namespace, script_args: list[str]) -> "Report":
     if flags.target.is_dir():
         return _audit_run(flags, script_args)
-    if flags.env or flags.allow_import or flags.best:
-        raise RecurlError("--env, --allow-import and --best are for a run, not a script.")
+    if flags.env or flags.env_kwargs or flags.allow_import or flags.best:
+        raise RecurlError("--env, --env-kwargs, --allow-import and --best are for a saved run.")
     try:
         compile(flags.target.read_bytes(), flags.target, "exec")
     except (SyntaxError, ValueError, OSError) as error:
@@ -92,8 +92,9 @@ def _audit_run(flags: argparse.Namespace, script_args: list[str]) -> "Report":
     from recurl.auditing import audit
 
     agent = open_agent(flags.target, flags)
+    env = env_for(agent, flags)
     report = audit(
-        agent, flags.env, updates=flags.updates, episodes=flags.episodes, seconds=flags.seconds
+        agent, env, updates=flags.updates, episodes=flags.episodes, seconds=flags.seconds
     )
     report.target = f"{flags.target} ({report.target})"
     return report

@@ -12,6 +12,7 @@ from recurl.cli.flags import Parser
 from recurl.envs.maker import import_module, trusted
 from recurl.errors import RecurlError, unknown
 from recurl.runs import folder
+from recurl.runs.plan import ENV_ARGUMENTS, require_credentials
 from recurl.settings import BY_ALGORITHM, Settings
 from recurl.settings.common import SYNONYMS
 from recurl.settings.fields import Rule, convert, describe
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
 _CHOICES = ("env", "algo", "out", folder.ENV_MADE)  # keys of a config that are no settings
-_KWARGS = ("env_kwargs", "eval_env_kwargs")
 
 
 class Experiment(NamedTuple):
@@ -117,7 +117,7 @@ def _config(path: Path | None) -> dict[str, Any]:
     runs = [path.parent] if path.name == folder.CONFIG else []
     if path.name == folder.BEST_CONFIG:
         runs = sorted((path.parent / folder.STUDY_RUNS).glob("*/seed-*"))
-    has_kwargs = any(isinstance(config.get(key), dict) and config[key] for key in _KWARGS)
+    has_kwargs = any(isinstance(config.get(key), dict) and config[key] for key in ENV_ARGUMENTS)
     if has_kwargs and (run := next(filter(folder.checkpoints, runs), None)):
         from recurl.runs.reopening import with_saved_arguments
 
@@ -139,9 +139,10 @@ def _merge(
             raise RecurlError(f"In {args.config}: {error}")
     flags = {name: getattr(args, name) for name in names if hasattr(args, name)}
     given = {key: value for key, value in config.items() if key in names} | flags
-    for key in given.keys() & _KWARGS:
+    for key in given.keys() & ENV_ARGUMENTS:
         below, above = (convert(key, s.get(key) or {}, dict, Rule()) for s in (config, flags))
         given[key] = below | above
+        require_credentials(key, given[key])
         for name, value in given[key].items():
             if isinstance(value, dict) and "$python" in value:
                 raise RecurlError(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from recurl.cli.flags import Parser
-from recurl.cli.terminal import open_agent
+from recurl.cli.terminal import env_for, open_agent
 
 
 def main(argv: Sequence[str]) -> int:
@@ -23,6 +23,6 @@ def main(argv: Sequence[str]) -> int:
 
     from recurl.exporting import export
 
-    agreement = export(agent, out, args.env, action_mask=args.action_mask)
+    agreement = export(agent, out, env_for(agent, args), action_mask=args.action_mask)
     print(f"Wrote {out}. In ONNX Runtime it takes {agreement}.")
     return 0

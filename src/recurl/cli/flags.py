@@ -89,6 +89,8 @@ class Parser(argparse.ArgumentParser):
                 "--best", action="store_true", help="the run's best agent, not its latest"
             )
             self.add_argument("--device", help="a torch device, in place of the saved one")
+        help = "replace these of the saved arguments, or give a credential again"
+        self.add_list("--env-kwargs", is_pair, action="extend", metavar="KEY=VALUE", help=help)
         self.add_argument("--env", help="use this env in place of the saved one")
         self.add_allow_import("import this module, which defines the run's env or algorithm")
 

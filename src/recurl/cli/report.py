@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 
 from recurl.cli.flags import Parser
-from recurl.cli.terminal import open_agent
+from recurl.cli.terminal import env_for, open_agent
 from recurl.errors import RecurlError
 from recurl.reporting.groups import Record, read_groups
 from recurl.reporting.page import page
@@ -52,7 +52,8 @@ def _gradients(args: argparse.Namespace, record: Record) -> str:
     from recurl.auditing.page import fragment
 
     try:
-        report = audit(open_agent(record.path, args), args.env, updates=2, episodes=2, seconds=20)
+        agent = open_agent(record.path, args)
+        report = audit(agent, env_for(agent, args), updates=2, episodes=2, seconds=20)
     except RecurlError as error:
         print(f"No gradient map for {record.path}: {error}", file=sys.stderr)
         return f"<p>No gradient map: {escape(str(error))}</p>"

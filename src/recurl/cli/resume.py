@@ -34,6 +34,7 @@ def main(argv: Sequence[str]) -> int:
     names += [name for known in descendants(Settings) for name in parser.add_settings(known, None)]
     args = parser.parse(argv)
     changes = {name: getattr(args, name) for name in names if hasattr(args, name)}
+    changes |= {"env_kwargs": args.env_kwargs} if args.env_kwargs else {}
     if folder.is_study(args.run):
         env = {"env": args.env} if args.env else {}
         return tune.resume(args.run, changes | env, args.allow_import, args.ray)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from recurl import credentials
 from recurl.agents.base import Agent
 from recurl.agents.progress import Bars
 from recurl.cli.terminal import conclude, result_of, show_notices
@@ -20,9 +21,10 @@ from recurl.errors import RecurlError
 from recurl.pools.base import Failure, Job, Pool, Progress, Report
 from recurl.pools.cluster import RayPool
 from recurl.pools.local import LocalPool
+from recurl.pools.shipping import Shipment
 from recurl.runs import folder
 from recurl.runs.config import read_config
-from recurl.runs.plan import Plan
+from recurl.runs.plan import ENV_ARGUMENTS, Plan
 from recurl.runs.run import Run
 from recurl.runs.signals import StopRequest
 from recurl.settings.fields import Rule, convert
@@ -49,8 +51,10 @@ def train_all(
         for seed in seeds:
             with Run.start(make_agent(seed=seed), partial / f"seed-{seed}", plan) as run:
                 run.agent.close()
+            arguments = vars(run.agent.settings) | vars(plan)
+            unsaved = {k: kept for k in ENV_ARGUMENTS if (kept := credentials.among(arguments[k]))}
     try:
-        return resume_all(folder.seeds(out), {}, None, modules, ray)
+        return resume_all(folder.seeds(out), unsaved, None, modules, ray)
     except RecurlError:
         folder.discard_if_untrained(out, keep_folder=existed)
         raise
@@ -66,7 +70,7 @@ def resume_all(
     """`recurl resume` on each path; one that fails leaves the others running."""
     work = functools.partial(_resume, changes, env, modules)
     jobs = [Job(path.name, functools.partial(work, path.name), path) for path in paths]
-    pool, failed = _pool(paths[0], changes, env, ray), 0
+    pool, failed = _pool(paths[0], changes, env, modules, ray), 0
     with contextlib.closing(pool), StopRequest() as request, Bars() as bars:
         for name, event in pool.run(jobs, lambda: request.signal):
             if isinstance(event, Progress):
@@ -83,18 +87,22 @@ def resume_all(
     return conclude(saved, paths[0].parent, request.signal, modules, ray)
 
 
-def _pool(run: Path, changes: dict[str, Any], env: str | None, ray: str | None) -> Pool:
+def _pool(
+    run: Path, changes: dict[str, Any], env: str | None, modules: list[str], ray: str | None
+) -> Pool:
     if not ray:
         return LocalPool(2 * cores(), torch.get_num_threads())
     if module := (env or "").rpartition(":")[0]:
-        import_module(module)  # so that it travels
+        import_module(module)  # so that it is found
     config = read_config(run / folder.CONFIG)
     arguments = [
         convert(key, source.get(key) or {}, dict, Rule())
-        for key in ("env_kwargs", "eval_env_kwargs")
+        for key in ENV_ARGUMENTS
         for source in (config, changes)
     ]
-    return RayPool(ray, None, arguments, str((config | changes).get("device")))
+    named = (str(config.get(key)).rpartition(":")[0] for key in ("core", "critic_core"))
+    shipment = Shipment.of(arguments, [*modules, module, *filter(sys.modules.get, named)])
+    return RayPool(ray, None, shipment, str((config | changes).get("device")))
 
 
 def _resume(

@@ -7,9 +7,10 @@ import math
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recurl.agents.progress import Bars
+from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def show_notices(prefix: str = "") -> None:
 
 
 def open_agent(path: Path, args: argparse.Namespace) -> "Agent":
-    """The agent that a command names, as its flags --allow-import, --best and --device have it."""
+    """The agent that a command names, as its flags have it."""
     from recurl.envs.maker import import_module
     from recurl.runs.loading import load
 
@@ -40,7 +41,17 @@ def open_agent(path: Path, args: argparse.Namespace) -> "Agent":
     for module in args.allow_import:
         import_module(module)
     settings = {"device": args.device} if getattr(args, "device", None) else {}
+    settings |= {"env_kwargs": args.env_kwargs} if args.env_kwargs else {}
     return load(path, best=getattr(args, "best", False), **settings)
+
+
+def env_for(agent: "Agent", args: argparse.Namespace) -> Any:
+    """The env that --env names, with the --env-kwargs; None for the agent's own."""
+    from recurl.agents.playing import env_function
+
+    if not (args.env and args.env_kwargs):
+        return args.env
+    return env_function(agent, args.env, convert("env_kwargs", args.env_kwargs, dict, Rule()))
 
 
 def follow(run: "Run") -> int:

@@ -15,6 +15,7 @@ from recurl.cli.flags import Parser
 from recurl.cli.terminal import as_word, conclude, import_flags, show_notices
 from recurl.errors import RecurlError
 from recurl.runs import folder
+from recurl.runs.plan import ENV_ARGUMENTS
 from recurl.settings.trust import require_imported_cores
 from recurl.tuning.plan import MAY_CHANGE, StudyPlan
 from recurl.tuning.space import read_space
@@ -32,14 +33,14 @@ def main(argv: Sequence[str]) -> int:
 
 
 def resume(path: Path, changes: dict[str, Any], modules: list[str], ray: str | None) -> int:
-    for name in changes.keys() - set(MAY_CHANGE):
+    for name in changes.keys() - {*MAY_CHANGE, *ENV_ARGUMENTS}:
         raise RecurlError(
             f"{name} cannot change in a study, or its scores would not compare. "
             f"These can: {', '.join(MAY_CHANGE)}."
         )
     from recurl.tuning.opening import saved_keywords
 
-    return _follow(path, saved_keywords(path) | changes, modules, ray)
+    return _follow(path, saved_keywords(path, changes), modules, ray)
 
 
 def _parser(add_help: bool = True) -> Parser:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from recurl.cli.flags import Parser
-from recurl.cli.terminal import open_agent
+from recurl.cli.terminal import env_for, open_agent
 from recurl.storage.files import require_writable, write_atomically, writing
 from recurl.wording import counted
 
@@ -35,7 +35,8 @@ def main(argv: Sequence[str]) -> int:
 
     from recurl.reporting.watching import pictures, play, show
 
-    moments, rate = play(agent, args.env, args.episodes, args.steps, args.seed, not args.stochastic)
+    env = env_for(agent, args)
+    moments, rate = play(agent, env, args.episodes, args.steps, args.seed, not args.stochastic)
     rate = args.fps or rate
     if args.gif is None and show(pictures(moments), rate):
         return 0

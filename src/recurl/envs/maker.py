@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from recurl import credentials
 from recurl.envs.batches import EnvBatch, SerialEnvs, VectorEnvs
 from recurl.envs.compiled import CompiledEnvs, can_compile
 from recurl.envs.randomness import require_distinct, warn_of_constructor
@@ -217,11 +218,12 @@ def _make_any(env: Any, kwargs: Mapping[str, Any], spec: Any = None) -> gym.Env 
         gym.registry.setdefault(spec.id, spec)
     if isinstance(env, str):
         return make(env, kwargs)
-    try:
-        return _checked(env(**kwargs))
-    except TypeError:
-        _check_keywords(getattr(env, "__name__", "The env"), env, kwargs)
-        raise
+    with credentials.kept_out_of_errors(kwargs, getattr(env, "keywords", None)):
+        try:
+            return _checked(env(**kwargs))
+        except TypeError:
+            _check_keywords(getattr(env, "__name__", "The env"), env, kwargs)
+            raise
 
 
 def _as_is(env: Any) -> Any:
@@ -238,6 +240,11 @@ def _complete(
 
 def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
     """`gym.make`, which also finds the ids of known suites, and `module:EnvClass`."""
+    with credentials.kept_out_of_errors(kwargs):  # Gymnasium's print all arguments
+        return _make(env_id, kwargs)
+
+
+def _make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
     module_name, _, name = env_id.rpartition(":")
     module = import_module(module_name) if module_name else None
     if name not in gym.registry and callable(factory := getattr(module, name, None)):
@@ -259,7 +266,7 @@ def make(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
         if not kwargs:
             raise
         cause = str(error).partition(" was raised from")[0]
-        raise RecurlError(f"{name} does not take the env_kwargs {dict(kwargs)}: {cause}") from error
+        raise RecurlError(f"{name} does not take the env_kwargs {list(kwargs)}: {cause}") from None
 
 
 def trusted(env_id: str) -> str:
@@ -300,7 +307,7 @@ def _check_keywords(name: str, factory: Callable[..., Any], kwargs: Mapping[str,
     try:
         inspect.signature(factory).bind(**kwargs)
     except TypeError as error:
-        message = f"{name} cannot be made with the env_kwargs {dict(kwargs)}: {error}."
+        message = f"{name} cannot be made with the env_kwargs {list(kwargs)}: {error}."
         raise RecurlError(message) from None
     except ValueError:  # it has no signature to read
         pass

@@ -37,6 +37,7 @@ class Result(NamedTuple):
 class Failure(NamedTuple):
     cause: str
     traceback: str = ""  # of an error that is not bad input
+    lacks_a_file: bool = False
 
 
 Event = Progress | Result | Failure
@@ -103,4 +104,5 @@ def attempt(work: bytes, run: Path | None, report: Report) -> Result | Failure:
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"
-        return Failure(cause, traceback.format_exc())
+        lacks_a_file = isinstance(error, FileNotFoundError | ModuleNotFoundError)
+        return Failure(cause, traceback.format_exc(), lacks_a_file)

@@ -49,19 +49,18 @@ class _Task:
 
 
 class RayPool(Pool):
-    """Files that the env's `arguments` name go along. A job takes one CPU, and on CUDA one GPU.
+    """The `shipment` goes to every worker. A job takes one CPU, and on CUDA one GPU.
 
     A program that has called `ray.init` keeps its connection.
     """
 
-    def __init__(self, address: str, size: int | None, arguments: object, device: str) -> None:
+    def __init__(self, address: str, size: int | None, shipment: Shipment, device: str) -> None:
         endpoint = _endpoint(address)
         gpu = device.lower().startswith("cuda")
         self._ray = ray = optional("ray", "ray")
         self._size, self._resource = size, "GPU" if gpu else "CPU"
         self._tasks: dict[int, _Task] = {}  # by ticket; a task that is run again gets a new one
         self._tickets = itertools.count()
-        shipment = Shipment.of(arguments)
         self._disconnects = not ray.is_initialized()
         if self._disconnects:
             _connect(ray, address, endpoint)
@@ -126,7 +125,7 @@ class RayPool(Pool):
         """None if its worker has died, and it now runs again."""
         errors = self._ray.exceptions
         try:
-            return self._ray.get(task.reference)
+            return _explained(self._ray.get(task.reference))
         except errors.RayTaskError as error:
             raise RecurlError(
                 f"A node cannot run recurl's tasks: {error.cause}. Install recurl {__version__} "
@@ -145,6 +144,15 @@ class RayPool(Pool):
         for task in self._tasks.values():
             task.is_cancelled = True
             self._ray.cancel(task.reference, force=True)
+
+
+def _explained(outcome: Result | Failure) -> Result | Failure:
+    if not (isinstance(outcome, Failure) and outcome.lacks_a_file):
+        return outcome
+    return outcome._replace(
+        cause=f"{outcome.cause}. The cluster gets the files that env_kwargs name by a relative "
+        "path, and the modules that the env imports or --allow-import names."
+    )
 
 
 def _endpoint(address: str) -> tuple[str, int] | None:

@@ -1,28 +1,39 @@
-"""The user's own modules, and the files that they name, for workers that share no disk with us."""
+"""What a job needs of the user's code and data, for workers that share no disk with us.
 
-import ast
+Ray's `working_dir` can only be set by whoever connects, and a program may have done that already.
+"""
+
 import atexit
 import contextlib
 import hashlib
-import importlib
+import importlib.util
+import io
 import logging
+import modulefinder
 import os
 import pickle
+import re
 import shutil
 import site
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import cloudpickle
+
+from recurl import credentials
+from recurl.errors import RecurlError
 from recurl.runs import folder
 
 logger = logging.getLogger("recurl")
 
 MAX_BYTES = 100 * 2**20  # of one file or folder
 
+_KEY_FILES = re.compile(r".*\.(pem|key|p12|pfx|jks|ppk|env)|id_(rsa|dsa|ecdsa|ed25519)")
 _unpacked: set[str] = set()
 
 
@@ -33,22 +44,22 @@ class Shipment(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, arguments: object) -> Self:
-        """The imported modules that are not installed, and what they or the `arguments` name."""
-        here, files = Path.cwd(), dict[str, bytes]()
-        pending = [*_own_modules(), *((here, text) for text in _texts(arguments))]
-        if script := getattr(sys.modules["__main__"], "__file__", None):
-            pending += _named_by(Path(script), here) if _is_own(Path(script)) else []
-        seen: set[tuple[Path, str]] = set()
-        while pending:
-            if (entry := pending.pop(0)) in seen:
-                continue
-            seen.add(entry)
-            for path in _files(*entry):
-                name = path.relative_to(entry[0]).as_posix()
-                if name not in files:
-                    files[name] = path.read_bytes()
-                    pending += _named_by(path, here, entry[0]) if path.suffix == ".py" else []
+    def of(cls, arguments: object, modules: Iterable[str] = (), work: object = None) -> Self:
+        """The files that an env's `arguments` name, and the user's modules that the job imports.
+
+        Those are the `modules`, those that the pickle of `work` refers to, and what they import.
+        """
+        if credentials.found_in(arguments):
+            raise RecurlError(
+                "The env's arguments hold a credential, and none is sent to a cluster. Have the "
+                "env read it from an environment variable or a file on each node."
+            )
+        entries = [*_own_modules(modules, work), *((Path.cwd(), n) for n in _names(arguments))]
+        files = {
+            path.relative_to(root).as_posix(): path.read_bytes()
+            for root, name in dict.fromkeys(entries)
+            for path in _files(root, name)
+        }
         return cls(files, hashlib.sha256(pickle.dumps(sorted(files.items()))).hexdigest()[:16])
 
     @property
@@ -70,47 +81,76 @@ class Shipment(NamedTuple):
         _unpacked.add(self.digest)
 
 
-def _own_modules() -> Iterator[tuple[Path, str]]:
-    """For each, the folder that it was imported from and its top-level file or folder."""
-    for name, module in list(sys.modules.items()):
-        spec = getattr(module, "__dict__", {}).get("__spec__")  # a lazy module stays unloaded
-        if not (spec and spec.has_location) or name.partition(".")[0] in ("recurl", "__main__"):
+class _References(cloudpickle.Pickler):
+    """Notes the modules that a pickle refers to, and the code that it holds by value."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.modules: set[str] = set()
+        self.code: list[types.CodeType] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, type | types.FunctionType):
+            self.modules.add(str(value.__module__))
+        elif isinstance(value, types.CodeType):
+            self.code.append(value)
+        return super().reducer_override(value)
+
+
+def _own_modules(modules: Iterable[str], work: object) -> Iterator[tuple[Path, str]]:
+    """For each, the folder that it is imported from and its top-level file or folder."""
+    (references := _References()).dump(work)
+    waiting = {*modules, *references.modules, *_imported_by(references.code)}
+    done = {"", "recurl", "__main__", "__mp_main__"}
+    while waiting := {name.partition(".")[0] for name in waiting} - done:
+        done.add(name := waiting.pop())
+        try:
+            spec = importlib.util.find_spec(name)
+        except (ImportError, ValueError):
             continue
-        path, top = Path(os.path.abspath(spec.origin)), spec.name.partition(".")[0]
-        depth = spec.name.count(".") + (spec.submodule_search_locations is not None)
-        if depth < len(path.parents) and _is_own(path):
-            yield path.parents[depth], top if depth else path.name
+        places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+        for place in filter(_is_own, (Path(os.path.abspath(str(p))) for p in places or ())):
+            yield place.parent, place.name
+            for path in _files(place.parent, place.name, warns=False):
+                with contextlib.suppress(SyntaxError, ValueError):
+                    if path.suffix == ".py":
+                        waiting |= _imported_by([compile(path.read_bytes(), path, "exec")])
+
+
+def _imported_by(code: list[types.CodeType]) -> set[str]:
+    """Also within functions, which may not have run yet."""
+    names, waiting = set(), list(code)
+    for each in waiting:
+        waiting += [constant for constant in each.co_consts if isinstance(constant, types.CodeType)]
+        found = modulefinder.ModuleFinder().scan_opcodes(each)
+        names |= {details[1] for kind, details in found if kind == "absolute_import"}
+    return names
 
 
 def _is_own(path: Path) -> bool:
     homes = sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), site.getusersitepackages()
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
-    is_ours = path.is_relative_to(Path(__file__).parents[1])
-    return not (is_installed or is_ours or any(map(path.is_relative_to, homes)))
+    return not (is_installed or any(map(path.is_relative_to, homes)))
 
 
-def _named_by(source: Path, here: Path, root: Path | None = None) -> Iterator[tuple[Path, str]]:
-    """What its imports, which may not have run yet, and its string constants could stand for."""
-    root = root or source.parent
-    with contextlib.suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(source.read_bytes())):
-            if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                yield from ((root, node.value), (here, node.value))
-            elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
-                for alias in node.names:
-                    top = (getattr(node, "module", None) or alias.name).partition(".")[0]
-                    yield from ((root, top), (root, f"{top}.py")) if top != "recurl" else ()
+def _names(value: object, key: str = "") -> Iterator[str]:
+    """The texts that may be paths, but not those of files of credentials."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _names(item, key if credentials.is_their_name(key) else str(name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _names(item, key)
+    elif isinstance(value, str | os.PathLike):
+        if not credentials.is_their_name(key):
+            yield str(value)
+        elif os.path.exists(value) and not os.path.isabs(value):
+            _keep_here(Path(value))
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str | os.PathLike):
-        yield str(value)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
-def _files(root: Path, name: str) -> list[Path]:
+def _files(root: Path, name: str, warns: bool = True) -> list[Path]:
     """What is at the relative path `name`, without hidden files, runs and virtual environments."""
     parts, path = Path(name).parts, root / name
     if not parts or os.path.isabs(name) or any(part.startswith(".") for part in parts):
@@ -127,12 +167,31 @@ def _files(root: Path, name: str) -> list[Path]:
         folders[:] = [each for each in folders if each[0] != "." and each != "__pycache__"]
         paths = (Path(parent, each) for each in names if each[0] != ".")
         found += filter(os.path.isfile, paths)
+    for file in [file for file in found if _holds_credentials(file.relative_to(root))]:
+        found.remove(file)
+        if warns:
+            _keep_here(file)
     if sum(file.stat().st_size for file in found) <= MAX_BYTES:
         return found
-    logger.warning(
-        "%s is over %d MiB, so only its Python files go to the cluster. If the env needs more, "
-        "put that on each node, and give its absolute path.",
-        path,
-        MAX_BYTES >> 20,
-    )
+    if warns:
+        logger.warning(
+            "%s is over %d MiB, so only its Python files go to the cluster. If the env needs "
+            "more, put that on each node, and give its absolute path.",
+            path,
+            MAX_BYTES >> 20,
+        )
     return [file for file in found if file.suffix == ".py"]
+
+
+def _holds_credentials(file: Path) -> bool:
+    names = [*file.parent.parts, file.stem]
+    is_named = _KEY_FILES.fullmatch(file.name) or any(map(credentials.is_their_name, names))
+    return bool(is_named) and file.suffix != ".py"
+
+
+def _keep_here(path: Path) -> None:
+    logger.warning(
+        "%s is named like a file of credentials, so it does not go to the cluster. If the env "
+        "needs it, put it on each node, and give its absolute path.",
+        path,
+    )

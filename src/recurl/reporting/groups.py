@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from recurl import credentials
 from recurl.runs import folder
 from recurl.runs.config import read_config
 from recurl.runs.logs import read_metrics
@@ -103,7 +104,7 @@ def read_record(run: Path) -> Record:
     if "seconds" in series:
         series |= _speed(*series["seconds"])
     config, versions = (read_config(run / name) for name in (folder.CONFIG, folder.VERSIONS))
-    return Record(run, config, versions, series)
+    return Record(run, credentials.masked(config), versions, series)  # an older run may hold one
 
 
 def _speed(steps: ndarray, seconds: ndarray) -> dict[str, Series]:

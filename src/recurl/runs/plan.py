@@ -1,11 +1,15 @@
 """What a run is to do, apart from the agent's own settings."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from recurl.errors import unknown
+from recurl import credentials
+from recurl.errors import RecurlError, unknown
 from recurl.settings.fields import convert_fields, setting
+
+ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,15 @@ def without_eval_env(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     if isinstance(env := keywords.get("eval_env"), str | None):
         return dict(keywords), None
     return {**keywords, "eval_env": None}, env
+
+
+def require_credentials(key: str, kwargs: Mapping[str, Any]) -> None:
+    """An error if `kwargs`, which a file has under `key`, still lack a credential."""
+    if names := credentials.missing_from(kwargs):
+        raise RecurlError(
+            f"Credentials are not saved. Give {', '.join(names)} again, with "
+            f"--{key.replace('_', '-')} {shlex.quote(names[0])}=..."
+        )
 
 
 def split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from recurl import algorithms
+from recurl import algorithms, credentials
 from recurl.agents import saving
 from recurl.agents.base import Agent
 from recurl.ops import backend
@@ -53,7 +53,7 @@ def algorithm_name(agent_class: type[Agent]) -> str:
 
 
 def shown(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: values.shown(value) for name, value in kwargs.items()}
+    return {name: values.shown(value) for name, value in credentials.masked(kwargs).items()}
 
 
 def versions(agent: Agent) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from recurl.agents.base import Agent
 from recurl.envs.maker import EnvLike, trusted
 from recurl.errors import RecurlError
 from recurl.runs import best, checkpoints, loading, records
+from recurl.settings import Settings
 from recurl.settings.fields import Rule, convert
 from recurl.storage import trees, values
 
@@ -28,14 +29,17 @@ def agent_of(
     before = saved["settings"] | {"env_kwargs": kwargs}
     old = dataclasses.replace(agent.settings, **{k: v for k, v in before.items() if k in given})
     changes.check(old, agent.settings, {"seed", "trial_episodes"}, "in a run")
-    then, now = (
-        vars(s) | {"env_kwargs": records.shown(s.env_kwargs)} for s in (old, agent.settings)
-    )
+    then, now = (vars(s) | {"env_kwargs": _comparable(s, source)} for s in (old, agent.settings))
     return agent, [
         {"steps": agent.steps, "setting": name, "from": then[name], "to": now[name]}
         for name in given
         if name in now and not callable(now[name]) and then[name] != now[name]
     ]
+
+
+def _comparable(settings: Settings, source: origin.Origin) -> dict[str, Any]:
+    """The `env_kwargs`; giving again one that was not saved changes nothing."""
+    return records.shown({k: v for k, v in settings.env_kwargs.items() if k not in source.lacking})
 
 
 def require_eval_env(source: origin.Origin, planned: dict[str, Any]) -> None:
@@ -47,9 +51,12 @@ def require_eval_env(source: origin.Origin, planned: dict[str, Any]) -> None:
         )
     if "eval_env" not in planned and source.id:
         trusted(source.id)
-    if "eval_env_kwargs" not in planned and source.lacking:
+    given = convert("eval_env_kwargs", planned.get("eval_env_kwargs", {}), dict, Rule())
+    is_replaced = {"eval_env", "eval_env_kwargs"} <= planned.keys()
+    if not is_replaced and (lacking := source.supplied(given).lacking):
         raise RecurlError(
-            f"The eval_env_kwargs {', '.join(source.lacking)} could not be saved. Give them again."
+            f"The eval_env_kwargs {', '.join(lacking)} are not saved, as no credential or Python "
+            "object is. Give them again."
         )
 
 

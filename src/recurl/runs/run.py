@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from recurl import credentials
 from recurl.agents import attributes, saving
 from recurl.agents.base import Agent
 from recurl.agents.metrics import Metrics
@@ -91,7 +92,7 @@ class Run:
                 plan, eval_origin = best.plan_from_tree(training)
                 run = cls(agent, path, plan)
                 run.seconds, run.reached = float(training["seconds"]), bool(training["reached"])
-                run.changes = [*training.get("changes", []), *changed]
+                run.changes = [*credentials.masked(training.get("changes", [])), *changed]
                 run._change_plan(planned)
                 if not run.is_finished:
                     reopening.require_eval_env(eval_origin, planned)
@@ -141,7 +142,12 @@ class Run:
         if self.is_finished:
             return
         agent, plan = self.agent, self.plan
-        with self._logging(), StopRequest() as request, self._saving_on_failure(request):
+        with (
+            self._logging(),
+            StopRequest() as request,
+            self._saving_on_failure(request),
+            credentials.kept_out_of_errors(agent.settings.env_kwargs, plan.eval_env_kwargs),
+        ):
             began, before = time.monotonic() - self.seconds, agent.steps
             left, target = plan.steps - agent.steps, plan.stop_at_return
             for metrics in agent.updates(left, stop_at_return=target, since=0):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from recurl import credentials
 from recurl.errors import RecurlError, unknown
 
 T = TypeVar("T")
@@ -104,7 +105,8 @@ def convert(name: str, value: Any, hint: Any, rule: Rule) -> Any:
     except (TypeError, ValueError, KeyError, OverflowError):
         expected = f"one of the names {', '.join(rule.choices)}" if rule.choices else expected
         expected = " or ".join([expected, *rule.words])
-        raise RecurlError(f"{name} must be {expected}, not {value!r:.80}.{_hint(value)}") from None
+        shown = f"{credentials.masked(value)!r:.80}"
+        raise RecurlError(f"{name} must be {expected}, not {shown}.{_hint(value)}") from None
     if rule.importable and ":" in result:
         return result.strip()
     if rule.choices:
@@ -178,10 +180,11 @@ def _names(value: Any) -> Names:
 
 def _pairs(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
-        return {_text(key): item for key, item in value.items()}
-    words = value.split() if isinstance(value, str) else value
-    pairs = dict(_text(word).split("=", 1) for word in words)
-    return {key: _literal(text) for key, text in pairs.items()}
+        pairs = {_text(key): item for key, item in value.items()}
+    else:
+        words = value.split() if isinstance(value, str) else value
+        pairs = {k: _literal(text) for k, text in (_text(word).split("=", 1) for word in words)}
+    return credentials.Arguments(pairs) if credentials.found_in(pairs) else pairs
 
 
 def _literal(text: str) -> Any:

@@ -22,6 +22,7 @@ from recurl.errors import RecurlError, optional, unknown
 from recurl.pools.base import Pool, pickled
 from recurl.pools.cluster import RayPool
 from recurl.pools.local import LocalPool
+from recurl.pools.shipping import Shipment
 from recurl.runs import folder, records
 from recurl.runs.loading import find_class
 from recurl.runs.plan import Plan, without_eval_env
@@ -183,9 +184,13 @@ def _decided(agent: Agent) -> set[str]:
 
 def _pool(recipe: Recipe, jobs: int | None, ray: str | None, space: Space) -> Pool:
     if ray:
-        arguments = [recipe.settings, recipe.plan.eval_env_kwargs, space]
-        arguments += [getattr(recipe.env, "keywords", {}), getattr(recipe.env, "args", ())]
-        return RayPool(ray, jobs, arguments, recipe.settings.get("device", "cpu"))
+        labels = [spec.entry_point for spec in recipe.specs]
+        for name in "core", "critic_core":
+            labels += [recipe.settings.get(name), *space.get(name, ())]
+        named = [each.partition(":")[0] for each in labels if isinstance(each, str) and ":" in each]
+        modules = [*recipe.modules, *named]
+        shipment = Shipment.of([recipe.arguments, space], modules, (recipe, space))
+        return RayPool(ray, jobs, shipment, recipe.settings.get("device", "cpu"))
     workers = recipe.settings.get("workers")
     each = workers if isinstance(workers, int) and workers else 1
     return LocalPool(jobs or max(1, cores() // each), may_fork=True)

@@ -7,10 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from recurl import credentials
 from recurl.agents.origin import Origin
 from recurl.envs.maker import trusted
 from recurl.errors import RecurlError
 from recurl.runs import folder
+from recurl.runs.plan import ENV_ARGUMENTS, require_credentials
+from recurl.settings.fields import Rule, convert
 from recurl.settings.trust import require_imported_cores
 from recurl.storage import trees, values
 from recurl.tuning.plan import MAY_CHANGE
@@ -24,12 +27,12 @@ logger = logging.getLogger("recurl")
 def definition_of(
     env: Any, algo: str, plan: Mapping[str, Any], settings: Mapping[str, Any], space: Space
 ) -> dict[str, Any]:
-    """What study.json holds. Python objects are only described there."""
+    """What study.json holds. Python objects are only described there, and credentials masked."""
     return {
         "env": _recorded(env),
         "algo": algo,
-        "plan": _recorded(plan),
-        "settings": _recorded(settings),
+        "plan": _recorded(credentials.masked(plan)),
+        "settings": _recorded(credentials.masked(settings)),
         "space": {
             name: each._asdict() if isinstance(each, Range) else _choices(name, each)
             for name, each in space.items()
@@ -52,7 +55,7 @@ def opened(path: Path, definition: dict[str, Any]) -> Iterator[Study]:
             if seed is None:
                 definition["settings"]["seed"] = old.definition["settings"]["seed"]
             with trees.well_formed(path / folder.STUDY):
-                _require_same(path, old.definition, definition)
+                _require_same(path, credentials.masked(old.definition), definition)
             study.trials = old.trials
         else:
             (path / TRIALS).unlink(missing_ok=True)
@@ -62,12 +65,19 @@ def opened(path: Path, definition: dict[str, Any]) -> Iterator[Study]:
         yield study
 
 
-def saved_keywords(path: Path) -> dict[str, Any]:
+def saved_keywords(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `tune` that carry on the study in `path`. No module is imported for them."""
     saved = Study.read(path).definition
     with trees.well_formed(path / folder.STUDY):
         keywords = {key: saved[key] for key in ("env", "algo", "space")}
         keywords |= saved["plan"] | saved["settings"]
+        for name, value in changes.items():
+            is_merged = name in ENV_ARGUMENTS
+            keywords[name] = (
+                keywords.get(name, {}) | convert(name, value, dict, Rule()) if is_merged else value
+            )
+        for name in ENV_ARGUMENTS:
+            require_credentials(name, keywords.get(name, {}))
         if objects := [name for name, value in keywords.items() if _has_objects(value)]:
             raise RecurlError(
                 f"The study's {' and '.join(objects)} came from Python. To carry on, call "
@@ -82,14 +92,14 @@ def saved_keywords(path: Path) -> dict[str, Any]:
 
 def _recorded(value: Any) -> Any:
     if values.is_plain(value):
-        return value.copy() if isinstance(value, dict) else value
+        return dict(value) if isinstance(value, dict) else value
     if isinstance(value, Mapping):
         return {str(name): _recorded(item) for name, item in value.items()}
     return {"$python": Origin.of(value).function} if callable(value) else values.shown(value)
 
 
 def _choices(name: str, choices: list[Any]) -> list[Any]:
-    recorded = list(map(_recorded, choices))
+    recorded = list(map(_recorded, credentials.masked(choices)))
     if len({repr(values.shown(choice)) for choice in recorded}) < len(recorded):
         raise RecurlError(
             f"In space: two values of {name} have the same name. Define each as a function or a "

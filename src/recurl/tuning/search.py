@@ -8,10 +8,9 @@ from typing import Any
 
 from recurl.errors import RecurlError
 from recurl.pools.base import Failure, Job, Pool, Progress, Result
-from recurl.runs import folder
+from recurl.runs import folder, records
 from recurl.runs.config import read_config
 from recurl.runs.plan import Plan
-from recurl.storage import values
 from recurl.storage.files import write_atomically, writing
 from recurl.tuning import sampling, wording
 from recurl.tuning.space import Range, Space
@@ -87,7 +86,7 @@ class Search:
         while len(study.trials) < study.plan.trials:
             if len(study.ranking) >= _HOPELESS and not study.finalists:
                 return
-            shown = {name: values.shown(value) for name, value in self._defaults.items()}
+            shown = records.shown(self._defaults)
             trial = Trial(len(study.trials), sampling.propose(study) if study.trials else shown)
             study.trials.append(trial)
             study.write_trials()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from recurl import credentials
 from recurl.errors import RecurlError
 from recurl.runs import folder
 from recurl.storage import trees, values
@@ -51,6 +52,7 @@ class Study:
     @classmethod
     def read(cls, path: Path) -> Self:
         study = cls(path, trees.read(path / folder.STUDY))
+        stored = credentials.found_in(study.definition)  # as an older study may have
         with trees.well_formed(path / folder.STUDY):
             _ = study.plan, study.space, study.rerun_seeds
         try:
@@ -60,7 +62,7 @@ class Study:
         except OSError as error:
             raise RecurlError(f"Cannot read {path / TRIALS}: {error.strerror}.") from error
         with trees.well_formed(path / TRIALS):
-            study.trials = [_trial(row, at) for at, row in enumerate(json.loads(text))]
+            study.trials = [_trial(row, at, stored) for at, row in enumerate(json.loads(text))]
             if any(trial.settings.keys() != study.space.keys() for trial in study.trials):
                 raise ValueError("a trial has other settings than the space")
         return study
@@ -82,7 +84,7 @@ class Study:
         """With its choices as the trials have them."""
         return {
             name: Range(**each) if isinstance(each, dict) else list(map(values.shown, each))
-            for name, each in self.definition["space"].items()
+            for name, each in credentials.masked(self.definition["space"]).items()
         }
 
     def seed_of(self, trial: Trial) -> int:
@@ -137,10 +139,11 @@ class Study:
         return 10_000 + int(self.definition["settings"]["seed"]) % 900 * 100
 
 
-def _trial(row: dict[str, Any], number: int) -> Trial:
+def _trial(row: dict[str, Any], number: int, secrets: list[str]) -> Trial:
     trial = Trial(**row)
     numbers = [trial.seconds, *trial.scores, *filter(None, trial.reruns.values())]
     has_score = trial.state in (RUNNING, FAILED) or (trial.state in _PLACES and trial.scores)
     if trial.number != number or not has_score or not all(map(math.isfinite, numbers)):
         raise ValueError(f"trial {number} is not as it was written")
-    return dataclasses.replace(trial, number=number, error=str(trial.error))
+    error = credentials.without(secrets, str(trial.error))
+    return dataclasses.replace(trial, settings=credentials.masked(trial.settings), error=error)

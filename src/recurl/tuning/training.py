@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import shutil
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from recurl import credentials
 from recurl.agents.base import Agent
 from recurl.envs.maker import import_module
 from recurl.errors import RecurlError
@@ -44,6 +46,13 @@ class Recipe:
     modules: tuple[str, ...] = ()  # to import first
     specs: tuple[Any, ...] = ()  # of ids that a script has registered
 
+    @property
+    def arguments(self) -> list[Any]:
+        """All that the envs are made with."""
+        partials = [env for env in (self.env, self.eval_env) if isinstance(env, functools.partial)]
+        bound = [(partial.args, partial.keywords) for partial in partials]
+        return [self.settings, self.plan.eval_env_kwargs, bound, [s.kwargs for s in self.specs]]
+
     def agent(self, settings: dict[str, Any]) -> Agent:
         for module in self.modules:
             import_module(module)
@@ -54,6 +63,7 @@ class Recipe:
     @contextlib.contextmanager
     def judged(self, settings: dict[str, Any]) -> Iterator[tuple[Agent, Judge]]:
         with (
+            credentials.kept_out_of_errors(self.arguments, settings),
             contextlib.closing(self.agent(settings)) as agent,
             contextlib.closing(Judge(Path(), agent, self.plan, self.eval_env)) as judge,
         ):
