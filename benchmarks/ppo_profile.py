@@ -11,7 +11,7 @@ import torch
 from workloads import WIDE, WORKLOADS, masked_cartpole, recurl_agent
 
 import recurl
-from recurl.envs.batches import SerialEnvs
+from recurl.envs.vector.serial import SerialEnvs
 from recurl.ops.cpu import collecting, minibatches, optim
 
 UPDATES = 20

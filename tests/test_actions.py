@@ -68,7 +68,7 @@ def test_each_space_trains_saves_and_predicts(name, mode, tmp_path):
     agent = recurl.PPO(env, num_envs=2, rollout_length=6, prev_action=True).learn(20)
     rollout = collect(agent)
     learned = agent.unroll(agent.network, rollout)["action"]
-    torch.testing.assert_close(learned, rollout.extras["action"], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(learned, rollout.extras["action_parameters"], atol=1e-4, rtol=1e-4)
     agent.save(tmp_path)
     loaded = recurl.load(tmp_path)
     action, state = loaded.predict(np.float32([1]))

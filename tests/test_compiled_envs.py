@@ -20,10 +20,10 @@ from gymnasium.wrappers import TimeLimit
 
 import recurl
 from recurl import RecurlError
-from recurl.envs.batches import SerialEnvs
 from recurl.envs.compiled import CompiledEnvs, batch, program
-from recurl.envs.journal import Journal
 from recurl.envs.maker import EnvMaker
+from recurl.envs.vector.action_log import Journal
+from recurl.envs.vector.serial import SerialEnvs
 from recurl.tasks.tmaze import TMaze
 
 SIZE = 5

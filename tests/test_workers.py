@@ -23,8 +23,8 @@ from gymnasium import spaces
 import recurl
 from recurl import RecurlError
 from recurl.cli import main
-from recurl.envs.journal import journaled
 from recurl.envs.maker import EnvMaker
+from recurl.envs.vector.action_log import journaled
 from recurl.envs.workers import WorkerEnvs, choice
 
 SIZE = 5

@@ -89,7 +89,7 @@ def test_a_subclass_overrides_explore(algorithm):
 
     rollout = rollouts_of(Contrary, COUNTER)[1][0]
     np.testing.assert_array_equal(rollout.action[:7], chosen[:7])
-    assert torch.equal(rollout.action[:7, :, 0], rollout.extras["action"][:7].argmin(-1))
+    assert torch.equal(rollout.action[:7, :, 0], rollout.extras["action_parameters"][:7].argmin(-1))
 
 
 @pytest.mark.parametrize("action", [0, 1])

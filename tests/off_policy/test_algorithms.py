@@ -106,7 +106,7 @@ def test_the_learner_recomputes_what_the_actor_saw(algorithm, mode):
     for rollout in (collect(agent) for _ in range(3)):
         agent.replay.add(rollout)
         noise = rollout.inputs["obs"][rollout.valid][:, -1].tolist()
-        acted |= dict(zip(noise, rollout.extras["action"][rollout.valid], strict=True))
+        acted |= dict(zip(noise, rollout.extras["action_parameters"][rollout.valid], strict=True))
     batch = sample(agent, 50)
     q = agent.action_values(agent.network, batch, agent.features(batch))[batch.valid]
     expected = [acted[noise] for noise in batch.inputs["obs"][batch.valid][:, -1].tolist()]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import recurl
-from recurl.envs import journal
+from recurl.envs.vector import action_log
 from recurl.runs import folder
 from recurl.runs.config import read_config
 from recurl.runs.logs import read_metrics
@@ -113,7 +113,7 @@ def test_ctrl_c_saves_and_says_how_to_carry_on(tmp_path, capfd):
 
 
 def test_episodes_longer_than_the_journals_trimming_resume_exactly(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "_TRIM_EVERY", 2)
+    monkeypatch.setattr(action_log, "_TRIM_EVERY", 2)
     train(tmp_path / "alone", steps=400)
     interrupted(tmp_path / "stopped", update=12, steps=400)
     run("resume", tmp_path / "stopped")
@@ -146,7 +146,7 @@ def vectorized():
 )
 def test_envs_that_cannot_be_rebuilt_start_anew_and_say_so(tmp_path, env, capsys, monkeypatch):
     if env == "CartPole-v1":
-        monkeypatch.setattr(journal, "LONGEST_EPISODE", 1)
+        monkeypatch.setattr(action_log, "LONGEST_EPISODE", 1)
     interrupted(tmp_path, env=env)
     assert run("resume", tmp_path, "--allow-import", __name__) == 0
     assert NEW_EPISODES in capsys.readouterr().err

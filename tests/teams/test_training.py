@@ -46,7 +46,7 @@ def test_a_column_holds_one_agents_steps_and_its_memory_starts_when_it_joins(bac
     for r in rollouts:
         assert not (r.reward != 0)[~r.valid].any()
         learned = agent.unroll(agent.network, r)["action"]
-        torch.testing.assert_close(learned[r.valid], r.extras["action"][r.valid])
+        torch.testing.assert_close(learned[r.valid], r.extras["action_parameters"][r.valid])
 
 
 def test_metrics_are_the_teams_and_steps_are_the_agents(backend):

@@ -16,9 +16,9 @@ from gymnasium.vector import VectorEnv
 from recurl.agents import notices, teams
 from recurl.agents.devices import usable_device
 from recurl.agents.seeding import seeded
+from recurl.envs.adapters.pettingzoo.reading import is_parallel
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.spaces import Spaces
-from recurl.envs.teams.reading import is_parallel
 from recurl.errors import RecurlError
 from recurl.settings import Settings
 from recurl.settings.fields import Recorded, describe

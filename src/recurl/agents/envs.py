@@ -9,10 +9,10 @@ import numpy as np
 from recurl.agents.borrowing import holds_a_pipe
 from recurl.agents.origin import Origin
 from recurl.agents.spare_envs import SpareEnvs, warn_of_statistics
-from recurl.envs.batches import EnvBatch
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.outline import outline
 from recurl.envs.spaces import Spaces
+from recurl.envs.vector.base import EnvBatch
 from recurl.experience.collector import Collector
 from recurl.experience.teams import collector_for
 from recurl.settings import Settings

@@ -10,8 +10,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from recurl.cores.base import State
+from recurl.envs.adapters.tensor.values import to_numpy
 from recurl.envs.leaves import nest
-from recurl.envs.tensor.values import to_numpy
 from recurl.networks.distributions import (
     Categorical,
     EpsilonGreedy,

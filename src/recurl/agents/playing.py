@@ -111,5 +111,5 @@ def maker_for(agent: Agent, env: EnvLike | None) -> EnvMaker:
 
 def maker_of(agent: Agent, env: EnvLike) -> EnvMaker:
     """For envs that `agent` is to act in. A team's get the added keys that its actor reads."""
-    added = agent.spaces.roster.added if agent.spaces.roster else ()
+    added = agent.spaces.agent_ids.added if agent.spaces.agent_ids else ()
     return EnvMaker(env, {}, tuple(key for key in added if key in agent.actor_spaces.keys))

@@ -13,10 +13,10 @@ from numpy import ndarray
 from recurl.agents.base import Agent
 from recurl.agents.inspection import core_output
 from recurl.agents.playing import playing
+from recurl.envs.adapters.sb3 import adapted
 from recurl.envs.diaries import Diary, Entry, with_diaries
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
-from recurl.envs.vec_env import adapted
 from recurl.errors import RecurlError
 
 

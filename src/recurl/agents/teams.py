@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, TypeVar
 
+from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, ENV_STATE
 from recurl.envs.maker import EnvLike, EnvMaker
 from recurl.envs.spaces import Spaces
-from recurl.envs.teams.roster import AGENT_ID, ENV_STATE
 from recurl.errors import RecurlError
 from recurl.settings import Settings
 
@@ -18,7 +18,7 @@ _KEYS = {"agent_ids": AGENT_ID, "centralized_critic": ENV_STATE}
 def maker_for(env: EnvLike, settings: Settings) -> EnvMaker:
     chosen = [name for name in _KEYS if getattr(settings, name, False)]
     maker = EnvMaker(env, settings.env_kwargs, tuple(_KEYS[name] for name in chosen))
-    if chosen and not maker.spaces.roster:
+    if chosen and not maker.spaces.agent_ids:
         raise RecurlError(f"{chosen[0]} needs a PettingZoo parallel env; leave it out.")
     return maker
 

@@ -35,7 +35,7 @@ def check_compiled(agent: Any) -> list[Finding]:
         rollout = agent.collector.collect(agent.policy(), _ROWS)
         with torch.no_grad():
             learned = agent.unroll(agent.network, rollout)
-        outputs = rollout.extras["action"], learned["action"]
+        outputs = rollout.extras["action_parameters"], learned["action"]
         allowed = [torch.where(x > FORBIDDEN, x, 0)[rollout.valid] for x in outputs]
         errors["acting differs from the learner's network"] = _error(*allowed)
         if stock_ppo.applies(agent):

@@ -15,17 +15,19 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from recurl import credentials
-from recurl.envs.batches import EnvBatch, SerialEnvs, VectorEnvs
+from recurl.envs.adapters.pettingzoo import reading
+from recurl.envs.adapters.pettingzoo.batch import MultiAgentEnvs
+from recurl.envs.adapters.pettingzoo.parallel import ParallelAdapter, team_spaces
+from recurl.envs.adapters.sb3 import adapted
+from recurl.envs.adapters.tensor import OnHost
 from recurl.envs.compiled import CompiledEnvs, can_compile
 from recurl.envs.randomness import require_distinct, warn_of_constructor
 from recurl.envs.spaces import Spaces
 from recurl.envs.tampering import fingerprint
-from recurl.envs.teams import reading
-from recurl.envs.teams.seats import Seats
-from recurl.envs.teams.team import Team, team_spaces
-from recurl.envs.tensor import OnHost
 from recurl.envs.trials import Trials
-from recurl.envs.vec_env import adapted
+from recurl.envs.vector.base import EnvBatch
+from recurl.envs.vector.gymnasium import GymnasiumEnvs
+from recurl.envs.vector.serial import SerialEnvs
 from recurl.envs.workers import WorkerEnvs, choice
 from recurl.envs.workers.batch import divide
 from recurl.errors import RecurlError, optional, unknown
@@ -140,7 +142,7 @@ class EnvMaker:
         """`size` envs that nobody else steps; the env that was passed can be opened only once."""
         wrap = self._wrapper(trial_episodes, use_masks, log_info)
         batch = self._open(size, trial_episodes, wrap, use_masks, workers, log_info)
-        return Seats(batch, self.spaces) if self.spaces.roster else batch
+        return MultiAgentEnvs(batch, self.spaces) if self.spaces.agent_ids else batch
 
     def _open(
         self,
@@ -161,7 +163,7 @@ class EnvMaker:
         if isinstance(envs[0], VectorEnv):
             if trial_episodes > 1:
                 raise RecurlError("trial_episodes needs an env id, function or single env.")
-            return VectorEnvs(envs[0], self.spaces, use_masks, log_info)
+            return GymnasiumEnvs(envs[0], self.spaces, use_masks, log_info)
         envs = _complete(envs, self.make, self.size or size, wrap)
         if self.can_make and can_compile(envs, self.spaces, log_info):
             return CompiledEnvs(envs, self.spaces, use_masks)
@@ -172,16 +174,16 @@ class EnvMaker:
         self, trial_episodes: int = 1, use_masks: bool = True, log_info: tuple[str, ...] = ()
     ) -> Callable[[Any], gym.Env]:
         """What each env is put into, to be stepped."""
-        if self.spaces.roster and trial_episodes > 1:
+        if self.spaces.agent_ids and trial_episodes > 1:
             raise RecurlError("trial_episodes is for single-agent envs; leave it at 1.")
-        if self.spaces.roster:
+        if self.spaces.agent_ids:
             return functools.partial(
-                Team, spaces=self.spaces, use_masks=use_masks, log_info=log_info
+                ParallelAdapter, spaces=self.spaces, use_masks=use_masks, log_info=log_info
             )
         return functools.partial(Trials, episodes=trial_episodes) if trial_episodes > 1 else _as_is
 
     def _stepped_spaces(self) -> Spaces:
-        return team_spaces(self.spaces) if self.spaces.roster else self.spaces
+        return team_spaces(self.spaces) if self.spaces.agent_ids else self.spaces
 
     def _function(self) -> object:
         """What makes the env, be it given as such or by name."""

@@ -12,8 +12,8 @@ from numpy import ndarray
 
 from recurl.envs import masks, minigrid
 from recurl.envs.actions import ActionCoding
+from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, AgentIds
 from recurl.envs.leaves import Arrays, Leaf, codes, leaves, nest
-from recurl.envs.teams.roster import AGENT_ID, Roster
 from recurl.errors import RecurlError
 
 __all__ = ["Arrays", "Leaf", "Spaces", "codes"]
@@ -25,7 +25,7 @@ class Spaces(ActionCoding):
     `mask_leaves` are those that hold an action mask. `is_coded` is for MiniGrid's "image".
     """
 
-    roster: Roster | None = None  # if these are the spaces of each agent in a parallel env
+    agent_ids: AgentIds | None = None  # if these are the spaces of each agent in a parallel env
 
     def __init__(self, observation: Space, action: Space, is_coded: bool | None = None) -> None:
         self._is_minigrid, self._is_coded = minigrid.has_mission(observation), is_coded
@@ -53,17 +53,17 @@ class Spaces(ActionCoding):
     @property
     def seats(self) -> int:
         """How many columns of a batch one env takes."""
-        return len(self.roster.agents) if self.roster else 1
+        return len(self.agent_ids.names) if self.agent_ids else 1
 
     def completed(self, observations: Any, agent_id: Any) -> Any:
         """What a caller passed as an observation, or a batch, with the keys that a team adds."""
-        if self.roster is None:
+        if self.agent_ids is None:
             return observations
-        observations = self.roster.nested(observations)
-        if AGENT_ID not in self.roster.added:
+        observations = self.agent_ids.nested(observations)
+        if AGENT_ID not in self.agent_ids.added:
             return observations
         rows = self.first_shape(observations)[: -len(self.leaves[0].shape) or None]
-        return self.roster.identified(observations, agent_id, rows)
+        return self.agent_ids.identified(observations, agent_id, rows)
 
     def under(self, rules: int, use_masks: bool = True) -> "Spaces":
         """The same spaces as an agent with these `space_rules` and `action_masks` reads them."""
@@ -135,11 +135,11 @@ class Spaces(ActionCoding):
 
     def check_same(self, other: "Spaces") -> None:
         """An error unless a network made for these spaces fits `other`'s."""
-        ours, theirs = self.roster, other.roster
-        if ours and theirs and AGENT_ID in ours.added and ours.agents != theirs.agents:
+        ours, theirs = self.agent_ids, other.agent_ids
+        if ours and theirs and AGENT_ID in ours.added and ours.names != theirs.names:
             raise RecurlError(
-                f"The policy reads the ids of {list(ours.agents)!s:.200}; this env has the "
-                f"possible_agents {list(theirs.agents)!s:.200}."
+                f"The policy reads the ids of {list(ours.names)!s:.200}; this env has the "
+                f"possible_agents {list(theirs.names)!s:.200}."
             )
         outlines = (_outline(other.under(rules)) for rules in (2, 1))
         if _outline(self) not in outlines or _to_json(self.action) != _to_json(other.action):
@@ -155,12 +155,12 @@ class Spaces(ActionCoding):
 
     def to_json(self) -> dict[str, Any]:
         data = {"observation": _to_json(self.observation), "action": _to_json(self.action)}
-        return data | ({"team": self.roster.to_json()} if self.roster else {})
+        return data | ({"team": self.agent_ids.to_json()} if self.agent_ids else {})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Spaces":
         spaces = cls(_from_json(data["observation"]), _from_json(data["action"]))
-        spaces.roster = Roster.from_json(data["team"]) if "team" in data else None
+        spaces.agent_ids = AgentIds.from_json(data["team"]) if "team" in data else None
         return spaces
 
 

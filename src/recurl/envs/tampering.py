@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from recurl.envs.adapters.sb3 import FromVecEnv
+from recurl.envs.adapters.tensor import OnHost
+from recurl.envs.adapters.tensor.values import is_tensor
 from recurl.envs.compiled import CompiledEnv
 from recurl.envs.outline import wrapped
-from recurl.envs.tensor import OnHost
-from recurl.envs.tensor.values import is_tensor
-from recurl.envs.vec_env import FromVecEnv
 
 _LARGEST_ARRAY = 2**20  # bytes
 

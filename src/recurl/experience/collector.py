@@ -10,11 +10,11 @@ import torch
 from numpy import ndarray
 
 from recurl.cores.base import State, shapes, to_device
-from recurl.envs.batches import EnvBatch, Step
-from recurl.envs.checks import BadValue, ValueChecker, check_finite, check_observed_mask, read_mask
-from recurl.envs.journal import journaled
+from recurl.envs.checks import ValueChecker, check_finite, check_observed_mask, read_mask
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.errors import RecurlError
+from recurl.envs.vector.action_log import journaled
+from recurl.envs.vector.base import EnvBatch, Step
+from recurl.errors import BadValue, RecurlError
 from recurl.experience.figures import Figures
 from recurl.experience.fused import FusedRollout
 from recurl.experience.position import Position

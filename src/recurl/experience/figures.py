@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from recurl.envs.batches import Step
+from recurl.envs.vector.base import Step
 from recurl.experience.source import Totals
 
 logger = logging.getLogger("recurl")

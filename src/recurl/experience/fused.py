@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from recurl.envs.batches import EnvBatch, Native, Step
 from recurl.envs.checks import ValueChecker, check_finite, read_mask
 from recurl.envs.spaces import Spaces
+from recurl.envs.vector.base import EnvBatch, Native, Step
 from recurl.errors import BadValue
 from recurl.experience.figures import Figures
 from recurl.experience.position import Position

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from recurl.envs.batches import Step
 from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.vector.base import Step
 from recurl.experience.collector import Collector
 from recurl.experience.demonstrations import Demonstrations
 from recurl.experience.source import Episode, Source

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from recurl.envs.batches import EnvBatch, Step
+from recurl.envs.adapters.pettingzoo.batch import MultiAgentEnvs
 from recurl.envs.spaces import Spaces
-from recurl.envs.teams.seats import Seats
+from recurl.envs.vector.base import EnvBatch, Step
 from recurl.experience.collector import Collector
 from recurl.experience.figures import Figures
 from recurl.experience.position import Position
@@ -17,7 +17,7 @@ from recurl.experience.source import Episode
 def collector_for(
     envs: EnvBatch, spaces: Spaces, rng: np.random.Generator, log_info: tuple[str, ...]
 ) -> Collector:
-    if isinstance(envs, Seats):
+    if isinstance(envs, MultiAgentEnvs):
         return TeamCollector(envs, spaces, rng, log_info)
     return Collector(envs, spaces, rng, log_info)
 
@@ -25,11 +25,15 @@ def collector_for(
 class TeamCollector(Collector):
     """An episode's return is the sum over its agents, and its length counts steps of the env."""
 
-    envs: Seats
+    envs: MultiAgentEnvs
     _figures: "_Scores"
 
     def __init__(
-        self, envs: Seats, spaces: Spaces, rng: np.random.Generator, log_info: tuple[str, ...] = ()
+        self,
+        envs: MultiAgentEnvs,
+        spaces: Spaces,
+        rng: np.random.Generator,
+        log_info: tuple[str, ...] = (),
     ) -> None:
         super().__init__(envs, spaces, rng, log_info)
         self.seats, self._figures = len(envs.agents), _Scores(log_info, envs.teams.size)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from recurl.cores.base import State
-from recurl.envs.checks import BadValue, ValueChecker, check_finite, check_observed_mask
+from recurl.envs.adapters.tensor import OnHost, TensorEnvs, TensorStep
+from recurl.envs.adapters.tensor.values import to_numpy
+from recurl.envs.checks import ValueChecker, check_finite, check_observed_mask
 from recurl.envs.spaces import Spaces
-from recurl.envs.tensor import OnHost, TensorEnvs, TensorStep
-from recurl.envs.tensor.values import to_numpy
-from recurl.errors import RecurlError
+from recurl.errors import BadValue, RecurlError
 from recurl.experience.collector import Collector
 from recurl.experience.source import Episode, Source, Totals
 from recurl.experience.tensor_recorder import TensorRecorder

@@ -9,10 +9,10 @@ import torch
 from numpy import ndarray
 
 from recurl.cores.base import State, shapes
-from recurl.envs.checks import BadValue, ValueChecker, check_finite, check_observed_mask, read_mask
+from recurl.envs.adapters.tensor.values import to_numpy
+from recurl.envs.checks import ValueChecker, check_finite, check_observed_mask, read_mask
 from recurl.envs.spaces import Spaces
-from recurl.envs.tensor.values import to_numpy
-from recurl.errors import RecurlError
+from recurl.errors import BadValue, RecurlError
 from recurl.ops.backend import in_float32
 from recurl.policy.policy import EPISODES, Policy, sent_by_value
 

@@ -14,8 +14,8 @@ from numpy import ndarray
 
 from recurl.agents.base import Agent
 from recurl.agents.playing import maker_for, maker_of
+from recurl.envs.adapters.pettingzoo.reading import is_parallel
 from recurl.envs.maker import EnvLike, EnvMaker
-from recurl.envs.teams.reading import is_parallel
 from recurl.errors import RecurlError, optional
 from recurl.wording import counted
 

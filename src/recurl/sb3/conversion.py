@@ -17,9 +17,9 @@ from stable_baselines3.common.vec_env import (
 )
 from torch import Tensor, nn
 
+from recurl.envs.adapters.sb3 import layers
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
-from recurl.envs.vec_env import layers
 from recurl.errors import RecurlError
 from recurl.sb3 import translation
 from recurl.sb3.converted import ConvertedPPO, Rescale

@@ -12,12 +12,13 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from numpy import ndarray
 
-from recurl.envs.batches import Native, SerialEnvs, Step
 from recurl.envs.compiled.env import CompiledEnv
 from recurl.envs.compiled.layout import LINE, Array, Layout, Number, RowVariables, numbers
 from recurl.envs.compiled.sources import Sources
-from recurl.envs.journal import Journal
 from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.vector.action_log import Journal
+from recurl.envs.vector.base import Native, Step
+from recurl.envs.vector.serial import SerialEnvs
 from recurl.errors import RecurlError
 
 if TYPE_CHECKING:

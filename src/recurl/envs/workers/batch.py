@@ -17,9 +17,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
-from recurl.envs import journal
-from recurl.envs.batches import Step
 from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.vector import action_log
+from recurl.envs.vector.base import Step
 from recurl.envs.workers.process import STEP, Board, Parcel, journal_of, serve
 from recurl.envs.workers.waiting import Watch, cores
 from recurl.errors import RecurlError
@@ -90,12 +90,16 @@ class WorkerEnvs:
             self._crew.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return journal.joined(self._in_episodes().ask("state_dict"))
+        return action_log.joined(self._in_episodes().ask("state_dict"))
 
     def replay(self, saved: dict[str, Any], observations: Arrays, returns: ndarray) -> bool:
         names = self.reset(saved["seed"])
         shares = [
-            (journal.share(saved, rows), {k: observations[k][rows] for k in names}, returns[rows])
+            (
+                action_log.share(saved, rows),
+                {k: observations[k][rows] for k in names},
+                returns[rows],
+            )
             for rows in self._shares
         ]
         return all(self._running().ask_each("replay", shares))

@@ -17,8 +17,8 @@ import gymnasium as gym
 import numpy as np
 
 from recurl.envs import masks
-from recurl.envs.batches import SerialEnvs
 from recurl.envs.spaces import Spaces
+from recurl.envs.vector.serial import SerialEnvs
 from recurl.envs.workers import waiting
 
 logger = logging.getLogger("recurl")

@@ -24,12 +24,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from recurl.envs.batches import SerialEnvs
-from recurl.envs.checks import BadValue
-from recurl.envs.journal import Journal
 from recurl.envs.randomness import seed_global_generators
 from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.vector.action_log import Journal
+from recurl.envs.vector.serial import SerialEnvs
 from recurl.envs.workers.waiting import Watch
+from recurl.errors import BadValue
 
 STEP = b""
 _CACHE_LINE = 64  # bytes

@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from recurl.envs.checks import BadValue
-from recurl.envs.tensor import on_host
+from recurl.envs.adapters.tensor import on_host
+from recurl.errors import BadValue
 
 logger = logging.getLogger("recurl")
 

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete
 
+from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, OWN, AgentIds
 from recurl.envs.spaces import Spaces
-from recurl.envs.teams.roster import AGENT_ID, OWN, Roster
 from recurl.errors import RecurlError
 
 
@@ -55,7 +55,7 @@ def spaces_of(env: Any, added: tuple[str, ...]) -> Spaces:
         parts[key] = Discrete(len(agents)) if key == AGENT_ID else _state_space(env)
     spaces = Spaces(Dict(list(parts.items())) if added else own, action)
     own_keys = own.keys() if isinstance(own, Dict) else ()
-    spaces.roster = Roster(names, tuple(key for key in parts if added and key not in own_keys))
+    spaces.agent_ids = AgentIds(names, tuple(key for key in parts if added and key not in own_keys))
     return spaces
 
 

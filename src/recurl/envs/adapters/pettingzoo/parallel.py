@@ -9,11 +9,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
-from recurl.envs import masks, slips
+from recurl.envs import api_checks, masks
+from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, ENV_STATE, OWN
 from recurl.envs.infos import logged, mask_key
 from recurl.envs.leaves import Arrays, Leaf, codes
 from recurl.envs.spaces import Spaces
-from recurl.envs.teams.roster import AGENT_ID, ENV_STATE, OWN
 from recurl.errors import BadValue, RecurlError
 
 OUTCOMES, TOTALS = "outcomes", "totals"
@@ -25,7 +25,7 @@ _PARTS = {
 
 
 def blank(spaces: Spaces) -> Arrays:
-    """A `Team`'s observation with nobody in it.
+    """A `ParallelAdapter`'s observation with nobody in it.
 
     Each leaf of `spaces` is [N, ...], a row for each possible agent; those of the env's state
     are [1, ...]. OUTCOMES [N, 4] is what came of each agent's last action, and TOTALS holds the
@@ -45,12 +45,12 @@ def blank(spaces: Spaces) -> Arrays:
 
 
 def team_spaces(spaces: Spaces) -> Spaces:
-    """Those of a `Team` whose agents have `spaces`."""
+    """Those of a `ParallelAdapter` whose agents have `spaces`."""
     parts = [(name, Box(0, 1, a.shape, a.dtype.type)) for name, a in blank(spaces).items()]
     return Spaces(Dict(parts), Tuple([spaces.action] * spaces.seats))
 
 
-class Team(gym.Env):
+class ParallelAdapter(gym.Env):
     """Takes an action for every possible agent, and pays the sum of all rewards.
 
     An agent plays from the step that lists it in `env.agents` until it is terminated or truncated.
@@ -62,15 +62,15 @@ class Team(gym.Env):
     ) -> None:
         self.parallel_env, self._spaces, self._log_info = env, spaces, log_info
         self._seats = {agent: seat for seat, agent in enumerate(env.possible_agents)}
-        assert spaces.roster is not None
-        if tuple(map(str, self._seats)) != spaces.roster.agents:
+        assert spaces.agent_ids is not None
+        if tuple(map(str, self._seats)) != spaces.agent_ids.names:
             raise RecurlError(
-                f"One env has the possible_agents {list(spaces.roster.agents)!s:.200}, and another "
-                f"{list(self._seats)!s:.200}. All need the same."
+                f"One env has the possible_agents {list(spaces.agent_ids.names)!s:.200}, and "
+                f"another {list(self._seats)!s:.200}. All need the same."
             )
         self._blank, self._nests, whole = (
             blank(spaces),
-            OWN in spaces.roster.added,
+            OWN in spaces.agent_ids.added,
             team_spaces(spaces),
         )
         self.observation_space, self.action_space = whole.observation, whole.action
@@ -209,7 +209,7 @@ class Team(gym.Env):
 
 
 def _added_key(spaces: Spaces, leaf: Leaf) -> str | int | None:
-    is_added = spaces.roster and leaf.path and leaf.path[0] in spaces.roster.added
+    is_added = spaces.agent_ids and leaf.path and leaf.path[0] in spaces.agent_ids.added
     return leaf.path[0] if is_added else None
 
 
@@ -217,7 +217,7 @@ def _by_agent(method: str, answer: Any) -> Any:
     parts = _PARTS[method]
     rule = f"A parallel env's {method} must return ({', '.join(parts)}), each a dict by agent"
     if not (isinstance(answer, tuple | list) and len(answer) == len(parts)):
-        raise RecurlError(f"{rule}, not {slips.described(answer)}.")
+        raise RecurlError(f"{rule}, not {api_checks.described(answer)}.")
     for name, part in zip(parts, answer, strict=True):
         if not isinstance(part, dict | Mapping):  # a dict is told sooner
             raise RecurlError(f"{rule}; but {name} is {part!r:.60}.")

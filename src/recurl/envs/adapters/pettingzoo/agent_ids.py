@@ -13,8 +13,8 @@ OWN, AGENT_ID, ENV_STATE = "observation", "agent_id", "env_state"
 
 
 @dataclass(frozen=True)
-class Roster:
-    agents: tuple[str, ...]  # the env's possible_agents, as text
+class AgentIds:
+    names: tuple[str, ...]  # the env's possible_agents, as text
     added: tuple[str, ...] = ()  # those of the three keys that are not the env's own
 
     def nested(self, observation: Any) -> Any:
@@ -33,17 +33,17 @@ class Roster:
             return observation
         if agent_id is None:
             raise RecurlError(
-                f"This policy reads whose observation it is: pass agent_id={self.agents[0]!r}, "
+                f"This policy reads whose observation it is: pass agent_id={self.names[0]!r}, "
                 "or a list of names for a batch."
             )
-        if str(agent_id) in self.agents or not np.ndim(agent_id):
+        if str(agent_id) in self.names or not np.ndim(agent_id):
             return {**observation, AGENT_ID: np.full(rows, self._seat(agent_id))}
         if rows != (len(agent_id),):
             raise RecurlError(f"agent_id has {len(agent_id)} names; give one for each observation.")
         return {**observation, AGENT_ID: np.array([self._seat(name) for name in agent_id])}
 
     def to_json(self) -> dict[str, Any]:
-        return {"agents": list(self.agents), "added": list(self.added)}
+        return {"agents": list(self.names), "added": list(self.added)}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -51,9 +51,9 @@ class Roster:
         return cls(agents, added)
 
     def _are_agents(self, observation: Mapping[Any, Any]) -> bool:
-        return all(str(key) in self.agents for key in observation)
+        return all(str(key) in self.names for key in observation)
 
     def _seat(self, name: object) -> int:
-        if str(name) not in self.agents:
-            raise unknown("agent", name, self.agents)
-        return self.agents.index(str(name))
+        if str(name) not in self.names:
+            raise unknown("agent", name, self.names)
+        return self.names.index(str(name))

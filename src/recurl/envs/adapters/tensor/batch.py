@@ -12,8 +12,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from recurl.envs.adapters.tensor.values import checked, is_tensor, space_of, tensors_in
 from recurl.envs.spaces import Spaces
-from recurl.envs.tensor.values import checked, is_tensor, space_of, tensors_in
 from recurl.errors import RecurlError
 
 if TYPE_CHECKING:

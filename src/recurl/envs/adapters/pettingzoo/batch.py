@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from recurl.envs.batches import EnvBatch, Step
-from recurl.envs.journal import journaled
+from recurl.envs.adapters.pettingzoo.parallel import OUTCOMES, TOTALS, team_spaces
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.teams.team import OUTCOMES, TOTALS, team_spaces
+from recurl.envs.vector.action_log import journaled
+from recurl.envs.vector.base import EnvBatch, Step
 
 
-class Seats:
+class MultiAgentEnvs:
     """Column `env * N + seat` is that env's `possible_agents[seat]`, whether it plays or not.
 
     To the learner, an agent's time from joining to leaving is an episode.
@@ -20,8 +20,12 @@ class Seats:
     resets_next_step = True
 
     def __init__(self, teams: EnvBatch, spaces: Spaces) -> None:
-        assert spaces.roster is not None
-        self.teams, self.size, self.agents = teams, teams.size * spaces.seats, spaces.roster.agents
+        assert spaces.agent_ids is not None
+        self.teams, self.size, self.agents = (
+            teams,
+            teams.size * spaces.seats,
+            spaces.agent_ids.names,
+        )
         self._spaces, self._whole = spaces, team_spaces(spaces)
         self._names = {leaf.path[0]: leaf.name for leaf in self._whole.leaves}
         self._action_dtype = self._whole.packed(self._whole.no_action(1)).dtype

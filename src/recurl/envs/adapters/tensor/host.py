@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from recurl.envs.tensor.batch import TensorEnvs, TensorStep, attribute, observe
-from recurl.envs.tensor.values import tensors_in, to_numpy
+from recurl.envs.adapters.tensor.batch import TensorEnvs, TensorStep, attribute, observe
+from recurl.envs.adapters.tensor.values import tensors_in, to_numpy
 
 
 def on_host(env: Any) -> Any:

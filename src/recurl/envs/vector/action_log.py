@@ -6,8 +6,9 @@ import numpy as np
 from gymnasium import Env
 from numpy import ndarray
 
-from recurl.envs.batches import EnvBatch, SerialEnvs, Step
 from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.vector.base import EnvBatch, Step
+from recurl.envs.vector.serial import SerialEnvs
 
 LONGEST_EPISODE = 100_000  # steps; a longer one is not kept, and starts anew on resuming
 _TRIM_EVERY = 256

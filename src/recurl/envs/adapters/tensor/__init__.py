@@ -3,7 +3,7 @@
 Whoever has such an env has imported torch, so nothing here does.
 """
 
-from recurl.envs.tensor.batch import TensorEnvs, TensorStep
-from recurl.envs.tensor.host import OnHost, on_host
+from recurl.envs.adapters.tensor.batch import TensorEnvs, TensorStep
+from recurl.envs.adapters.tensor.host import OnHost, on_host
 
 __all__ = ["OnHost", "TensorEnvs", "TensorStep", "on_host"]
