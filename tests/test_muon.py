@@ -64,5 +64,5 @@ def test_an_algorithm_with_another_optimiser_refuses_it():
             super().build()
             self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
 
-    with pytest.raises(recurl.RecurlError, match="SGD, which Muon cannot replace"):
+    with pytest.raises(recurl.RecurlError, match="optimiser, which Muon cannot replace"):
         Own(ENV, **SMALL)

@@ -102,11 +102,8 @@ def test_a_new_learning_rate_leaves_the_users_modules_alone(tmp_path):
 
 
 def test_a_rate_that_cannot_be_applied_is_not_stored():
-    class WithBonus(PPO):
-        def __init__(self, env, bonus, **settings):
-            super().__init__(env, **settings)
-
-    agent = WithBonus("CartPole-v1", 0.1, learning_rate=0.01, **SMALL)
+    agent = PPO("CartPole-v1", learning_rate=0.01, **SMALL)
+    agent.optimizer = torch.optim.SGD(agent.parameters(), 0.5)
     with pytest.raises(recurl.RecurlError, match="param_groups"):
         agent.settings = dataclasses.replace(agent.settings, learning_rate=1e-6)
     assert agent.settings.learning_rate == 0.01

@@ -1,7 +1,7 @@
 """The networks and targets that on-policy actor-critics share."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -10,14 +10,14 @@ from recurl.agents import stock_ppo
 from recurl.agents.base import Agent
 from recurl.agents.fine_tuning import is_warming_up
 from recurl.agents.growth import Span, next_span
-from recurl.agents.optim import Adam, follow_kl
+from recurl.agents.optim import Optimizer, follow_kl
 from recurl.experience.source import Source
 from recurl.experience.tensor_collector import on_device
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import policy_distribution
 from recurl.networks.network import SideBySide
 from recurl.returns import gae
-from recurl.settings import ActorCriticSettings
+from recurl.settings import ActorCriticSettings, Settings, changes
 
 
 class ActorCritic(Agent):
@@ -38,9 +38,7 @@ class ActorCritic(Agent):
         else:
             actor, critic = self.make_network(action=distribution.size), self.make_network(value=1)
             self.network = SideBySide({"actor": actor, "critic": critic})
-        self.optimizer = Adam(
-            self.parameters(), self.settings.learning_rate, self.settings.adam_epsilon
-        )
+        self.optimizer = self.make_optimizer(self.parameters(), eps="adam_epsilon")
 
     def collect(self, collector: Source) -> Trajectory:
         return collector.collect(self.policy(), self._rollout_length, self.stride)
@@ -106,7 +104,7 @@ class ActorCritic(Agent):
         self,
         losses: Mapping[str, Tensor],
         valid: Tensor,
-        optimizer: Adam | torch.optim.Optimizer | None = None,
+        optimizer: Optimizer | None = None,
     ) -> None:
         """The "adaptive" schedule reads the extra "kl" of `losses`, or else the logged one."""
         if self.settings.learning_rate_schedule == "adaptive":
@@ -115,7 +113,12 @@ class ActorCritic(Agent):
             self._follow_kl(mean, optimizer or self.optimizer)
         super().optimize(losses, valid, optimizer)
 
-    def _follow_kl(self, kl: float, optimizer: Adam | torch.optim.Optimizer) -> None:
+    def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
+        super().apply_settings(old, new, names)
+        if "rollout_growth" in changes.between(old, new):
+            self._span = self._lead_in = None
+
+    def _follow_kl(self, kl: float, optimizer: Optimizer) -> None:
         if is_warming_up(self):  # the actor stands still, and its KL of 0 says nothing
             return
         desired: float = self.settings.desired_kl  # type: ignore[attr-defined]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +12,9 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.agents import changes, muon, saving, warm_start
+from recurl.agents import saving, warm_start
 from recurl.agents.callbacks import Callbacks, following
 from recurl.agents.configure import configure, runs_users_code
-from recurl.agents.core_rate import set_core_rate
 from recurl.agents.envs import AgentEnvs
 from recurl.agents.inspection import Inspection, inspect
 from recurl.agents.learner import Learner
@@ -36,7 +34,8 @@ from recurl.ops.cpu import tuning
 from recurl.ops.program import is_stock
 from recurl.policy.acting import Actor, predict
 from recurl.policy.policy import Choose, History, Policy, Sampler, sent_by_value
-from recurl.settings.fields import Rule, convert, keywords
+from recurl.settings import changes
+from recurl.settings.fields import Rule, convert, fixed_with, keywords
 from recurl.settings.presets import family
 
 logger = logging.getLogger("recurl")
@@ -48,6 +47,8 @@ class Agent(Learner):
     `env` is a Gymnasium id, an env, a vector env, a PettingZoo parallel env, or a function that
     returns one. The keywords are the fields of the class's `settings_class`.
     """
+
+    _is_working = False
 
     def __init_subclass__(cls) -> None:
         cls.__signature__ = keywords(cls.settings_class)  # type: ignore[attr-defined]
@@ -70,9 +71,7 @@ class Agent(Learner):
         tuning.keep_freed_memory()
         with self._seeded(makes_modules=True), tuning.one_thread():
             self.build()
-        if getattr(settled, "optimizer", None) == "muon":
-            self.optimizer = muon.in_place_of(self.optimizer)
-        set_core_rate(self, settled.core_learning_rate)
+        self.optimizers.finish(settled)
         self.eval()
         self.collector: Source | None = None
         if maker:
@@ -231,16 +230,21 @@ class Agent(Learner):
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get("settings")
         if old is not None and name == "settings":
-            changes.check(old, value, changes.WHILE_LIVE, "on an agent that exists")
+            fixed = fixed_with(type(old), "weights", "agent", "replay")
+            changes.check(old, value, fixed, "on an agent that exists")
             if implied := changes.implied(old, value):
                 value = dataclasses.replace(value, **implied)
-            changes.apply(self, old, value, changes.between(old, value))
+            self.apply_settings(old, value, changes.between(old, value))
         is_setting = name in getattr(old, "__dataclass_fields__", ())
-        if is_setting and (name == "device" or not hasattr(self, name)):
-            # An algorithm's own methods may name their attributes as they like.
-            caller = sys._getframe(1).f_locals.get("self")
-            if caller is not self:
-                changes.refuse_attribute(self, name, value)
+        # In `build` and `update`, an algorithm may name its attributes as it likes.
+        is_refused = (
+            is_setting and not self._is_working and (name == "device" or not hasattr(self, name))
+        )
+        if is_refused and str(value) != str(getattr(old, name)):
+            raise RecurlError(
+                f"{name} is a setting. Pass it to recurl.load, or set "
+                f"agent.settings = dataclasses.replace(agent.settings, {name}=...)."
+            )
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -292,4 +296,8 @@ class Agent(Learner):
             torch.enable_grad(),
             backend.in_float32(self.device),
         ):
-            yield
+            self._is_working = True
+            try:
+                yield
+            finally:
+                del self._is_working

@@ -1,7 +1,7 @@
 """The learner: turns a rollout into gradient steps. It knows nothing of envs or of files."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from recurl.agents.attributes import untrained
 from recurl.agents.fine_tuning import guarding, is_warming_up
 from recurl.agents.metrics import Metrics, Tracker
-from recurl.agents.optim import Adam, descend
+from recurl.agents.optim import Optimizer, descend
+from recurl.agents.optimizers import Optimizers
 from recurl.agents.ranks import Ranks
 from recurl.agents.schedules import scheduled
 from recurl.envs.spaces import Spaces
@@ -46,7 +47,7 @@ class Learner(nn.Module):
     settings: Any  # a subclass narrows this to its settings_class
     network: Network | SideBySide  # what acts; it has a head named "action"
     distribution: Distribution  # what that head's output means
-    optimizer: Adam | torch.optim.Optimizer
+    optimizer: Optimizer
 
     def __init__(self, spaces: Spaces, settings: Settings, rng: np.random.Generator) -> None:
         super().__init__()
@@ -61,6 +62,7 @@ class Learner(nn.Module):
         if getattr(settings, "warm_start", None):  # new statistics would change that policy
             self.preprocessor.hold(self.actor_spaces)
         self.reward_scale = RewardScale(settings.gamma)
+        self.optimizers = Optimizers(self)
         self._modules_taken: list[object] = []  # the `encoder` and `core` of each network made
         self._optimizers_seen: set[int] = set()
 
@@ -106,6 +108,20 @@ class Learner(nn.Module):
         self._modules_taken += [settings.encoder, settings.core]
         return made
 
+    def make_optimizer(
+        self,
+        parameters: Iterable[Tensor],
+        kind: Callable[..., Optimizer] | None = None,
+        lr: str | float = "learning_rate",
+        **options: Any,
+    ) -> Any:
+        """Adam, or Muon if the settings say so; or of a `kind` such as `torch.optim.RMSprop`.
+
+        `lr` and the other options are values, or the names of the settings that they follow. The
+        cores' weights take `core_learning_rate`.
+        """
+        return self.optimizers.make(self.settings, parameters, kind, {"lr": lr, **options})
+
     def features(self, batch: Trajectory) -> Tensors:
         """The batch's inputs as a network reads them, [T * B, ...]."""
         inputs = {name: value.flatten(0, 1) for name, value in batch.inputs.items()}
@@ -120,7 +136,7 @@ class Learner(nn.Module):
         self,
         losses: Mapping[str, Tensor],
         valid: Tensor,
-        optimizer: Adam | torch.optim.Optimizer | None = None,
+        optimizer: Optimizer | None = None,
     ) -> None:
         """One gradient step on the sum of `losses`, averaged over the `valid` steps."""
         self._descend([self._reduce(losses, valid)], optimizer or self.optimizer, valid)
@@ -134,6 +150,13 @@ class Learner(nn.Module):
         self._descend(losses, self.optimizer, batch.valid)
 
     # The rest of recurl.
+
+    def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
+        """Carries the settings `names` into what has a copy of them. The rest is read when used."""
+        self.optimizers.follow(old, new, names)
+        if old.normalize_rewards and not new.normalize_rewards:
+            self.reward_scale = RewardScale(new.gamma)
+        self.reward_scale.gamma = new.gamma
 
     def _take_in(self, rollout: Trajectory, holds_weights: bool) -> Metrics:
         """Takes in a fresh rollout; unless it `holds_weights`, through `update`."""
@@ -172,9 +195,7 @@ class Learner(nn.Module):
         )
         return loss
 
-    def _descend(
-        self, losses: Iterable[Loss], optimizer: Adam | torch.optim.Optimizer, valid: Tensor
-    ) -> None:
+    def _descend(self, losses: Iterable[Loss], optimizer: Optimizer, valid: Tensor) -> None:
         if is_warming_up(self) and not any(
             weight.requires_grad for group in optimizer.param_groups for weight in group["params"]
         ):

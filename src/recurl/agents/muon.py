@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from recurl.agents.optim import Adam
-from recurl.errors import RecurlError
 from recurl.ops import descent
 
 _LEAST_SIDE = 16  # narrower matrices read a few inputs or give a few outputs
@@ -37,20 +36,6 @@ class Muon(Adam):
 
     def repeater(self, max_norm: float | None) -> None:
         return None
-
-
-def in_place_of(optimizer: object) -> Muon:
-    """Muon with the groups of the Adam that `build` has just made."""
-    if isinstance(optimizer, Muon):
-        return optimizer
-    if type(optimizer) is not Adam:
-        raise RecurlError(
-            f"This algorithm builds its own optimiser, {type(optimizer).__name__}, which Muon "
-            "cannot replace. Set optimizer='adam', and the algorithm's own is used."
-        )
-    muon = Muon.__new__(Muon)
-    vars(muon).update(vars(optimizer))
-    return muon
 
 
 def orthogonal(matrices: Tensor) -> Tensor:

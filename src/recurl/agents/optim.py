@@ -23,11 +23,13 @@ class Adam:
     A group may set "lr", "betas" and "eps"; Adam's other options are refused.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float = 1e-5) -> None:
+    def __init__(self, parameters: Iterable[Any], lr: float, eps: float = 1e-5) -> None:
         self.defaults = {"lr": lr, "betas": (0.9, 0.999), "eps": eps}
         self.param_groups: list[dict[str, Any]] = []
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
-        self.add_param_group({"params": parameters})
+        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
 
     def add_param_group(self, group: dict[str, Any]) -> None:
         """Also trains `group["params"]`, at `group["lr"]` if that is given."""
@@ -91,6 +93,9 @@ class Adam:
             group.update({key: options[key] for key in _SAVED if key in options})
 
 
+Optimizer = Adam | torch.optim.Optimizer
+
+
 def _check_options(group: dict[str, Any]) -> None:
     if lacking := [name for name in _LACKING if group.get(name)]:
         raise RecurlError(
@@ -100,7 +105,7 @@ def _check_options(group: dict[str, Any]) -> None:
 
 
 def descend(
-    optimizer: Adam | torch.optim.Optimizer,
+    optimizer: Optimizer,
     losses: Iterable[Loss],
     fraction: float | None,
     max_norm: float | None,
@@ -136,7 +141,7 @@ def _finite(norm: float) -> float:
     return norm
 
 
-def schedule(optimizer: Adam | torch.optim.Optimizer, fraction: float) -> None:
+def schedule(optimizer: Optimizer, fraction: float) -> None:
     """Sets each group's rate to `fraction` of its full one. An edited rate is the full one."""
     for group in optimizer.param_groups:
         if group["lr"] != group.get("scheduled_lr"):
@@ -144,7 +149,7 @@ def schedule(optimizer: Adam | torch.optim.Optimizer, fraction: float) -> None:
         group["lr"] = group["scheduled_lr"] = group["initial_lr"] * fraction
 
 
-def follow_kl(optimizer: Adam | torch.optim.Optimizer, kl: float, desired: float) -> float:
+def follow_kl(optimizer: Optimizer, kl: float, desired: float) -> float:
     """Lowers the rate if `kl` is over twice the `desired`, and raises it if under half.
 
     Returns the first group's rate. The other groups keep their ratio to it.

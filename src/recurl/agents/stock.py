@@ -9,7 +9,7 @@ from typing import Any
 from recurl.ops.program import is_stock
 
 # Of the files that the compiled losses were written for.
-_CHECKSUMS = {"ppo": 2185027590, "sac": 3867631804}
+_CHECKSUMS = {"ppo": 2185027590, "sac": 309764696}
 
 
 def runs_stock(agent: Any, algorithm: str, step: str, *methods: str) -> bool:

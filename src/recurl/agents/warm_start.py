@@ -16,12 +16,6 @@ from recurl.networks.distributions import EpsilonGreedy, SquashedGaussian
 from recurl.settings import Settings
 from recurl.settings.fields import Recorded, convert, describe
 
-# What the weights of a policy mean depends on these.
-OF_THE_POLICY = (
-    *("core", "hidden_size", "num_layers", "learn_initial_state", "attention_window"),
-    *("attention_heads", "encoder", "encoder_sizes", "cnn", "head_sizes", "activation"),
-    *("space_rules", "prev_action", "prev_reward", "trial_episodes", "normalize_observations"),
-)
 DEFAULTS = {"shared_core": False, "max_kl": 0.02, "entropy_coef": 0.0}
 _DISTIL = "For another network, distil it first: BC(env, teacher=agent)."
 
@@ -56,7 +50,7 @@ def keywords_after(
 ) -> dict[str, Any]:
     """`keywords`, completed by the source's network and by the defaults of fine-tuning."""
     known, taken = describe(settings_class), {}
-    for name in OF_THE_POLICY:
+    for name in [name for name, (_, rule) in known.items() if rule.inherited]:
         theirs = getattr(source.settings, name)
         if name not in keywords:
             taken[name] = copy.deepcopy(theirs) if isinstance(theirs, nn.Module) else theirs

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from recurl.agents.off_policy import Target
-from recurl.agents.optim import Adam
 from recurl.agents.q_learning import QLearning
 from recurl.experience.trajectory import Trajectory
 from recurl.settings import DRQNSettings
@@ -25,7 +24,7 @@ class DRQN(QLearning):
     def build(self) -> None:
         super().build()
         self.target = Target(self.network)
-        self.optimizer = Adam(self.network.parameters(), self.settings.learning_rate)
+        self.optimizer = self.make_optimizer(self.network.parameters())
 
     @property
     def epsilon(self) -> float:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss
+from torch.optim import Adamax, RMSprop
 
 from recurl.agents.off_policy import Target
 from recurl.agents.q_learning import QLearning
@@ -40,8 +41,8 @@ class HybridDQN(QLearning):
         self.target = Target(network.heads["action"])
 
         model = [p for m in (network.encoder, network.core, self.predictor) for p in m.parameters()]
-        self.model_optimizer = torch.optim.RMSprop(model, settings.model_learning_rate, eps=1e-5)
-        self.optimizer = torch.optim.Adamax(network.heads.parameters(), settings.learning_rate)
+        self.model_optimizer = self.make_optimizer(model, RMSprop, "model_learning_rate", eps=1e-5)
+        self.optimizer = self.make_optimizer(network.heads.parameters(), Adamax)
 
     @property
     def epsilon(self) -> float:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from recurl.agents.learner import Losses
 from recurl.agents.off_policy import Target
-from recurl.agents.optim import Adam
 from recurl.agents.q_learning import QLearning
 from recurl.experience.replay import PrioritizedReplay
 from recurl.experience.trajectory import Trajectory
@@ -38,7 +37,7 @@ class R2D2(QLearning):
             head = Dueling(network.heads["action"], *sizes, settings.activation)
             network.heads["action"] = head.to(self.device)
         self.target = Target(network)
-        self.optimizer = Adam(network.parameters(), settings.learning_rate)
+        self.optimizer = self.make_optimizer(network.parameters())
 
     def make_replay(self) -> PrioritizedReplay:
         layout = self.window_layout(overlap_by_half=True)

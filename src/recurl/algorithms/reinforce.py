@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from recurl.agents.base import Agent
-from recurl.agents.optim import Adam
 from recurl.experience.source import Source
 from recurl.experience.trajectory import Trajectory
 from recurl.losses import masked_normalize
@@ -28,7 +27,7 @@ class REINFORCE(Agent):
         self.distribution = policy_distribution(self.spaces, settings.initial_std).to(self.device)
         baseline = {"value": 1} if settings.baseline else {}
         self.network = self.make_network(action=self.distribution.size, **baseline)
-        self.optimizer = Adam(self.parameters(), settings.learning_rate, eps=1e-8)
+        self.optimizer = self.make_optimizer(self.parameters(), eps=1e-8)
 
     @property
     def stride(self) -> int | None:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from recurl.agents.off_policy import OffPolicy, Target
-from recurl.agents.optim import Adam
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
@@ -72,9 +71,11 @@ class SAC(OffPolicy):
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
-        self.optimizer = Adam(self.network.parameters(), settings.learning_rate)
-        self.critic_optimizer = Adam(self.critic.parameters(), settings.learning_rate)
-        self.temperature_optimizer = Adam([self.log_alpha], settings.temperature_learning_rate)
+        self.optimizer = self.make_optimizer(self.network.parameters())
+        self.critic_optimizer = self.make_optimizer(self.critic.parameters())
+        self.temperature_optimizer = self.make_optimizer(
+            [self.log_alpha], lr="temperature_learning_rate"
+        )
 
     def learn_from(self, batch: Trajectory) -> None:
         losses = self.losses(batch)

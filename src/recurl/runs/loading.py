@@ -15,18 +15,18 @@ from typing import Any
 from torch import nn
 
 from recurl import algorithms
-from recurl.agents import changes, origin, saving
+from recurl.agents import origin, saving
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
-from recurl.agents.core_rate import set_core_rate
 from recurl.agents.devices import for_saved
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.runs import folder
 from recurl.sb3.converted import ConvertedPPO
+from recurl.settings import changes
 from recurl.settings.common import CORES
-from recurl.settings.fields import Rule, convert, descendants, describe
+from recurl.settings.fields import Rule, convert, descendants, fixed_with, when_absent
 from recurl.settings.sizes import for_fewer_envs
 from recurl.settings.trust import require_imported
 from recurl.storage import trees
@@ -34,8 +34,6 @@ from recurl.storage import trees
 logger = logging.getLogger("recurl")
 
 _SLACK = 2**20  # weights; a network this small is built in no time
-# What an older file means, where that is not today's default.
-_WHEN_ABSENT = {"space_rules": 1, "rollout_growth": "none", "monte_carlo_weight": 0.0}
 _SETTLED_ON_LOADING = (
     "device",
     "env_kwargs",
@@ -162,12 +160,12 @@ def from_snapshot(
     kwargs = kwargs | passed if env is None else origin.carried_over(source, kwargs, env, passed)
     given = given | {"env_kwargs": kwargs}
     old, new = (agent_class.settings_class.from_mapping(settings | s) for s in ({}, given))
-    changes.check(old, new, changes.WITH_WEIGHTS, "in a saved agent")
+    changes.check(old, new, fixed_with(type(old), "weights"), "in a saved agent")
     given = changes.implied(old, new) | given
     agent = agent_class(spaces if env is None else env, **settings | given)
     first_stream = agent.rng.bit_generator.state
     spaces.check_same(agent.spaces)
-    set_core_rate(agent, old.core_learning_rate)  # the optimisers' groups, as they were saved
+    agent.optimizers.set_core_rate(old.core_learning_rate)  # the groups, as they were saved
     try:
         with trees.well_formed("The saved agent"):
             saving.restore(agent, saved)
@@ -175,7 +173,7 @@ def from_snapshot(
         names = [name for name in given if name != "env_kwargs"]
         cause = f"these {', '.join(names)}" if names else "the agent's modules"
         raise RecurlError(f"The saved weights do not fit {cause}: {error}") from error
-    changes.apply(agent, old, agent.settings, given)
+    agent.apply_settings(old, agent.settings, given)
     if old.seed != new.seed:
         agent.rng.bit_generator.state = first_stream
     if env is None:
@@ -228,8 +226,7 @@ def _settings(
         )
     if extra := [name for name in given if name not in saved["own_modules"]]:
         raise RecurlError(f"This agent has a built-in {extra[0]}; leave out {extra[0]}=.")
-    known = describe(agent_class.settings_class)
-    meant = {name: value for name, value in _WHEN_ABSENT.items() if name in known}
+    meant = when_absent(agent_class.settings_class)
     parsed = agent_class.settings_class.from_mapping(meant | saved["settings"] | given)
     settings = keywords_for(parsed, env, is_own=False)
     if "num_envs" not in settings:  # the env decides, and may be fewer than the agent had

@@ -5,13 +5,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from recurl.agents import changes, origin, saving
+from recurl.agents import origin, saving
 from recurl.agents.base import Agent
 from recurl.envs.maker import EnvLike, trusted
 from recurl.errors import RecurlError
 from recurl.runs import best, checkpoints, loading, records
-from recurl.settings import Settings
-from recurl.settings.fields import Rule, convert
+from recurl.settings import Settings, changes
+from recurl.settings.fields import Rule, convert, fixed_with
 from recurl.storage import trees, values
 
 
@@ -28,7 +28,8 @@ def agent_of(
         vars(agent)["settings"] = dataclasses.replace(agent.settings, env_kwargs=kwargs | passed)
     before = saved["settings"] | {"env_kwargs": kwargs}
     old = dataclasses.replace(agent.settings, **{k: v for k, v in before.items() if k in given})
-    changes.check(old, agent.settings, {"seed", "trial_episodes"}, "in a run")
+    fixed = {"seed", "trial_episodes", *fixed_with(type(old), "replay")}
+    changes.check(old, agent.settings, fixed, "in a run")
     then, now = (vars(s) | {"env_kwargs": _comparable(s, source)} for s in (old, agent.settings))
     return agent, [
         {"steps": agent.steps, "setting": name, "from": then[name], "to": now[name]}

@@ -9,7 +9,6 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from recurl.agents.optim import Adam
 from recurl.algorithms.ppo import PPO
 from recurl.cores.base import Memoryless
 from recurl.cores.build import make_core
@@ -25,11 +24,21 @@ from recurl.settings.fields import setting
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertedSettings(PPOSettings):
-    critic_sizes: tuple[int, ...] = setting((64, 64), "the value head's hidden layers", least=1)
-    critic_lstm: bool = setting(True, "a critic of its own has an LSTM, not a Linear layer")
-    squash_output: bool = setting(False, "the mean of continuous actions goes through tanh")
-    image_features: dict[str, Any] = setting({}, "for each image, the width of its CNN's output")
-    channel_axes: dict[str, Any] = setting({}, "for each image, the axis that is moved first")
+    critic_sizes: tuple[int, ...] = setting(
+        (64, 64), "the value head's hidden layers", least=1, fixed="weights"
+    )
+    critic_lstm: bool = setting(
+        True, "a critic of its own has an LSTM, not a Linear layer", fixed="weights"
+    )
+    squash_output: bool = setting(
+        False, "the mean of continuous actions goes through tanh", fixed="weights"
+    )
+    image_features: dict[str, Any] = setting(
+        {}, "for each image, the width of its CNN's output", fixed="weights"
+    )
+    channel_axes: dict[str, Any] = setting(
+        {}, "for each image, the axis that is moved first", fixed="weights"
+    )
 
 
 class ConvertedPPO(PPO):
@@ -54,7 +63,7 @@ class ConvertedPPO(PPO):
         critic.heads["value"] = self._head(settings.critic_sizes, 1)
         self.network = actor if critic is actor else SideBySide({"actor": actor, "critic": critic})
         self.network.to(self.device)
-        self.optimizer = Adam(self.parameters(), settings.learning_rate, settings.adam_epsilon)
+        self.optimizer = self.make_optimizer(self.parameters(), eps="adam_epsilon")
 
     def _head(self, sizes: tuple[int, ...], outputs: int) -> MLP:
         return MLP(self.settings.hidden_size, sizes, outputs, activation=self.settings.activation)

@@ -11,50 +11,83 @@ CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "delta", "mixed",
 ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
 SCHEDULES = ("constant", "linear", "cosine")
 
+_POLICY: dict[str, Any] = {"fixed": "weights", "inherited": True}  # of what shapes the policy
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """Values are converted and checked on creation, so `"1e6"` and `"LSTM"` are understood."""
 
     core: str | Callable[..., Any] = setting(
-        "gru", "the memory; module:Class, or", choices=CORES, importable=True
+        "gru", "the memory; module:Class, or", choices=CORES, importable=True, **_POLICY
     )
-    hidden_size: int = setting(64, "width of the core", least=1)
-    num_layers: int = setting(1, "layers of the core", least=1, most=1024)
+    hidden_size: int = setting(64, "width of the core", least=1, **_POLICY)
+    num_layers: int = setting(1, "layers of the core", least=1, most=1024, **_POLICY)
     attention_window: int = setting(
-        128, "steps that each transformer layer sees, the present one included", least=2
+        128,
+        "steps that each transformer layer sees, the present one included",
+        least=2,
+        fixed="agent",
+        inherited=True,
     )
     attention_heads: int | None = setting(
-        None, "heads of each transformer or delta layer; none: up to 4, as fit the width", least=1
+        None,
+        "heads of each transformer or delta layer; none: up to 4, as fit the width",
+        least=1,
+        **_POLICY,
     )
-    learn_initial_state: bool = setting(False, "learn a built-in core's state at episode starts")
-    encoder: Callable[..., Any] | None = setting(None, "your own module in front of the core")
+    learn_initial_state: bool = setting(
+        False, "learn a built-in core's state at episode starts", **_POLICY
+    )
+    encoder: Callable[..., Any] | None = setting(
+        None, "your own module in front of the core", **_POLICY
+    )
     encoder_sizes: tuple[int, ...] | None = setting(
-        None, "the encoder's dense layers; by default one, as wide as the core", least=1
+        None, "the encoder's dense layers; by default one, as wide as the core", least=1, **_POLICY
     )
-    cnn: bool = setting(True, "read images with a convolutional network, not as flat vectors")
+    cnn: bool = setting(
+        True, "read images with a convolutional network, not as flat vectors", **_POLICY
+    )
     space_rules: int = setting(
-        2, "how images, bounds and masks are told from spaces; older agents keep 1", least=1, most=2
+        2,
+        "how images, bounds and masks are told from spaces; older agents keep 1",
+        least=1,
+        most=2,
+        when_absent=1,
+        **_POLICY,
     )
-    head_sizes: tuple[int, ...] = setting((64,), "each head's hidden layers", least=1)
-    activation: str = setting("relu", "of the encoder's and heads' layers", choices=ACTIVATIONS)
-    prev_action: bool = setting(False, "feed the previous action to the network")
-    prev_reward: bool = setting(False, "feed the previous reward to the network")
-    agent_ids: bool = setting(False, "in a PettingZoo env, feed each agent's id to the network")
+    head_sizes: tuple[int, ...] = setting((64,), "each head's hidden layers", least=1, **_POLICY)
+    activation: str = setting(
+        "relu", "of the encoder's and heads' layers", choices=ACTIVATIONS, **_POLICY
+    )
+    prev_action: bool = setting(False, "feed the previous action to the network", **_POLICY)
+    prev_reward: bool = setting(False, "feed the previous reward to the network", **_POLICY)
+    agent_ids: bool = setting(
+        False, "in a PettingZoo env, feed each agent's id to the network", fixed="weights"
+    )
 
-    env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as key=value")
-    num_envs: int = setting(16, "number of parallel envs", least=1, most=65536)
+    env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as key=value", fixed="agent")
+    num_envs: int = setting(16, "number of parallel envs", least=1, most=65536, fixed="agent")
     workers: int | str = setting(
         0,
         "processes that step the envs; auto (recurl train's default) times the env to choose",
         least=0,
         words=("auto",),
+        fixed="agent",
     )
     rollout_length: int = setting(64, "steps of each env between updates", least=1)
-    trial_episodes: int = setting(1, "episodes that make one trial, sharing memory", least=1)
-    action_masks: bool = setting(True, "obey the env's action mask, if it offers one")
-    log_info: tuple[str, ...] = setting((), "keys of the env's info to log, as info/KEY")
-    normalize_observations: bool = setting(True, "standardise by running mean and variance")
+    trial_episodes: int = setting(
+        1, "episodes that make one trial, sharing memory", least=1, fixed="agent", inherited=True
+    )
+    action_masks: bool = setting(
+        True, "obey the env's action mask, if it offers one", fixed="agent"
+    )
+    log_info: tuple[str, ...] = setting(
+        (), "keys of the env's info to log, as info/KEY", fixed="agent"
+    )
+    normalize_observations: bool = setting(
+        True, "standardise by running mean and variance", **_POLICY
+    )
     normalize_rewards: bool = setting(
         True, "divide by the running root mean square of the discounted return"
     )
@@ -69,8 +102,10 @@ class Settings:
         None, "steps that schedules span; none: each call of learn", least=1
     )
     max_grad_norm: float | None = setting(0.5, "gradients are clipped to this norm", above=0)
-    seed: int | None = setting(None, "none: draw one, and record it", least=0, most=2**32 - 1)
-    device: str = setting("cpu", "a torch device, or auto")
+    seed: int | None = setting(
+        None, "none: draw one, and record it", least=0, most=2**32 - 1, fixed="agent"
+    )
+    device: str = setting("cpu", "a torch device, or auto", fixed="agent")
 
     def __post_init__(self) -> None:
         convert_fields(self)
@@ -99,7 +134,10 @@ class Settings:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PresetSettings(Settings):
     preset: str | None = setting(
-        None, "defaults for hard memory tasks; your settings override them", choices=("memory",)
+        None,
+        "defaults for hard memory tasks; your settings override them",
+        choices=("memory",),
+        fixed="weights",
     )
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 import math
 import numbers
@@ -9,7 +10,7 @@ import os
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -20,11 +21,12 @@ T = TypeVar("T")
 Names = tuple[str, ...]
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_UNSET: Any = object()
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """What a setting is for, and which values it takes."""
+    """What a setting is for, which values it takes, and when it may change."""
 
     help: str = ""
     least: float | None = None
@@ -34,6 +36,18 @@ class Rule:
     words: Sequence[str] = ()  # that may stand in place of a number
     importable: bool = False  # `module:Name` may stand in place of a choice
     refers: bool = False  # to a path, or to a Python object, of which only a label is kept
+    fixed: Literal["weights", "agent", "replay"] | None = None
+    inherited: bool = False  # by an agent that is warm-started: the policy depends on it
+    when_absent: Any = _UNSET  # what a file from before this setting means
+
+    def overriding(self, base: "Rule") -> "Rule":
+        """New limits or help leave a setting as fixed as it was."""
+        return dataclasses.replace(
+            self,
+            fixed=self.fixed or base.fixed,
+            inherited=self.inherited or base.inherited,
+            when_absent=base.when_absent if self.when_absent is _UNSET else self.when_absent,
+        )
 
 
 class Recorded(str):
@@ -46,25 +60,41 @@ def is_label(value: object) -> bool:
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
-    """A dataclass field with its help text, and limits `least`, `above`, `most` or `choices`."""
+    """A dataclass field with its help text, and limits `least`, `above`, `most` or `choices`.
+
+    A setting may change at any time, unless it is `fixed`: "weights" if it shapes or initialises
+    them, "agent" if it is read once, so that only `recurl.load` can change it, "replay" if
+    the stored steps depend on it too. `when_absent` is the value for agents that were saved before
+    the setting existed, if that is not the default.
+    """
     metadata = {"rule": Rule(help, **limits)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return dataclasses.field(default=default, metadata=metadata)
 
 
+@functools.cache
 def describe(settings_class: type) -> dict[str, tuple[Any, Rule]]:
     """Each setting's type and rule. A subclass that only changes a default keeps the rule."""
-    rules = {
-        field.name: field.metadata["rule"]
-        for base in reversed(settings_class.__mro__)
-        if dataclasses.is_dataclass(base)
-        for field in dataclasses.fields(base)
-        if "rule" in field.metadata
-    }
+    rules: dict[str, Rule] = {}
+    for base in filter(dataclasses.is_dataclass, reversed(settings_class.__mro__)):
+        for field in dataclasses.fields(base):
+            if rule := field.metadata.get("rule"):
+                rules[field.name] = rule.overriding(rules.get(field.name, rule))
     hints = typing.get_type_hints(settings_class)
     fields = dataclasses.fields(settings_class)
     return {field.name: (hints[field.name], rules.get(field.name, Rule())) for field in fields}
+
+
+def fixed_with(settings_class: type, *what: str) -> set[str]:
+    """The names of the settings that are `fixed` in one of these ways."""
+    return {name for name, (_, rule) in describe(settings_class).items() if rule.fixed in what}
+
+
+def when_absent(settings_class: type) -> dict[str, Any]:
+    """What older files mean by leaving settings out, where that is not today's default."""
+    rules = {name: rule for name, (_, rule) in describe(settings_class).items()}
+    return {k: rule.when_absent for k, rule in rules.items() if rule.when_absent is not _UNSET}
 
 
 def descendants(cls: type[T]) -> list[type[T]]:

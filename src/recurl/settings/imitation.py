@@ -13,17 +13,27 @@ class BCSettings(ActorSettings):
     normalize_rewards: bool = False
 
     data: str | None = setting(
-        None, "a Minari data set's id or folder; from Python, also episodes", refers=True
+        None,
+        "a Minari data set's id or folder; from Python, also episodes",
+        refers=True,
+        fixed="agent",
     )
     teacher: str | None = setting(
-        None, "a saved agent or run; from Python, also an agent or a function", refers=True
+        None,
+        "a saved agent or run; from Python, also an agent or a function",
+        refers=True,
+        fixed="agent",
     )
     teacher_input: str | None = setting(
-        None, "the key of a Dict observation that is the teacher's whole observation"
+        None, "the key of a Dict observation that is the teacher's whole observation", fixed="agent"
     )
     batch_size: int = setting(16, "episodes of the data that are read side by side", least=1)
     validation_share: float = setting(
-        0.1, "of the data's episodes, held out for validation_loss", least=0, most=0.5
+        0.1,
+        "of the data's episodes, held out for validation_loss",
+        least=0,
+        most=0.5,
+        fixed="agent",
     )
     bptt_length: int | None = setting(
         None, "steps that gradient flows back at most; none: the whole rollout", least=1
@@ -36,6 +46,7 @@ class BCSettings(ActorSettings):
         0.3,
         "initial standard deviation of continuous actions, with the bounds scaled to -1 and 1",
         above=0,
+        fixed="weights",
     )
     min_std: float = setting(0.1, "lower bound on that standard deviation", above=0)
 

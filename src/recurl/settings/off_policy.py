@@ -14,12 +14,22 @@ class OffPolicySettings(PresetSettings):
     learning_rate: float = 2e-3
     max_grad_norm: float | None = 1.0
 
-    buffer_size: int = setting(100_000, "steps that the replay holds, over all envs", least=1)
+    action_masks: bool = setting(
+        True, "obey the env's action mask, if it offers one", fixed="replay"
+    )
+    buffer_size: int = setting(
+        100_000, "steps that the replay holds, over all envs", least=1, fixed="replay"
+    )
     batch_size: int = setting(16, "sequences in a gradient step", least=1)
     bptt_length: int | None = setting(
-        32, "steps of a sequence that are learned from; none: whole episodes", least=1
+        32,
+        "steps of a sequence that are learned from; none: whole episodes",
+        least=1,
+        fixed="replay",
     )
-    burn_in: int = setting(0, "steps before a window that only warm up the memory", least=0)
+    burn_in: int = setting(
+        0, "steps before a window that only warm up the memory", least=0, fixed="replay"
+    )
     train_every: int = setting(16, "steps, over all envs, for each gradient step", least=1)
     learning_starts: int = setting(256, "steps in the replay before learning starts", least=0)
     n_step: int = setting(1, "rewards in a target before it bootstraps", least=1)
@@ -29,10 +39,16 @@ class OffPolicySettings(PresetSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class QLearningSettings(OffPolicySettings):
-    stored_state: bool = setting(False, "start windows from the actor's state, not the initial")
+    stored_state: bool = setting(
+        False, "start windows from the actor's state, not the initial", fixed="replay"
+    )
     double_q: bool = setting(True, "the learning network picks the action that the target values")
     test_epsilon: float = setting(
-        0.01, "chance of a random action when predict is not deterministic", least=0, most=1
+        0.01,
+        "chance of a random action when predict is not deterministic",
+        least=0,
+        most=1,
+        fixed="agent",
     )
 
 
@@ -56,9 +72,13 @@ class R2D2Settings(QLearningSettings):
     n_step: int = 3
     stored_state: bool = True
 
-    dueling: bool = setting(True, "separate streams for the state's value and the advantages")
+    dueling: bool = setting(
+        True, "separate streams for the state's value and the advantages", fixed="weights"
+    )
     value_rescaling: bool = setting(True, "learn a signed square root of the values")
-    priority_exponent: float = setting(0.9, "0 draws all windows alike", least=0, most=1)
+    priority_exponent: float = setting(
+        0.9, "0 draws all windows alike", least=0, most=1, fixed="agent"
+    )
     priority_mix: float = setting(0.9, "weight of the largest error in a priority", least=0, most=1)
     importance_exponent: float = setting(0.6, "1 undoes the priorities' bias", least=0, most=1)
     epsilon_base: float = setting(0.4, "the first env's chance of a random action", least=0, most=1)
@@ -78,8 +98,12 @@ class HybridDQNSettings(DRQNSettings):
 class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first gives the defaults
     n_step: int = 5
 
-    critic_sizes: tuple[int, ...] = setting((64, 64), "each critic's hidden layers", least=1)
-    initial_temperature: float = setting(0.02, "first weight of the entropy", above=0)
+    critic_sizes: tuple[int, ...] = setting(
+        (64, 64), "each critic's hidden layers", least=1, fixed="weights"
+    )
+    initial_temperature: float = setting(
+        0.02, "first weight of the entropy", above=0, fixed="weights"
+    )
     temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)
     target_entropy: float = setting(
         -0.5, "for each entry of the action, with the bounds scaled to -1 and 1", most=0.69

@@ -21,18 +21,25 @@ class PolicyGradientSettings(FineTuningSettings):
         0.6,
         "initial standard deviation of continuous actions, with the bounds scaled to -1 and 1",
         above=0,
+        fixed="weights",
     )
     optimizer: str = setting(
-        "adam", "muon steps the larger weight matrices", choices=("adam", "muon")
+        "adam", "muon steps the larger weight matrices", choices=("adam", "muon"), fixed="weights"
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
-    shared_core: bool = setting(True, "the critic reads the actor's encoder and core")
+    shared_core: bool = setting(
+        True, "the critic reads the actor's encoder and core", fixed="weights"
+    )
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance", least=0, most=1)
     monte_carlo_weight: float = setting(
-        0.0, "share of the advantage at a lambda of 1; 0 if you give gae_lambda", least=0, most=1
+        0.0,
+        "share of the advantage at a lambda of 1; 0 if you give gae_lambda",
+        least=0,
+        most=1,
+        when_absent=0.0,
     )
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     adam_epsilon: float = setting(1e-5, "epsilon in Adam's denominator", above=0)
@@ -40,6 +47,7 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
         "none",
         "when sequences lengthen to span an episode; none if you give their length",
         choices=("none", "sparse", "always"),
+        when_absent="none",
     )
 
     def __post_init__(self) -> None:
@@ -92,7 +100,7 @@ class REINFORCESettings(PolicyGradientSettings):
     rollout_length: int = setting(32, "each env plays whole episodes to this many steps", least=1)
     bptt_length: int | None = 1024
     learning_rate: float = 2e-3
-    baseline: bool = setting(True, "subtract a learned value from the returns")
+    baseline: bool = setting(True, "subtract a learned value from the returns", fixed="weights")
     pass_rows: int = setting(
         8192, "steps whose graph is held at once; it changes memory use, not the gradient", least=1
     )

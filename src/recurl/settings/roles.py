@@ -11,10 +11,13 @@ from recurl.settings.fields import setting
 @dataclass(frozen=True, kw_only=True)
 class ActorSettings(Settings):
     actor_inputs: tuple[str, ...] | None = setting(
-        None, "keys of a Dict observation that the actor reads; by default all"
+        None, "keys of a Dict observation that the actor reads; by default all", fixed="weights"
     )
     warm_start: str | None = setting(
-        None, "an agent, or its folder, whose policy and normalisers to start from", refers=True
+        None,
+        "an agent, or its folder, whose policy and normalisers to start from",
+        refers=True,
+        fixed="weights",
     )
 
 
@@ -40,13 +43,17 @@ class FineTuningSettings(ActorSettings):
 @dataclass(frozen=True, kw_only=True)
 class RoleSettings(FineTuningSettings):
     critic_inputs: tuple[str, ...] | None = setting(
-        None, "keys of a Dict observation that the critic reads; by default all"
+        None, "keys of a Dict observation that the critic reads; by default all", fixed="weights"
     )
     critic_core: str | Callable[..., Any] | None = setting(
-        None, "by default as core; module:Class, or", choices=CORES, importable=True
+        None,
+        "by default as core; module:Class, or",
+        choices=CORES,
+        importable=True,
+        fixed="weights",
     )
     centralized_critic: bool = setting(
-        False, "in a PettingZoo env, the critic reads env.state() too"
+        False, "in a PettingZoo env, the critic reads env.state() too", fixed="weights"
     )
 
     @property

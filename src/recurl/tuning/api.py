@@ -14,7 +14,6 @@ import gymnasium as gym
 from torch import nn
 
 from recurl import algorithms
-from recurl.agents import changes
 from recurl.agents.base import Agent
 from recurl.envs.maker import import_module
 from recurl.envs.workers.waiting import cores
@@ -26,8 +25,9 @@ from recurl.pools.shipping import Shipment
 from recurl.runs import folder, records
 from recurl.runs.loading import find_class
 from recurl.runs.plan import Plan, without_eval_env
-from recurl.settings.fields import convert, describe
+from recurl.settings.fields import convert, describe, fixed_with
 from recurl.settings.presets import family, preset
+from recurl.settings.roles import ActorSettings
 from recurl.tuning import opening, wording
 from recurl.tuning.plan import StudyPlan
 from recurl.tuning.search import Search
@@ -179,7 +179,9 @@ def _decided(agent: Agent) -> set[str]:
     names = {"num_envs"} if agent.envs.maker and agent.envs.maker.size else set()
     if isinstance(agent.settings.core, nn.Module):
         names |= {"hidden_size", "prev_action"}
-    return names | changes.WITH_WEIGHTS if getattr(agent.settings, "warm_start", None) else names
+    if isinstance(agent.settings, ActorSettings) and agent.settings.warm_start:
+        names |= fixed_with(type(agent.settings), "weights")
+    return names
 
 
 def _pool(recipe: Recipe, jobs: int | None, ray: str | None, space: Space) -> Pool:
