@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from recurl.auditing.script import audit_script
+from recurl.auditing.script import audit_in_this_process
 from recurl.auditing.session import Limits
 from recurl.auditing.twins.launcher import Launcher
 
@@ -40,7 +40,8 @@ def audit_corpus(tmp_path, monkeypatch):
         for seed_with in (random.seed, np.random.seed, torch.manual_seed):
             seed_with(seed)
         limits = Limits(**BRIEFLY | LIMITS.get(name, {}) | limits)
-        return audit_script(path, (), limits, CELLS.get(name, ()) if cells is None else cells)
+        cells = CELLS.get(name, ()) if cells is None else cells
+        return audit_in_this_process(path, (), limits, cells)
 
     yield run
     sys.modules.pop("worlds", None)

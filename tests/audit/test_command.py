@@ -52,7 +52,7 @@ def test_a_saved_agent_is_clean(tmp_path, capsys):
 
 @pytest.mark.parametrize("ending", ["", "sys.exit(0)", "sys.exit(2)", "raise OSError('[bold]')"])
 def test_a_script_gets_its_arguments_and_its_ending_is_not_the_audit_s(
-    tmp_path, capsys, monkeypatch, ending
+    tmp_path, capfd, monkeypatch, ending
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "elsewhere").mkdir()
@@ -60,7 +60,7 @@ def test_a_script_gets_its_arguments_and_its_ending_is_not_the_audit_s(
         f"import os, sys\nos.chdir('elsewhere')\nprint(__name__, sys.argv[1:])\n{ending}"
     )
     assert main(["audit", "s.py", "--json", "a.json", "--", "--json", "--", "a_b"]) == 3
-    out = capsys.readouterr().out
+    out = capfd.readouterr().out
     assert "__main__ ['--json', '--', 'a_b']" in out
     assert ("[bold]" in out, "status 2" in out) == ("bold" in ending, "2" in ending)
     assert json.loads((tmp_path / "a.json").read_text())["verdict"] == "unchecked"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from recurl.auditing.script import audit_script
+from recurl.auditing.script import audit_in_this_process
 from recurl.auditing.session import Limits
 
 CASES = Path(__file__).parents[2] / "examples" / "cases"
@@ -18,7 +18,7 @@ FAULTS = {
 
 def audit(name):
     torch.manual_seed(0)
-    return audit_script(CASES / f"{name}.py", (), Limits(4, 3, seconds=600), ())
+    return audit_in_this_process(CASES / f"{name}.py", (), Limits(4, 3, seconds=600), ())
 
 
 @pytest.mark.usefixtures("no_twins")

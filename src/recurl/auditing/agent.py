@@ -17,11 +17,14 @@ from torch import nn
 from recurl.agents.attributes import copy_into, untrained
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
+from recurl.auditing.backups import Backups
 from recurl.auditing.compiled import check_compiled
 from recurl.auditing.findings import note
+from recurl.auditing.probes.patches import Patches
 from recurl.auditing.report import Report
 from recurl.auditing.session import Limits, Session
 from recurl.auditing.sites import NOWHERE
+from recurl.auditing.trace import Trace
 from recurl.envs.maker import EnvLike, saved_id
 from recurl.errors import RecurlError
 
@@ -48,10 +51,11 @@ def audit(
             "For other code, train inside `with recurl.audit_training() as report:`."
         )
     limits = Limits(updates, episodes, seconds)
-    with _own_random_numbers(), contextlib.ExitStack() as cleanup:
+    with _own_random_numbers(), Patches(Trace()) as cleanup:
+        Backups(cleanup)  # from here on, as making an env may empty its log
         twin = _twin(agent, env, cleanup)
         try:
-            with Session(limits, whole_run=True) as session:
+            with Session(limits, whole_run=True, guarded=True) as session:
                 twin.learn(2**40)
             session.report.findings += check_compiled(twin)
         finally:

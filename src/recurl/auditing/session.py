@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from recurl.auditing.backups import Backups
 from recurl.auditing.conclusion import Evidence, conclude
 from recurl.auditing.labelling.actors import episodes_acted
 from recurl.auditing.probes import agents, children
@@ -82,6 +83,9 @@ def audit_training(
     after `seconds`. Most of its updates to the memory's weights are undone. `trial_episodes`
     declares memory that lasts that many episodes, and `cells` names hand-written cells. An error
     in the block is raised as usual, unless a finding explains it.
+
+    Files that the block overwrites or deletes through Python or `torch.save` are put back. Only
+    `recurl audit` can protect files from C libraries and child processes too.
     """
     with Session(Limits(updates, episodes, seconds, trial_episodes), cells) as session:
         yield session.report
@@ -91,8 +95,14 @@ class Session:
     """A context manager. On exit `report` is complete, even if the program raised an error."""
 
     def __init__(
-        self, limits: Limits, cells: Collection[type | str] = (), whole_run: bool = False
+        self,
+        limits: Limits,
+        cells: Collection[type | str] = (),
+        whole_run: bool = False,
+        guarded: bool = False,
     ) -> None:
+        """If `guarded`, the caller protects the files."""
+        self._guarded = guarded
         self.report = Report()
         self.trace = Trace(whole_run=whole_run)
         self._limits = limits
@@ -160,6 +170,8 @@ class Session:
         trace, patches, gates = self.trace, self._patches, Gates()
         self._started = time.monotonic()
         self._deadline = self._started + SHARE_FOR_RUNNING * self._limits.seconds
+        if not self._guarded:
+            Backups(patches)
         children.end_with(patches)
         self._forks = Forks(patches, self._in_child)
         self._run_eagerly()

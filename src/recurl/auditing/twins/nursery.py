@@ -61,7 +61,7 @@ def _serve(pipe: Connection) -> tuple[Any, Any, BinaryIO]:
     for number in (signal.SIGALRM, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     try:
-        isolation.detach(keep=pipe.fileno())
+        isolated = isolation.Isolation(keep=pipe.fileno())
     except (OSError, MemoryError) as error:
         pipe.send_bytes(str(error).encode())
         raise
@@ -79,6 +79,7 @@ def _serve(pipe: Connection) -> tuple[Any, Any, BinaryIO]:
         if not (pid := _fork()):
             pipe.close()
             signal.setitimer(signal.ITIMER_REAL, seconds)
+            isolated.enter()
             return shared, job, open(outlet, "wb")
         os.close(outlet)
         with open(inlet, "rb") as sent:

@@ -45,7 +45,7 @@ class Twin:
         self._started, self._warm_up = time.monotonic(), 0.0
         self._pairings = Pairings(job.passes is None, job.silenced, job.shifted)
         isolation.confine(self.stop)
-        backend.available = lambda: False  # type: ignore[assignment]  # loading a kernel writes
+        backend.available = lambda: False  # type: ignore[assignment]  # it would compile anew
         torch.autograd.backward, torch.autograd.grad = self._backward, self._grad
         optimizers: list[Any] = torch.optim.Optimizer.__subclasses__()
         for optimizer in optimizers:  # grows as it is read
