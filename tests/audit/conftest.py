@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from recurl.auditing.counterfactual.fork_server import Launcher
 from recurl.auditing.script import audit_in_this_process
 from recurl.auditing.session import Limits
-from recurl.auditing.twins.launcher import Launcher
 
 CORPUS = Path(__file__).parent / "corpus"
 BRIEFLY = {"updates": 4, "episodes": 6, "seconds": 600}
@@ -25,7 +25,7 @@ def edited(name, edits):
 
 
 @pytest.fixture
-def no_twins(monkeypatch):
+def no_replays(monkeypatch):
     """For tests about state alone: following rewards takes as long as all the rest."""
     monkeypatch.setattr(Launcher, "after_env_step", lambda self: None)
 

@@ -20,7 +20,7 @@ def test_a_correct_script_is_clean(audit_corpus, name):
 
 
 @pytest.mark.parametrize("planted", PLANTED.values(), ids=PLANTED)
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_a_planted_fault_is_named(audit_corpus, planted):
     report = audit_corpus(planted.script, planted.edits)
     assert {fault.code for fault in report.faults} == {planted.code}, str(report)
@@ -29,14 +29,14 @@ def test_a_planted_fault_is_named(audit_corpus, planted):
 
 
 @pytest.mark.parametrize("variant", HARMLESS.values(), ids=HARMLESS)
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_an_unusual_but_correct_script_is_clean(audit_corpus, variant):
     report = audit_corpus(*variant)
     assert report.verdict == "clean", str(report)
 
 
 @pytest.mark.parametrize("variant", UNCHECKED.values(), ids=UNCHECKED)
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_what_cannot_be_seen_is_unchecked(audit_corpus, variant):
     script, edits, reason = variant
     report = audit_corpus(script, edits)
@@ -44,13 +44,13 @@ def test_what_cannot_be_seen_is_unchecked(audit_corpus, variant):
     assert reason in " ".join(report.unchecked)
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_a_cell_that_was_not_named_is_unchecked(audit_corpus):
     (reason,) = audit_corpus("own_cell", cells=()).unchecked
     assert "--cell" in reason
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_memory_across_episodes_is_a_leak_unless_declared(audit_corpus):
     assert {f.code for f in audit_corpus("meta_trials", trial_episodes=1).faults} == {
         "episode-leak"
@@ -66,7 +66,7 @@ def test_memory_across_episodes_is_a_leak_unless_declared(audit_corpus):
         ("no_memory", set(), 0),
     ],
 )
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_notes_and_reach(audit_corpus, script, notes, reach):
     report = audit_corpus(script)
     assert {finding.code for finding in report.findings} == notes
@@ -82,7 +82,7 @@ def test_notes_and_reach(audit_corpus, script, notes, reach):
         ("a root of masked zeros", [".sqrt()"]),
     ],
 )
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_the_message_names_the_lines_that_made_the_fault(audit_corpus, planted, lines):
     (fault,) = audit_corpus(PLANTED[planted].script, PLANTED[planted].edits).faults
     source = Path(fault.file).read_text().splitlines()
@@ -98,7 +98,7 @@ def test_each_fault_is_planted_in_three_scripts():
     assert min(map(len, scripts.values())) >= 3
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_an_actor_that_learns_before_each_step_is_seen_in_every_episode(audit_corpus):
     """Or the audit would wait for it until the time is up."""
     report = audit_corpus(
@@ -108,7 +108,7 @@ def test_an_actor_that_learns_before_each_step_is_seen_in_every_episode(audit_co
     assert report.episodes < 20
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_a_wholly_dead_relu_is_named_as_the_cause(audit_corpus):
     edits = {"self.head(memory)": "self.head((memory - 1).relu())"}
     (fault,) = audit_corpus("ppo_padded_chunks", edits).faults

@@ -21,7 +21,7 @@ def audit(name):
     return audit_in_this_process(CASES / f"{name}.py", (), Limits(4, 3, seconds=600), ())
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("case", FAULTS)
 def test_the_broken_script_has_the_findings_that_its_docstring_names(case):
     report = audit(f"{case}_broken")

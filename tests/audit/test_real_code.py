@@ -143,7 +143,7 @@ def from_a_worker():
     return torch.randn(1, 2), step
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("forgets", [True, False])
 @pytest.mark.parametrize(
     "make", [without_reset, as_dicts, as_a_team, with_a_reward_alone, from_a_worker]
@@ -154,7 +154,7 @@ def test_an_unusual_env_is_understood(make, forgets):
     assert codes(report) == (set() if forgets else {"episode-leak"}), str(report)
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("names_them", [True, False])
 def test_envs_may_be_stepped_in_subsets(names_them):
     class Pool:
@@ -181,7 +181,7 @@ def test_envs_may_be_stepped_in_subsets(names_them):
     assert names_them or "says which" in report.unchecked[0]
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("shift", [-1, 0, 1])
 def test_a_learner_s_reset_is_placed_even_if_observations_repeat(shift):
     def coins(*shape):
@@ -211,7 +211,7 @@ def learn_on(window):
         descend(optimizer, gru(window(play(env, gru)[0], play(env, gru)[0]))[0].square().sum())
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("before", [1, 2, 4])
 def test_a_window_over_a_final_observation_leaks(before):
     with briefly() as report:
@@ -233,7 +233,7 @@ def test_a_learner_in_a_forked_child_is_audited(leaks):
     assert report.updates > 4
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("borrows", [False, True])
 def test_a_target_critic_may_not_start_from_the_actor_s_state(borrows):
     with briefly() as report:
@@ -313,7 +313,7 @@ def test_it_gives_up_early_on_a_program_without_an_env():
     assert "No env was seen" in report.unchecked[0]
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_a_leak_after_an_early_reset_names_that_reset():
     with briefly() as report:
         env, gru, h = Drift(), nn.GRU(3, 4), None
@@ -348,7 +348,7 @@ def test_a_loss_taken_across_another_optimiser_s_step_names_that_step():
     assert "Compute this loss after the step" in fault.fix
 
 
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_a_dropped_state_is_named_beside_a_leak(audit_corpus):
     edits = {
         "torch.tensor(terminated | truncated)": "torch.tensor(terminated)",

@@ -1,4 +1,4 @@
-"""Where rewards go: planted faults are named, right ways are clean, and twins leave no trace."""
+"""Where rewards go: planted faults are named, right ways are clean, and replays leave no trace."""
 
 import ctypes
 import gc
@@ -16,12 +16,12 @@ import torch
 from torch import nn
 
 import recurl
-from recurl.auditing.twins import nursery
+from recurl.auditing.counterfactual import fork_server
 from tests.audit.corpus.worlds import Drift
 from tests.audit.rewards import NOTED, PLANTED_REWARDS, RIGHT
 from tests.envs import CueRecall
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="twins need Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="replays need Linux")
 
 
 @pytest.mark.parametrize("planted", PLANTED_REWARDS.values(), ids=PLANTED_REWARDS)
@@ -77,16 +77,16 @@ def test_the_weights_of_prioritised_replay_are_no_targets(audit_corpus):
 
 
 def test_a_fork_survives_shared_memory_that_is_garbage(monkeypatch):
-    def collecting(name, real=ctypes.CDLL):  # called once the shared regions are listed
+    def collecting(*args, real=ctypes.create_string_buffer):  # once the regions are listed
         gc.collect()
-        return real(name)
+        return real(*args)
 
-    monkeypatch.setattr(ctypes, "CDLL", collecting)
+    monkeypatch.setattr(ctypes, "create_string_buffer", collecting)
     cycle = [mmap.mmap(-1, 4096)]
     cycle.append(cycle)
     gc.collect()  # makes it old, so that only a full collection frees it
     del cycle
-    forked = nursery.fork(position=7)
+    forked = fork_server.fork(position=7)
     forked.close()
     assert forked.position == 7
 
@@ -144,7 +144,7 @@ def test_what_could_not_be_followed_is_said(returns_of, reason):
     assert "could not be followed" in str(report)
 
 
-def test_twins_change_no_file_no_shared_memory_and_no_env(tmp_path):
+def test_replays_change_no_file_no_shared_memory_and_no_env(tmp_path):
     class Logged(Drift):
         def step(self, action):
             os.write(log.fileno(), b".")

@@ -178,7 +178,7 @@ def test_what_a_block_overwrites_or_deletes_is_put_back(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_twins")
+@pytest.mark.usefixtures("no_replays")
 def test_an_env_s_log_outlives_the_audit_of_its_agent(folder):
     def make():
         Path("notes.txt").write_text("")

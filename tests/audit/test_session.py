@@ -17,7 +17,7 @@ from torch import nn
 import recurl
 from tests.audit.corpus.worlds import Drift
 
-pytestmark = pytest.mark.usefixtures("no_twins")
+pytestmark = pytest.mark.usefixtures("no_replays")
 
 
 class Ticks:

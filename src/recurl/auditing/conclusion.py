@@ -3,21 +3,21 @@
 import time
 from dataclasses import dataclass
 
-from recurl.auditing.checks.broadcasts import check_broadcasts
+from recurl.auditing.checks.credit import check_broadcasts
+from recurl.auditing.checks.memory import check_memory
 from recurl.auditing.checks.parameters import check_parameters
 from recurl.auditing.checks.rewards import check_cache, check_ends, check_rewards
-from recurl.auditing.checks.verdict import check_memory
+from recurl.auditing.counterfactual.credit import CreditTable
+from recurl.auditing.counterfactual.experiments import CannotFollow, Experiments
+from recurl.auditing.counterfactual.fork_server import Launcher
 from recurl.auditing.findings import Finding
 from recurl.auditing.labelling.table import StateTable
 from recurl.auditing.labelling.timeline import Timeline
+from recurl.auditing.probes.provenance import UnknownMemory
 from recurl.auditing.probes.tape import Tape
-from recurl.auditing.probes.unknown_memory import UnknownMemory
 from recurl.auditing.probes.weights import Weights
-from recurl.auditing.results import Results
+from recurl.auditing.report import Report
 from recurl.auditing.trace import Trace
-from recurl.auditing.twins.credit import CreditTable
-from recurl.auditing.twins.experiments import CannotFollow, Experiments
-from recurl.auditing.twins.launcher import Launcher
 from recurl.wording import counted
 
 _FATAL = {"nan-loss", "stale-graph", "no-gradient"}
@@ -37,8 +37,8 @@ class Evidence:
     """The program started a child by another method than fork."""
 
 
-def conclude(evidence: Evidence, report: Results, trial_episodes: int, deadline: float) -> None:
-    """Twins may run until `deadline`."""
+def conclude(evidence: Evidence, report: Report, trial_episodes: int, deadline: float) -> None:
+    """Replays may run until `deadline`."""
     trace = evidence.trace
     report.env_steps, report.episodes = trace.env_steps, trace.episodes
     report.updates = trace.updates
@@ -67,7 +67,7 @@ def conclude(evidence: Evidence, report: Results, trial_episodes: int, deadline:
     report.findings = sorted(distinct.values(), key=lambda found: found.severity != "fault")
 
 
-def _what_was_missing(evidence: Evidence, report: Results) -> list[str]:
+def _what_was_missing(evidence: Evidence, report: Report) -> list[str]:
     trace, memory = evidence.trace, evidence.unknown_memory
     reasons = [] if evidence.crash is None else [_describe(evidence.crash)]
     elsewhere = (
@@ -92,17 +92,17 @@ def _what_was_missing(evidence: Evidence, report: Results) -> list[str]:
 
 
 def _follow_rewards(
-    evidence: Evidence, timeline: Timeline, report: Results, deadline: float
+    evidence: Evidence, timeline: Timeline, report: Report, deadline: float
 ) -> None:
-    memory, nursery = evidence.unknown_memory, evidence.launcher.best_nursery()
+    memory, server = evidence.unknown_memory, evidence.launcher.best_server()
     cache: Finding | bool = memory.kind != "cache"
     try:
         if problem := evidence.launcher.problem:
             raise CannotFollow(problem)
-        if nursery is None or not evidence.trace.updates:
+        if server is None or not evidence.trace.updates:
             raise CannotFollow(evidence.tape.problem or "no update followed an env's step")
-        answers = evidence.tape.since(nursery.position)
-        table = CreditTable(Experiments(nursery, answers, timeline, deadline - time.monotonic()))
+        answers = evidence.tape.since(server.position)
+        table = CreditTable(Experiments(server, answers, timeline, deadline - time.monotonic()))
         cache = cache or check_cache(table, memory.site)
         check_rewards(table, evidence.trace, timeline, report)
     except CannotFollow as reason:
@@ -113,7 +113,7 @@ def _follow_rewards(
         report.findings.append(cache)
     elif not cache:
         report.unchecked.append(
-            f"The code at {memory.site} reads a cache of earlier steps, and twins could not show "
+            f"The code at {memory.site} reads a cache of earlier steps, and replays could not show "
             f"that it keeps episodes apart: {'; '.join(report.rewards_unchecked)}."
         )
 

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 from html import escape
 
 from recurl.auditing.findings import Finding
-from recurl.auditing.maps import USEFUL, CreditMap, GradientMap
-from recurl.auditing.results import Results
-from recurl.auditing.summary import CREDIT_LEGEND, LEGEND, figures, shade
+from recurl.auditing.report import (
+    CREDIT_LEGEND,
+    LEGEND,
+    USEFUL,
+    CreditMap,
+    GradientMap,
+    Report,
+    figures,
+    shade,
+)
 
 BLUE, RED, AMBER, GREEN = "#2f6fde", "#d93a3a", "#c77d00", "#1f8a4c"
 COLUMNS = 128
@@ -25,7 +32,7 @@ th {{ text-align: left; padding-right: 1.5rem; font-weight: 500; white-space: no
 """
 
 
-def page(report: Results) -> str:
+def page(report: Report) -> str:
     rows = "".join(f"<tr><th>{name}<td>{escape(value)}" for name, value in figures(report))
     body = [
         f'<h1><span class="{report.verdict}">{report.verdict.capitalize()}</span> '

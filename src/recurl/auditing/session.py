@@ -13,27 +13,26 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from recurl.auditing.backups import Backups
 from recurl.auditing.conclusion import Evidence, conclude
+from recurl.auditing.counterfactual.fork_server import Launcher
 from recurl.auditing.labelling.actors import episodes_acted
-from recurl.auditing.probes import agents, children
+from recurl.auditing.probes import agents, processes
 from recurl.auditing.probes.backward import BackwardProbe
 from recurl.auditing.probes.broadcasts import Broadcasts
 from recurl.auditing.probes.cores import CoreProbe
 from recurl.auditing.probes.encoders import FirstLayers
 from recurl.auditing.probes.envs import EnvProbe
-from recurl.auditing.probes.finiteness import Finiteness
-from recurl.auditing.probes.forks import Forks
+from recurl.auditing.probes.failures import Finiteness
+from recurl.auditing.probes.gradients import BlankRows
 from recurl.auditing.probes.graph import Gates
-from recurl.auditing.probes.masks import BlankRows
 from recurl.auditing.probes.operations import OperationProbe
 from recurl.auditing.probes.packing import Packing
 from recurl.auditing.probes.patches import Patches
-from recurl.auditing.probes.provenance import Provenance
+from recurl.auditing.probes.processes import Forks
+from recurl.auditing.probes.provenance import Provenance, UnknownMemory
 from recurl.auditing.probes.tape import Tape
-from recurl.auditing.probes.unknown_memory import UnknownMemory
 from recurl.auditing.probes.weights import Weights
 from recurl.auditing.report import Report
 from recurl.auditing.trace import Trace
-from recurl.auditing.twins.launcher import Launcher
 from recurl.errors import RecurlError
 
 ROUNDS = 3
@@ -41,7 +40,7 @@ ROUNDS = 3
 REAL_UPDATES = 5
 SHARE_FOR_RUNNING = 0.8
 """Of the time allowed; the checks need the rest."""
-SHARE_FOR_TWINS = 1 / 3
+SHARE_FOR_REPLAYS = 1 / 3
 UPDATES_WITHOUT_ENV = 10
 """Times the updates asked for. A program that has not even reset an env by then has none."""
 _watching = threading.Lock()
@@ -109,7 +108,7 @@ class Session:
         self._cells = [cell if isinstance(cell, str) else cell.__name__ for cell in cells]
         self._patches = Patches(self.trace)
         self._env_patches = Patches(self.trace)
-        """These stay active in a twin."""
+        """These stay active in a replay."""
         self._tape = Tape(self.trace)
         self._launcher = Launcher(self.trace, self._tape, self._env_patches.move_here)
         self._timed_out = self._has_alarm = self._is_dormant = False
@@ -132,8 +131,8 @@ class Session:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> bool:
-        if (twin := self._launcher.twin) is not None:
-            twin.stop(f"it stopped with {type(error).__name__}: {error}" if error else "")
+        if (replay := self._launcher.replay) is not None:
+            replay.stop(f"it stopped with {type(error).__name__}: {error}" if error else "")
         self._deadline = None
         end = self._started + self._limits.seconds
         with contextlib.closing(self._launcher):
@@ -163,7 +162,7 @@ class Session:
             spawned=self._forks.started_others,
         )
         limits = self._limits
-        deadline = min(end, time.monotonic() + SHARE_FOR_TWINS * limits.seconds)
+        deadline = min(end, time.monotonic() + SHARE_FOR_REPLAYS * limits.seconds)
         conclude(evidence, self.report, limits.trial_episodes, deadline)
 
     def _fit_probes(self) -> None:
@@ -172,7 +171,7 @@ class Session:
         self._deadline = self._started + SHARE_FOR_RUNNING * self._limits.seconds
         if not self._guarded:
             Backups(patches)
-        children.end_with(patches)
+        processes.end_with(patches)
         self._forks = Forks(patches, self._in_child)
         self._run_eagerly()
         operations, provenance = OperationProbe(trace, patches), Provenance(trace)
@@ -207,12 +206,12 @@ class Session:
         try:
             yield
         except BaseException as error:
-            if not self._patches.active and self._launcher.twin is None:
+            if not self._patches.active and self._launcher.replay is None:
                 raise
             expected = isinstance(error, Enough) or error is self._backward.crash
             self.crash = None if expected else error
-        if (twin := self._launcher.twin) is not None:
-            twin.stop("")
+        if (replay := self._launcher.replay) is not None:
+            replay.stop("")
         if self._patches.active:
             self._deadline = None
             self._weights.settle(finishing=True)

@@ -9,9 +9,16 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from recurl.auditing.findings import Finding, Line
-from recurl.auditing.maps import USEFUL, CreditMap, GradientMap
-from recurl.auditing.results import Results
-from recurl.auditing.summary import CREDIT_LEGEND, LEGEND, figures, shade
+from recurl.auditing.report import (
+    CREDIT_LEGEND,
+    LEGEND,
+    USEFUL,
+    CreditMap,
+    GradientMap,
+    Report,
+    figures,
+    shade,
+)
 
 _COLOURS = {
     "clean": "green",
@@ -25,7 +32,7 @@ _BARS = " ▁▂▃▄▅▆▇█"
 ROWS, COLUMNS = 16, 64
 
 
-def render(report: Results) -> RenderableType:
+def render(report: Report) -> RenderableType:
     """Everything is a `Text`, so brackets in a user's words are never read as markup."""
     title = Text.assemble(
         (report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"), f"  {report.target}"
@@ -46,7 +53,7 @@ def render(report: Results) -> RenderableType:
     return Group(*parts)
 
 
-def plain(report: Results) -> str:
+def plain(report: Report) -> str:
     console = Console(
         file=(text := io.StringIO()), width=100, color_system=None, force_jupyter=False
     )

@@ -99,7 +99,7 @@ Autoreset = Literal["same-step", "next-step", "none", "unknown"]
 
 @dataclass(eq=False)
 class Answer:
-    """What one call of an env returned, to be played back to a twin of the program."""
+    """What one call of an env returned, to be played back to a replay of the program."""
 
     call: tuple[str, str]
     """The names of the class and of the method."""

@@ -6,12 +6,12 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.auditing.checks.credit import CROSSING_FIX, at, is_isolated, lines_of
+from recurl.auditing.counterfactual.credit import Credit, CreditTable
+from recurl.auditing.counterfactual.edits import Edit
+from recurl.auditing.counterfactual.pairings import Record
 from recurl.auditing.findings import Finding, note
 from recurl.auditing.labelling.timeline import Step
 from recurl.auditing.sites import Site
-from recurl.auditing.twins.credit import Credit, CreditTable
-from recurl.auditing.twins.edits import Edit
-from recurl.auditing.twins.experiments import Record
 
 _TERMINAL_FIX = (
     "Nothing follows a termination: target = r + gamma * (1 - terminated) * V(next). Check that "
@@ -74,15 +74,15 @@ class Bootstraps:
         A reward that the program computes from the next observation would go on moving.
         """
 
-        def moves(credit: Credit, twin: Record) -> bool:
+        def moves(credit: Credit, replay: Record) -> bool:
             if rows is None:
-                return _any(credit.pairs.change(twin))
-            return _any(credit.pairs.response(twin, credit.pairs.own)[rows(credit)])
+                return _any(credit.pairs.change(replay))
+            return _any(credit.pairs.response(replay, credit.pairs.own)[rows(credit)])
 
         if not edits or not credits:
             return None
-        twin = self._lab.run(edits, may_stop=True)
-        if not (moved := [credit for credit in credits if moves(credit, twin)]):
+        replay = self._lab.run(edits, may_stop=True)
+        if not (moved := [credit for credit in credits if moves(credit, replay)]):
             return None
         heads = frozenset().union(*(credit.pairs.operation.heads for credit in self._credits))
         before, after = (self._lab.run(e, may_stop=True, silenced=heads) for e in ((), edits))
@@ -95,25 +95,27 @@ class Bootstraps:
         if steps := lab.last_steps("truncated"):
             if not bootstraps and not any(credit.at(1, 0).any() for credit in self._credits):
                 return None  # each step learns from its own reward alone
-            twin = lab.run(lab.observations(lab.following(steps, 1)), may_stop=True)
+            replay = lab.run(lab.observations(lab.following(steps, 1)), may_stop=True)
             message = (
                 "No target holds the value of the observation at which an episode was truncated."
             )
         elif has_time_limit and (steps := self._declared_terminations()):
-            twin, why = lab.run_until_it_stops(lab.truncations(steps))
+            replay, why = lab.run_until_it_stops(lab.truncations(steps))
             if "called step where" in why:
                 message = (
-                    "When a twin was told `truncated`, it stepped the env again without a reset."
+                    "When a replay was told `truncated`, it stepped the env again without a reset."
                 )
                 return note("played-past-end", step_site, message, PAST_END_FIX)
             if not bootstraps:
                 return None
             message = (
-                "When a twin was told `truncated` in place of `terminated`, no target changed."
+                "When a replay was told `truncated` in place of `terminated`, no target changed."
             )
         else:
             return None
-        if len(twin) < len(lab.control) or any(_any(c.pairs.change(twin)) for c in self._credits):
+        if len(replay) < len(lab.control) or any(
+            _any(c.pairs.change(replay)) for c in self._credits
+        ):
             return None
         paid = lab.run(lab.rewards(steps), may_stop=True)  # did any loss read those steps?
         for credit in sorted(self._credits, key=lambda credit: not credit.bootstraps):

@@ -3,12 +3,12 @@
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.checks import broadcasts
+from recurl.auditing.counterfactual.credit import STEPS, Credit
+from recurl.auditing.counterfactual.pairings import Operation
 from recurl.auditing.findings import Finding, fault
-from recurl.auditing.maps import CreditMap
+from recurl.auditing.report import CreditMap
 from recurl.auditing.sites import Site
-from recurl.auditing.twins.credit import STEPS, Credit
-from recurl.auditing.twins.pairings import Operation
+from recurl.auditing.trace import Broadcast
 
 STRONG = 0.2
 """Of a reward's credit at its own step. Running statistics move other targets by less."""
@@ -21,6 +21,10 @@ _ALIGN_FIX = (
     "Row t needs the reward that step t's action returned. Store both at the same index, and "
     "flatten, reverse and shuffle predictions and targets in the same way."
 )
+_BROADCAST_FIX = (
+    "Give predictions and targets the same shape, with squeeze(-1) or [:, None], and reduce over "
+    "steps only after each has met its own target."
+)
 
 
 def check_credit(credits: list[Credit], shares_rewards: bool) -> Finding | None:
@@ -29,7 +33,7 @@ def check_credit(credits: list[Credit], shares_rewards: bool) -> Finding | None:
     for credit in judged:
         if _is_broadcast(credit):
             message = "One reward moves the targets of other rows' predictions as much as its own."
-            return at("loss-broadcast", credit.pairs.operation, message, broadcasts.FIX)
+            return at("loss-broadcast", credit.pairs.operation, message, _BROADCAST_FIX)
     for credit in judged:
         if evidence := _misalignment(credit):
             return at("reward-misaligned", credit.pairs.operation, evidence, _ALIGN_FIX)
@@ -139,3 +143,28 @@ def credit_map(credits: list[Credit]) -> CreditMap | None:
 
     maps = [CreditMap([row(credit, k) for k in range(STEPS)]) for credit in credits]
     return max((found for found in maps if interest(found)[2]), key=interest, default=None)
+
+
+def check_broadcasts(broadcasts: list[Broadcast]) -> list[Finding]:
+    by_line: dict[tuple[Site, ...], list[Broadcast]] = {}
+    for broadcast in broadcasts:
+        by_line.setdefault(broadcast.stack, []).append(broadcast)
+    # Sizes can agree by chance, but not every time. A constant that never changes is no target,
+    # but something like the support of a distribution.
+    return [
+        _broadcast(seen[0])
+        for seen in by_line.values()
+        if {b.backward for b in seen} == {b.backward for b in seen if b.is_all_pairs}
+        and len({b.constant for b in seen if b.is_all_pairs}) > 1
+    ][:1]
+
+
+def _broadcast(broadcast: Broadcast) -> Finding:
+    prediction, constant = map(list, broadcast.shapes)
+    message = f"Predictions of shape {prediction} are broadcast against targets of shape {constant}"
+    related = [("called from", site) for site in broadcast.stack[1:]]
+    if broadcast.summed_at is not None:
+        message += f", after they were summed over the batch at {broadcast.summed_at}"
+        related.insert(0, ("summed at", broadcast.summed_at))
+    message += ", so each is paired with every row's target."
+    return fault("loss-broadcast", broadcast.stack[0], message, _BROADCAST_FIX, related)

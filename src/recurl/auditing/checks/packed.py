@@ -7,8 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.auditing.findings import Finding, fault
-from recurl.auditing.labelling.matching import earliest
-from recurl.auditing.labelling.order import Order
+from recurl.auditing.labelling.matching import Order, earliest
 from recurl.auditing.labelling.timeline import Timeline
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Backward, Meeting, Network

@@ -1,23 +1,29 @@
-"""Runs the checks that need twins, and says what they could not judge."""
+"""Runs the checks that need replays, and says what they could not judge."""
 
 import numpy as np
+from numpy import ndarray
 
 from recurl.auditing.checks.bootstraps import PAST_END_FIX, Bootstraps
 from recurl.auditing.checks.credit import can_show_crossing, check_credit, credit_map
-from recurl.auditing.checks.statistics import check_statistics
+from recurl.auditing.counterfactual.credit import Credit, CreditTable
+from recurl.auditing.counterfactual.experiments import Experiments
+from recurl.auditing.counterfactual.pairings import Key
 from recurl.auditing.findings import Finding, fault, note
 from recurl.auditing.labelling.timeline import Timeline
-from recurl.auditing.results import Results
+from recurl.auditing.report import Report
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Trace
-from recurl.auditing.twins.credit import CreditTable
 from recurl.wording import counted
 
 _SCRAMBLING = {"scrambled-sequences", "packed-order", "loss-broadcast"}
 """Faults that pair rows with wrong targets by themselves."""
+_STATISTICS_FIX = (
+    "Take the mean and the standard deviation over the real steps alone: x[mask].mean(), or "
+    "recurl.sequences.masked_mean."
+)
 
 
-def check_rewards(table: CreditTable, trace: Trace, timeline: Timeline, report: Results) -> None:
+def check_rewards(table: CreditTable, trace: Trace, timeline: Timeline, report: Report) -> None:
     credits, known = table.credits(), {found.code for found in report.faults}
     report.credit_map = credit_map(credits)
     if known & _SCRAMBLING:
@@ -74,3 +80,44 @@ def check_ends(timeline: Timeline) -> list[Finding]:
     steps = counted(len(timeline.played_past_end), "step")
     message = f"The env was played for {steps} after it had reported an end, first after {step}."
     return [note("played-past-end", site, message, PAST_END_FIX)]
+
+
+def check_statistics(lab: Experiments, credits: list[Credit]) -> Finding | None:
+    """When every reward changes, every real step's return does. What stays is padding."""
+    taken = [statistic for found in lab.control for statistic in found.statistics]
+    # The mean of a mask beside it turns a mean over all rows into one over the real rows.
+    masks = {values.shape for *_, values in taken if np.array_equal(np.unique(values), (0, 1))}
+    if all(values.shape in masks for *_, values in taken):
+        return None
+    replay = lab.run(lab.rewards(lab.played), may_stop=True)
+    again = [statistic for found in replay for statistic in found.statistics]
+    padded: dict[tuple[Key, Site], list[int]] = {}
+    for (key, site, values), (other, _, new) in zip(taken, again, strict=False):
+        if key == other and values.shape == new.shape and values.shape not in masks:
+            still = (values == new).squeeze()
+            if still.any() and not still.all():
+                padded.setdefault((key, site), []).append(max(map(_vote, (still, still.T))))
+    for (key, site), votes in padded.items():
+        if sum(votes) > 0:
+            shifted = lab.run((), may_stop=True, shifted=key)  # or is it only logged?
+            for credit in credits:
+                if np.nan_to_num(credit.pairs.change(shifted)).any():
+                    message = (
+                        f"This `{key[-1]}` includes padded steps, and real steps' targets use it."
+                    )
+                    used = [("used at", credit.pairs.operation.stack[0])]
+                    return fault("padding-in-loss", site, message, _STATISTICS_FIX, used)
+    return None
+
+
+def _vote(still: ndarray) -> int:
+    """1 if [T, B] flags look like padding: at the ends of columns alone, in runs of unequal length.
+
+    -1 if some lie elsewhere. 0 if the runs differ by one row at most, as a last row that holds no
+    reward would make them.
+    """
+    if not (still[1:] >= still[:-1]).all():
+        return -1
+    runs = still.sum(0)
+    partial = runs[runs < len(still)]
+    return int(len(partial) > 0 and np.ptp(partial) > 1)

@@ -5,6 +5,7 @@
 3. Gradient crosses the links inside an episode, and no others.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -15,13 +16,15 @@ from recurl.auditing.labelling.chains import Chain
 from recurl.auditing.labelling.entries import Entry
 from recurl.auditing.labelling.matching import earliest
 from recurl.auditing.labelling.table import StateTable
-from recurl.auditing.trace import Call
+from recurl.auditing.trace import Call, close
 
 Kind = Literal[
     "scrambled", "leak", "start-leak", "wrong-start", "dropped", "fresh-window", "stale-state",
     "unknown-start", "padding", "autoreset", "gradient-leak",
 ]  # fmt: skip
 STALE_ROUNDS = 3
+MINOR = 0.2
+"""A flaw that is this rare beside another kind is not taken for that one's cause."""
 
 
 @dataclass(frozen=True)
@@ -85,3 +88,40 @@ def lacks_gradient_through_time(chains: list[Chain], table: StateTable) -> bool:
     """Rule 3: the links inside an episode. Truncation is allowed, down to two steps."""
     has_links = any(step.t > 0 and not step.final for step in table.timeline.steps)
     return has_links and bool(chains) and max(chain.reach() for chain in chains) == 1
+
+
+def causes(flaws: list[Flaw]) -> dict[Kind, list[Flaw]]:
+    fillers = [f.filler for f in flaws if f.kind == "padding" and f.filler is not None][:8]
+    kinds: dict[Kind, list[Flaw]] = defaultdict(list)
+    for flaw in flaws:
+        is_padding = flaw.filler is not None and any(close(flaw.filler, row) for row in fillers)
+        if flaw.kind == "padding" or not is_padding:
+            kinds[flaw.kind].append(flaw)
+    others = kinds["leak"] or kinds["padding"] or kinds["scrambled"]
+    if others and not any(flaw.certain for flaw in kinds["wrong-start"]):
+        kinds["wrong-start"] = []
+    _explain(kinds, "scrambled", ("padding", "leak", "start-leak", "wrong-start"))
+    if not any(flaw.entry.step for flaw in flaws):  # the actor's steps are never mistaken
+        _explain(kinds, "wrong-start", ("start-leak",))
+    kinds["dropped"] = _apart_from_leaks(kinds["dropped"], kinds["start-leak"])
+    return kinds
+
+
+def _explain(kinds: dict[Kind, list[Flaw]], cause: Kind, consequences: tuple[Kind, ...]) -> None:
+    """Keeps `cause` alone if it is common. If it is rare, keeps only its certain cases."""
+    if len(kinds[cause]) >= MINOR * max(len(kinds[kind]) for kind in consequences):
+        for kind in consequences if kinds[cause] else ():
+            kinds[kind] = []
+    else:
+        kinds[cause] = [flaw for flaw in kinds[cause] if flaw.certain]
+
+
+def _apart_from_leaks(drops: list[Flaw], leaks: list[Flaw]) -> list[Flaw]:
+    """A reset one step off, or of the wrong env, is one fault, and the leak names it."""
+    moments = {leak.call.tick for leak in leaks}
+    return [
+        drop
+        for drop in drops
+        if not (leaks and (step := drop.entry.step) and (step.t == 1 or step.last))
+        and drop.call.tick not in moments
+    ]

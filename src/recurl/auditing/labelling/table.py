@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from recurl.auditing.labelling.acting import Acting, label_acting, settle_starts
+from recurl.auditing.labelling.acting import (
+    Acting,
+    Style,
+    label_acting,
+    label_windows,
+    settle_starts,
+    style_of,
+)
 from recurl.auditing.labelling.actors import Actors, find_actors, seat_teams
 from recurl.auditing.labelling.chains import Chain, Chains, as_if_unmasked
-from recurl.auditing.labelling.entries import Entry
+from recurl.auditing.labelling.entries import Entry, Initial, Sources
 from recurl.auditing.labelling.learning import Learning, label_learning
 from recurl.auditing.labelling.matching import Producers, as_steps
-from recurl.auditing.labelling.sources import Initial, Sources
 from recurl.auditing.labelling.timeline import Timeline
-from recurl.auditing.labelling.windows import Style, label_windows, style_of
 from recurl.auditing.trace import Backward, Call, Network, Row, Trace
 
 TARGET_CALLS = 50

@@ -14,8 +14,8 @@ from recurl.networks.preprocessing import Preprocessor
 from recurl.policy.policy import Policy
 
 
-def fit(trace: Trace, patches: Patches, in_twins: Patches, cores: CoreProbe) -> None:
-    """The patches `in_twins` stay active there."""
+def fit(trace: Trace, patches: Patches, in_replays: Patches, cores: CoreProbe) -> None:
+    """The patches `in_replays` stay active there."""
 
     def hold_statistics(update: Any, *args: Any, **kwargs: Any) -> None:
         """Running statistics are held still, like the weights."""
@@ -48,6 +48,6 @@ def fit(trace: Trace, patches: Patches, in_twins: Patches, cores: CoreProbe) -> 
         policy.register_forward_pre_hook(show)
         return policy
 
-    in_twins.wrap(Preprocessor, "update", hold_statistics)
-    in_twins.wrap(RewardScale, "update", hold_statistics)
+    in_replays.wrap(Preprocessor, "update", hold_statistics)
+    in_replays.wrap(RewardScale, "update", hold_statistics)
     patches.wrap(Agent, "policy", with_onlookers)

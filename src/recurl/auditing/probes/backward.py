@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from recurl.auditing import sites
 from recurl.auditing.findings import Finding, fault, note
-from recurl.auditing.probes import broadcasts, encoders, finiteness, masks, stale
-from recurl.auditing.probes.finiteness import Finiteness, is_finite
-from recurl.auditing.probes.gradients import Passes, differentiate
+from recurl.auditing.probes import broadcasts, encoders, failures
+from recurl.auditing.probes.failures import Finiteness, is_finite
+from recurl.auditing.probes.gradients import Passes, behind_masks, differentiate
 from recurl.auditing.probes.graph import Gates, Graph, origin
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.probes.weights import Weights
@@ -85,11 +85,11 @@ class BackwardProbe:
             self._inside = False
         steps = self._weights.steps
         if given.get("inputs") is None and (
-            old := stale.outdated(graph, site, trace.updates, steps)
+            old := failures.outdated(graph, site, trace.updates, steps)
         ):
             trace.found(old)
         if not (given.get("retain_graph") or given.get("create_graph")):
-            stale.mark_freed(graph, site)
+            failures.mark_freed(graph, site)
         return result
 
     def _before(self, graph: Graph, losses: list[Tensor], seeds: list[Any]) -> None:
@@ -111,7 +111,7 @@ class BackwardProbe:
             return  # the script's own pass is about to fail in the same way
         if not is_finite(gradients):
             again = lambda: differentiate(losses, graph.leaves, seeds)  # noqa: E731
-            trace.found(finiteness.of_gradient(graph, again, self.site))
+            trace.found(failures.of_gradient(graph, again, self.site))
             return
         if trace.recording and self._in_round <= MEASURED_PER_ROUND:
             trace.broadcasts += broadcasts.in_loss(graph, losses, seeds, trace.backwards)
@@ -120,7 +120,7 @@ class BackwardProbe:
             self._measured += 1
             passes = Passes(graph, self._gates, losses, seeds)
             event.readings = passes.read()
-            behind = list(masks.behind_masks(graph, self._gates, losses, seeds))
+            behind = list(behind_masks(graph, self._gates, losses, seeds))
             passes.read_masked(event.readings, behind)
             encoders.trace_observations(graph, self._gates)
             if self._maps_due and trace.rounds >= self._maps_due[0]:
@@ -150,7 +150,9 @@ class BackwardProbe:
             self._trace.found(note("graph-per-step", self.site, message, fix))
 
     def _explain(self, error: RuntimeError, graph: Graph) -> None:
-        finding = stale.explain(error, graph, self.site, self._trace.updates, self._weights.steps)
+        finding = failures.explain(
+            error, graph, self.site, self._trace.updates, self._weights.steps
+        )
         if "does not require grad" in str(error):
             finding = _no_graph(self.site)
         if finding is not None:

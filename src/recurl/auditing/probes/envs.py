@@ -11,9 +11,8 @@ from numpy import ndarray
 
 from recurl.auditing import sites
 from recurl.auditing.probes import outcomes
-from recurl.auditing.probes.classes import defines, stored
 from recurl.auditing.probes.outcomes import Outcome
-from recurl.auditing.probes.patches import Patches
+from recurl.auditing.probes.patches import Patches, defines, stored
 from recurl.auditing.probes.tape import Tape
 from recurl.auditing.trace import Autoreset, EnvReset, EnvStep, Event, Trace
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.auditing.probes.classes import defines, stored
+from recurl.auditing.probes.patches import defines, stored
 from recurl.auditing.trace import Ending
 
 LARGEST_OBSERVATIONS = 4096

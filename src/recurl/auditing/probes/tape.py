@@ -1,4 +1,4 @@
-"""The envs' answers, in order. A twin of the program gets these, and never touches a real env."""
+"""The envs' answers, in order. A replay of the program gets these, and never touches a real env."""
 
 import io
 import pickle

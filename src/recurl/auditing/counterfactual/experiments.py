@@ -1,4 +1,4 @@
-"""Chooses what to change in the envs' answers, and runs a twin for each change.
+"""Chooses what to change in the envs' answers, and runs a replay for each change.
 
 Every third episode is *marked*, and one experiment changes the same thing in all marked episodes.
 """
@@ -11,18 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from recurl.auditing.counterfactual.edits import Edit
+from recurl.auditing.counterfactual.fork_server import ForkServer
+from recurl.auditing.counterfactual.pairings import Record
+from recurl.auditing.counterfactual.replay import Job, Playback
 from recurl.auditing.labelling.timeline import Place, Step, Timeline
 from recurl.auditing.trace import Answer, Ending
-from recurl.auditing.twins.edits import Edit
-from recurl.auditing.twins.nursery import Nursery
-from recurl.auditing.twins.pairings import Pass
-from recurl.auditing.twins.playback import Playback
-from recurl.auditing.twins.twin import Job
 
 ENOUGH_EPISODES = 9
-USUAL_TWINS = 14
+USUAL_REPLAYS = 14
 Episode = list[Step]
-Record = list[Pass]
 
 
 class CannotFollow(Exception):
@@ -31,9 +29,9 @@ class CannotFollow(Exception):
 
 class Experiments:
     def __init__(
-        self, nursery: Nursery, answers: list[Answer], timeline: Timeline, seconds: float
+        self, server: ForkServer, answers: list[Answer], timeline: Timeline, seconds: float
     ) -> None:
-        self._nursery, self._deadline = nursery, time.monotonic() + seconds
+        self._server, self._deadline = server, time.monotonic() + seconds
         self._numbers = {answer: number for number, answer in enumerate(answers)}
         self._steps = timeline.steps
         self._paid = [step for step in timeline.steps if self._number(step.paid_in) is not None]
@@ -42,16 +40,18 @@ class Experiments:
         # Equal rewards give returns so regular that a change in them can pass for a rescaling.
         noise = np.random.default_rng(0).uniform(0.7, 1, len(self._paid))
         uneven = [self._pay(s, s.reward * n) for s, n in zip(self._paid, noise, strict=True)]
-        if nursery.load(Playback(answers, uneven)):
+        if server.load(Playback(answers, uneven)):
             raise CannotFollow("the envs' answers are of a kind that the audit cannot change")
 
         ends = sorted(self._pay(step, 0).answer for step in self._paid if step.last)
         enough = ends[:ENOUGH_EPISODES][-1] + 1 if ends else len(answers)
-        job = Job(enough_answers=enough, enough_seconds=seconds / USUAL_TWINS)
+        job = Job(enough_answers=enough, enough_seconds=seconds / USUAL_REPLAYS)
         started = time.monotonic()
         self.control, why = self._run(job, seconds / 4)
         if not self.control:
-            raise CannotFollow(f"a twin of the program made no update: {why or 'its tape ran out'}")
+            raise CannotFollow(
+                f"a replay of the program made no update: {why or 'its tape ran out'}"
+            )
         self._job = Job(passes=len(self.control))
         self._used = self.control[-1].answers_used
         self._episodes = [_episodes(lane.steps) for lane in timeline.lanes]
@@ -63,17 +63,17 @@ class Experiments:
             raise CannotFollow("no whole episode was played between the first step and an update")
 
     def run(self, edits: Iterable[Edit], may_stop: bool = False, **changes: Any) -> Record:
-        """What a twin pairs when the answers are edited."""
+        """What a replay pairs when the answers are edited."""
         return self.run_until_it_stops(edits, may_stop, **changes)[0]
 
     def run_until_it_stops(
         self, edits: Iterable[Edit], may_stop: bool = True, **changes: Any
     ) -> tuple[Record, str]:
-        """The same, and why the twin ended early, if it did."""
+        """The same, and why the replay ended early, if it did."""
         job = replace(self._job, edits=tuple(edits), **changes)
         record, why = self._run(job, self._deadline - time.monotonic())
         if not record and not may_stop:
-            raise CannotFollow(f"a twin of the program made no update: {why}")
+            raise CannotFollow(f"a replay of the program made no update: {why}")
         return record, why
 
     def observations(self, steps: Iterable[Step]) -> list[Edit]:
@@ -165,7 +165,7 @@ class Experiments:
         if seconds <= 0:
             raise out_of_time
         started = time.monotonic()
-        sent = self._nursery.run(job, seconds)
+        sent = self._server.run(job, seconds)
         why = sent.pop() if sent and isinstance(sent[-1], str) else None
         if why is None and time.monotonic() - started >= seconds and (job.passes or not sent):
             raise out_of_time

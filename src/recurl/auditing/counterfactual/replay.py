@@ -1,31 +1,68 @@
-"""What runs in a twin: it plays the tape back, reports each backward pass, and learns nothing."""
+"""What runs in a replay: it plays the tape back, reports each backward pass, and learns nothing."""
 
+import copy
 import os
 import pickle
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode, _pop_mode
 
+from recurl.auditing.counterfactual import edits, isolation
+from recurl.auditing.counterfactual.edits import Edit
+from recurl.auditing.counterfactual.pairings import Key, Pairings, Shape
 from recurl.auditing.probes.graph import Graph
 from recurl.auditing.probes.operations import OperationProbe
 from recurl.auditing.probes.tape import Call
-from recurl.auditing.twins import isolation
-from recurl.auditing.twins.edits import Edit
-from recurl.auditing.twins.pairings import Key, Pairings, Shape
-from recurl.auditing.twins.playback import Playback
+from recurl.auditing.trace import Answer
 from recurl.ops import backend
 
+DONORS = 100
 PASSES_PER_ROUND = 32
 ENOUGH_PAIRS = 400
 
 
+class Playback:
+    def __init__(self, answers: list[Answer], rewards: list[Edit]) -> None:
+        """`rewards` has an edit for each step, which all replays share."""
+        self.calls = [answer.call for answer in answers]
+        self._answers, self._rewards = answers, rewards
+        self._results: list[Any] = []
+        self._donors: dict[str, list[Any]] = {}
+
+    def prepare(self) -> None:
+        with torch._C.DisableTorchFunction():
+            self._results = [pickle.loads(answer.pickled) for answer in self._answers]
+            for edit in self._rewards:
+                self._results[edit.answer] = self._edited(edit)
+            for i in np.random.default_rng(0).permutation(len(self._rewards)):
+                edit = self._rewards[i]
+                if len(donors := self._donors.setdefault(self.calls[edit.answer][0], [])) < DONORS:
+                    batch = edits.observation_in(self._results[edit.answer])
+                    donors.append(copy.deepcopy(edits.take(batch, edit.row)))
+
+    def result(self, number: int, changes: list[Edit]) -> Any:
+        with torch._C.DisableTorchFunction():
+            for edit in changes:
+                self._results[number] = self._edited(edit)
+        return self._results[number]
+
+    def _edited(self, edit: Edit) -> Any:
+        def donors() -> Iterator[Any]:
+            pool, pick = self._donors[self.calls[edit.answer][0]], int(edit.value)
+            return (pool[(pick + attempt) % len(pool)] for attempt in range(len(pool)))
+
+        return edits.apply(edit, self._results[edit.answer], donors)
+
+
 @dataclass(frozen=True)
 class Job:
-    """A twin ends after `passes`. The control twin has none, and ends once it has seen enough."""
+    """A replay ends after `passes`. The control has none, and ends once it has seen enough."""
 
     edits: tuple[Edit, ...] = ()
     passes: int | None = None
@@ -35,7 +72,7 @@ class Job:
     shifted: Key | None = None
 
 
-class Twin:
+class Replay:
     def __init__(self, playback: Playback, job: Job, outlet: BinaryIO) -> None:
         self._playback, self._job, self._outlet = playback, job, outlet
         self._edits: dict[int, list[Edit]] = {}
@@ -75,7 +112,7 @@ class Twin:
             os._exit(0)
 
     def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        """Gradients of zero keep all twins' weights alike, however the program applies them."""
+        """Gradients of zero keep all replays' weights alike, however the program applies them."""
         with torch._C.DisableTorchFunction():
             for leaf in self._report(tensors).leaves:
                 leaf.grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.zero_()
@@ -102,7 +139,7 @@ class Twin:
         return graph
 
     def _has_seen_enough(self) -> bool:
-        """After a long warm-up, which every twin must play, more passes cost little."""
+        """After a long warm-up, which every replay must play, more passes cost little."""
         job, elapsed = self._job, time.monotonic() - self._started
         self._warm_up = self._warm_up or elapsed
         if elapsed > max(job.enough_seconds, 1.25 * self._warm_up):

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.twins.experiments import CannotFollow, Experiments, Record
-from recurl.auditing.twins.responses import Paired
+from recurl.auditing.counterfactual.experiments import CannotFollow, Experiments
+from recurl.auditing.counterfactual.pairings import Record
+from recurl.auditing.counterfactual.responses import Paired
 
 STEPS = 3
 """The rewards of this many steps from the start of each marked episode are followed."""
@@ -24,7 +25,7 @@ class Credit:
     bootstraps: bool
     """A target depends on the observations after its prediction's."""
     first_rewards: Callable[[], Record]
-    """Runs the twin in which each env's very first reward is another."""
+    """Runs the replay in which each env's very first reward is another."""
 
     def at(self, reward_step: int, loss_step: int) -> ndarray:
         """The known responses to one step's reward, at another step of the same episode."""
@@ -76,9 +77,11 @@ class CreditTable:
         lab, labelled = self.experiments, [pairs for pairs in self.paired if pairs.own.any()]
         if not labelled:
             raise CannotFollow(self._why_unlabelled())
-        twins = [lab.run(lab.rewards(lab.marked_steps(k, k + 1))) for k in range(STEPS)]
-        paid = [p for p in labelled if any(_known(p.change(twin)).any() for twin in twins)]
-        credits = [self._credit(pairs, twins) for pairs in paid if not _weighs_errors(pairs, paid)]
+        replays = [lab.run(lab.rewards(lab.marked_steps(k, k + 1))) for k in range(STEPS)]
+        paid = [p for p in labelled if any(_known(p.change(replay)).any() for replay in replays)]
+        credits = [
+            self._credit(pairs, replays) for pairs in paid if not _weighs_errors(pairs, paid)
+        ]
         if not credits:
             raise CannotFollow(
                 "changing the rewards of episodes' first steps changed no target in a loss. The "
@@ -87,12 +90,12 @@ class CreditTable:
         return credits
 
     def _from_step(self, first: int) -> Record:
-        """The twin in which marked episodes show other observations from step `first` on."""
+        """The replay in which marked episodes show other observations from step `first` on."""
         return self.experiments.run(
             self.experiments.observations(self.experiments.marked_steps(first))
         )
 
-    def _credit(self, pairs: Paired, twins: list[Record]) -> Credit:
+    def _credit(self, pairs: Paired, replays: list[Record]) -> Credit:
         # A prediction belongs to the latest step whose observation it depends on.
         step, bootstraps = np.where(pairs.own, STEPS, -1), False
         for k in reversed(range(STEPS)):
@@ -101,7 +104,7 @@ class CreditTable:
             bootstraps |= bool(
                 _known(pairs.response(self.from_step(k + 1), pairs.own)[earlier]).any()
             )
-        given = np.array([pairs.response(twin, pairs.own) for twin in twins])
+        given = np.array([pairs.response(replay, pairs.own) for replay in replays])
         return Credit(pairs, step, given, bootstraps, self._first_rewards)
 
     def _why_unlabelled(self) -> str:

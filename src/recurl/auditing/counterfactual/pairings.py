@@ -1,4 +1,4 @@
-"""Records, in a twin, each operation of a loss that pairs predictions with targets."""
+"""Records, in a replay, each operation of a loss that pairs predictions with targets."""
 
 import itertools
 import sys
@@ -22,7 +22,7 @@ from recurl.auditing.probes.operations import Labels, without_noise
 from recurl.auditing.sites import Site
 
 Key = tuple[Any, ...]
-"""One operand of one operation in the program's code. It is the same in every twin."""
+"""One operand of one operation in the program's code. It is the same in every replay."""
 Shape = tuple[int, ...]
 ELEMENTS = 20_000
 """Of a larger operation, a sample is kept."""
@@ -49,7 +49,7 @@ class Operation(NamedTuple):
 class Pairs(NamedTuple):
     prediction: ndarray  # [n]
     target: ndarray  # [n]
-    live: ndarray  # [n]: the loss gives this pair gradient. Only the control twin measures it.
+    live: ndarray  # [n]: the loss gives this pair gradient. Only the control replay measures it.
 
 
 @dataclass
@@ -60,6 +60,10 @@ class Pass:
     pairs: dict[Key, Pairs] = field(default_factory=dict)
     operations: dict[Key, Operation] = field(default_factory=dict)
     statistics: list[tuple[Key, Site, ndarray]] = field(default_factory=list)
+
+
+Record = list[Pass]
+"""All that one replay reports."""
 
 
 class Pairings(TorchFunctionMode):

@@ -1,10 +1,12 @@
-"""Carries the audit into a forked child that learns, as A3C's workers do."""
+"""The program's child processes: the audit goes on in one that learns, and ends them all."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import tempfile
 import threading
 import time
@@ -74,3 +76,27 @@ class Forks:
         self.is_child = True
         with self._audit():
             run()
+
+
+def end_with(patches: Patches) -> None:
+    """When `patches` closes, ends every child process started from now on."""
+    older = set(multiprocessing.active_children())
+    started: list[subprocess.Popen[Any]] = []
+
+    def remember(original: Any, process: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(process, *args, **kwargs)
+        started.append(process)
+
+    def end() -> None:
+        workers = set(multiprocessing.active_children()) - older
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.join()
+        for process in started:
+            with contextlib.suppress(OSError):
+                process.kill()
+                process.wait()
+
+    patches.callback(end)
+    patches.wrap(subprocess.Popen, "__init__", remember)

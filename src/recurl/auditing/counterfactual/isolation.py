@@ -65,7 +65,7 @@ def confine(stop: Callable[[str], NoReturn]) -> None:
 
     def forbid(event: str, args: tuple[Any, ...]) -> None:
         if event.startswith(_FORBIDDEN):
-            stop(f"it calls {event}, which a twin may not")
+            stop(f"it calls {event}, which a replay may not")
 
     replacements = [
         (time, "sleep", _nothing),

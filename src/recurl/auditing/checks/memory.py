@@ -1,14 +1,16 @@
-"""Applies the rules to the table, and says what could not be judged."""
+"""Applies the rules to the table, says what could not be judged, and picks the gradient map."""
+
+import numpy as np
 
 from recurl.auditing.checks import wording
-from recurl.auditing.checks.causes import causes
 from recurl.auditing.checks.packed import check_packing
-from recurl.auditing.checks.picture import best_map
-from recurl.auditing.checks.rules import Kind, flaws_of, lacks_gradient_through_time
+from recurl.auditing.checks.rules import Kind, causes, flaws_of, lacks_gradient_through_time
 from recurl.auditing.findings import Finding, note
+from recurl.auditing.labelling.actors import Actors
+from recurl.auditing.labelling.matching import Order
 from recurl.auditing.labelling.table import Labels, StateTable
-from recurl.auditing.results import Results
-from recurl.auditing.trace import Network, Trace
+from recurl.auditing.report import GradientMap, Report
+from recurl.auditing.trace import Network, Sample, Trace
 from recurl.wording import counted
 
 HEAVY_PADDING = 0.4
@@ -18,9 +20,10 @@ _NOISE = (
     "Noise between the env and the module has that effect, and so has a normaliser inside the "
     "encoder. Turn it off for the audit."
 )
+WIDEST_DIAGONAL = 32
 
 
-def check_memory(trace: Trace, table: StateTable, report: Results) -> None:
+def check_memory(trace: Trace, table: StateTable, report: Report) -> None:
     """Adds to `report` all that the table says about recurrent modules."""
     if table.actors.is_sideways:
         report.findings.append(wording.sideways(table.actors.sideways[0]))
@@ -45,7 +48,7 @@ def check_memory(trace: Trace, table: StateTable, report: Results) -> None:
         report.findings.append(note("heavy-padding", table.backwards[0].site, message, fix))
 
 
-def _check_actor(labels: Labels, table: StateTable, report: Results) -> list[Finding]:
+def _check_actor(labels: Labels, table: StateTable, report: Report) -> list[Finding]:
     findings = []
     if leaks := causes(flaws_of(labels.windows, table))["leak"]:
         findings.append(wording.of_learner(leaks, len(labels.windows)))
@@ -64,7 +67,7 @@ def _check_actor(labels: Labels, table: StateTable, report: Results) -> list[Fin
 
 
 def _check_learner(
-    network: Network, labels: Labels, table: StateTable, report: Results
+    network: Network, labels: Labels, table: StateTable, report: Report
 ) -> list[Finding]:
     if (learning := labels.learning) is None:
         flaws = flaws_of(labels.as_target, table)
@@ -122,3 +125,51 @@ def _gap_in_coverage(table: StateTable) -> str | None:
     if not any(step.episode or are_replaced for step in starts):
         return "The actor never began a second episode, so no reset was seen."
     return None
+
+
+def best_map(
+    samples: list[Sample], actors: Actors, orders: dict[Network, Order | None]
+) -> GradientMap | None:
+    maps = [
+        found
+        for sample in samples
+        for found in _maps(sample, actors, orders.get(sample.steps[0][0].network))
+    ]
+    return max(maps, key=_interest, default=None)
+
+
+def _maps(sample: Sample, actors: Actors, order: Order | None) -> list[GradientMap]:
+    def starts_episode(position: int, column: int) -> bool:
+        call, t = sample.steps[position]
+        if len(call.x) == 1 and (call, column) in actors.steps:
+            return actors.steps[call, column].first
+        found = order.table.find(call.x[t, column]) if order else 0
+        if order is None or not found & order.firsts:
+            return bool(call.resets[t, column])
+        fresh = call.resets[t, column] or (t == 0 and not call.start[column].any())
+        return not found & ~order.firsts or bool(fresh)
+
+    width = min(sample.size.shape[2], WIDEST_DIAGONAL)
+    if len(sample.steps) == 1:  # a batch of single steps: each loss reaches its own input only
+        starts = [column for column in range(width) if starts_episode(0, column)]
+        return [
+            GradientMap(np.diag(sample.size[0, 0, :width]).tolist(), list(range(width)), starts)
+        ]
+    positions = range(len(sample.steps))
+    return [
+        GradientMap(
+            sample.size[:, :, column].tolist(),
+            sample.loss_steps,
+            [position for position in positions if starts_episode(position, column)],
+        )
+        for column in range(width)
+    ]
+
+
+def _interest(found: GradientMap) -> tuple[bool, bool, int]:
+    """A leak first, then an episode start among the loss steps, then the most gradient shown."""
+    rows, inputs = np.array(found.size).nonzero()
+    steps = np.array(found.loss_steps)[rows]
+    episode = np.searchsorted(found.episode_starts, [inputs, steps], side="right")
+    shown = len(rows) and any(steps.min() < start <= steps.max() for start in found.episode_starts)
+    return bool((episode[0] < episode[1]).any()), bool(shown), len(rows)

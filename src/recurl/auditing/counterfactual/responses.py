@@ -1,19 +1,18 @@
-"""Compares twins with the control, pair by pair, at one operation of the loss."""
+"""Compares replays with the control, pair by pair, at one operation of the loss."""
 
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.twins.pairings import Key, Operation, Pass
+from recurl.auditing.counterfactual.pairings import Key, Operation, Record
 
 ROUNDING = 2e-6
 """Of the largest target. Rescaled targets are allowed ten times as much."""
 MIXED = 0.02
 LINES = 200
-Record = list[Pass]
 
 
 class Paired:
-    """Every pair that one operation made, in all of the control twin's passes."""
+    """Every pair that one operation made, in all of the control replay's passes."""
 
     def __init__(self, key: Key, control: Record) -> None:
         self.key = key
@@ -26,16 +25,16 @@ class Paired:
         self.own = self.foreign = self.mixed = np.zeros_like(self.live)
         """Whether the prediction depends on marked episodes alone, on others alone, or on both."""
 
-    def moves(self, twin: Record) -> ndarray:
-        """Whether each prediction is another in `twin`."""
-        prediction = self._values(twin, 0)
+    def moves(self, replay: Record) -> ndarray:
+        """Whether each prediction is another in `replay`."""
+        prediction = self._values(replay, 0)
         return (prediction != self._prediction) & ~np.isnan(prediction)
 
-    def stays(self, twin: Record) -> ndarray:
-        return self._values(twin, 0) == self._prediction
+    def stays(self, replay: Record) -> ndarray:
+        return self._values(replay, 0) == self._prediction
 
     def label(self, marked: Record, others: Record) -> None:
-        """From twins with other observations in the marked episodes, and in all the rest."""
+        """From replays with other observations in the marked episodes, and in all the rest."""
         self.mixed = self.live & self.moves(marked) & self.moves(others)
         for part in self._passes:
             # Rows that mix episodes, or a replay that has drawn others, leave nothing to trust.
@@ -45,40 +44,40 @@ class Paired:
         self.own = self.live & self._moves_clearly(marked) & self.stays(others)
         self.foreign = self.live & self._moves_clearly(others) & self.stays(marked)
 
-    def change(self, twin: Record, before: Record | None = None) -> ndarray:
+    def change(self, replay: Record, before: Record | None = None) -> ndarray:
         """How far each target moves from the control's or `before`'s; NaN if predictions do."""
         prediction, target = self._prediction, self._target
         if before is not None:
             prediction, target = self._values(before, 0), self._values(before, 1)
         with np.errstate(invalid="ignore"):
-            change = self._values(twin, 1) - target
-        change[~self.live | (self._values(twin, 0) != prediction) | np.isinf(change)] = np.nan
+            change = self._values(replay, 1) - target
+        change[~self.live | (self._values(replay, 0) != prediction) | np.isinf(change)] = np.nan
         change[np.abs(change) <= ROUNDING * _largest(target)] = 0
         return change
 
-    def response(self, twin: Record, suspects: ndarray) -> ndarray:
+    def response(self, replay: Record, suspects: ndarray) -> ndarray:
         """`change`, without the shift and scale that normalising a batch gives to all of it.
 
         These are estimated from the pairs that are no `suspects`. NaN where they cannot be.
         """
-        change, target = self.change(twin), self._target
+        change, target = self.change(replay), self._target
         witnesses = ~np.isnan(change) & ~suspects & (target != 0)
-        untouched = witnesses & (self._values(twin, 1) == target)
+        untouched = witnesses & (self._values(replay, 1) == target)
         for part in self._passes:
             # No rescaling leaves so many targets equal to the bit, and moves others by more.
             if untouched[part].sum() < max(witnesses[part].sum() / 4, 3):
                 change[part] = _without_rescaling(target[part], change[part], suspects[part])
         return change
 
-    def _moves_clearly(self, twin: Record) -> ndarray:
+    def _moves_clearly(self, replay: Record) -> ndarray:
         """A prediction that moves by no more than rounding can also stay by chance."""
-        prediction = self._values(twin, 0)
-        return self.moves(twin) & ~np.isclose(prediction, self._prediction, 5 * ROUNDING, 1e-6)
+        prediction = self._values(replay, 0)
+        return self.moves(replay) & ~np.isclose(prediction, self._prediction, 5 * ROUNDING, 1e-6)
 
-    def _values(self, twin: Record, column: int) -> ndarray:
+    def _values(self, replay: Record, column: int) -> ndarray:
         parts = []
         for number, size in self._sizes.items():
-            pairs = twin[number].pairs.get(self.key) if number < len(twin) else None
+            pairs = replay[number].pairs.get(self.key) if number < len(replay) else None
             is_alike = pairs is not None and len(pairs.live) == size
             parts.append(pairs[column] if pairs and is_alike else np.full(size, np.nan))
         return np.concatenate(parts).astype(float)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from recurl.auditing.probes.classes import stored
 from recurl.auditing.probes.outcomes import has_info, is_number, observation_field
+from recurl.auditing.probes.patches import stored
 
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
