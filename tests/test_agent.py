@@ -13,10 +13,10 @@ from torch import nn
 import recurl
 from recurl import RecurlError
 from recurl.agents.optim import Adam
+from tests.cores.test_recurrent import Joined, Plain
 from tests.envs import CueRecall, Scripted
 from tests.forms import FORMS
 from tests.probes import MODES, ON_POLICY, batches_of, same, vector, weights
-from tests.test_cores import Joined, Plain
 
 SMALL = {"num_envs": 5, "rollout_length": 7, "hidden_size": 11}
 

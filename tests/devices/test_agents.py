@@ -109,13 +109,17 @@ def test_dropout_is_seeded_and_the_devices_generator_put_back(device):
     assert torch.equal(before, module.get_rng_state(device))
 
 
-def test_tf32_is_off_while_acting_and_learning(device):
+def test_tf32_is_off_while_acting_and_learning(device, monkeypatch):
+    def flags():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)  # as in Isaac Lab's scripts
     seen = set()
     agent = recurl.PPO(CARTPOLE, **small(), device=device)
-    agent.network.core.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.allow_tf32))
+    agent.network.core.register_forward_hook(lambda *_: seen.add(flags()))
     agent.learn(1).predict(gym.make(CARTPOLE).reset()[0])
-    assert seen == {False}
-    assert torch.backends.cudnn.allow_tf32
+    assert seen == {(False, False)}
+    assert flags() == (True, True)
 
 
 def test_auto_and_a_name_without_an_index_train(device, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from gymnasium.spaces import Box, MultiBinary
 
-from recurl.cores import Delta, Mixed, Transformer
+from recurl.cores.build import core_info
 from recurl.envs import masks
 from recurl.envs.actions import STAND_IN
 from recurl.envs.spaces import Leaf, Spaces
@@ -19,24 +19,28 @@ from recurl.settings.fields import Recorded
 logger = logging.getLogger("recurl")
 
 _WIDE = 1e5  # half the range of an action whose bounds may only stand in for none
+_FOR_CORES = (
+    *("attention_window", "attention_heads"),
+    *("num_layers", "learn_initial_state", "core_learning_rate"),
+)
 
 
 def warn_of_unused(settings: Settings) -> None:
     """Of settings that were changed, and that the chosen core does not read."""
-    core = settings.core
-    critic_core = getattr(settings, "critic_core", None)
-    cores = core, critic_core
-    unused = [] if "transformer" in cores or Transformer in cores else ["attention_window"]
-    if unused and not any(kind in cores for kind in ("delta", "mixed", Delta, Mixed)):
-        unused += ["attention_heads"]
-    if core == "none" and critic_core in (None, "none"):
-        unused += ["num_layers", "learn_initial_state", "core_learning_rate"]
-    elif isinstance(core, torch.nn.Module) and critic_core in (None, "none"):
-        unused += ["num_layers"]
+    core, critic_core = settings.core, getattr(settings, "critic_core", None)
+    read = _read_by(core) | _read_by(core if critic_core is None else critic_core)
+    unused = [name for name in _FOR_CORES if name not in read]
     label = core if isinstance(core, str) else getattr(core, "__name__", type(core).__name__)
     for name in unused:
         if getattr(settings, name, None) != getattr(type(settings), name, None):
             logger.warning("%s has no effect with core=%r.", name, label)
+
+
+def _read_by(core: object) -> set[str]:
+    if info := core_info(core):
+        return {*info.keywords, "core_learning_rate"} if info.keywords else set()
+    own = {"learn_initial_state", "core_learning_rate"}  # the first is refused, with advice
+    return own if isinstance(core, torch.nn.Module) else own | {"num_layers"}
 
 
 def warn_of_overruled(asked: Settings, settled: Settings, given: Mapping[str, Any]) -> None:

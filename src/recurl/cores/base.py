@@ -1,18 +1,12 @@
 """What a memory core is."""
 
-from collections.abc import Callable
-
 import torch
-from numpy import ndarray
 from torch import Tensor, nn
 
 from recurl.errors import RecurlError
 from recurl.ops.program import Opaque, Program, is_stock
 from recurl.ops.state import State as State
 from recurl.ops.state import reset as reset
-
-FrozenStep = Callable[[ndarray, State, ndarray], tuple[ndarray, State]]
-"""(x [B, D], state, first [B]) -> (output [B, H], next state), with no graph."""
 
 
 class Core(nn.Module):
@@ -62,18 +56,6 @@ class Core(nn.Module):
             )
         return first, to_device(initial, x.device)
 
-    def freeze(self, device: torch.device) -> FrozenStep:
-        """A step for acting, reset included. It is valid until the weights change."""
-
-        def step(x: ndarray, state: State, first: ndarray) -> tuple[ndarray, State]:
-            with torch.no_grad():
-                initial = to_device(self.initial_state(len(x)), device)
-                state = reset(state, initial, torch.as_tensor(first, device=device))
-                output, state = self.step(torch.as_tensor(x, device=device), state)
-            return output.numpy(force=True), state
-
-        return step
-
     @property
     def backend(self) -> str:
         """How `unroll` runs, in words."""
@@ -96,7 +78,7 @@ class Memoryless(Core):
         return x, state
 
     def as_layers(self, program: Program, x: int) -> int:
-        if not is_stock(self, "initial_state", "step", "unroll", "freeze"):
+        if not is_stock(self, "initial_state", "step", "unroll"):
             raise Opaque
         return x
 

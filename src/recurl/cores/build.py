@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pkgutil
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,26 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from recurl.cores.base import Core, Memoryless, State, checked_initial_state
-from recurl.cores.delta import Delta
-from recurl.cores.linear import LRU, MinGRU
-from recurl.cores.mixed import Mixed
-from recurl.cores.recurrent import GRU, LSTM, RNN
-from recurl.cores.transformer import Transformer
 from recurl.envs.maker import import_module
 from recurl.errors import RecurlError, unknown
 from recurl.settings import Settings
+from recurl.settings.cores import CORE_INFO, CoreInfo
 from recurl.settings.ram import require_memory
 
-BUILT_IN: dict[str, Callable[..., Core]] = {
-    "gru": GRU,
-    "lstm": LSTM,
-    "rnn": RNN,
-    "mingru": MinGRU,
-    "lru": LRU,
-    "transformer": Transformer,
-    "delta": Delta,
-    "mixed": Mixed,
-    "none": lambda *sizes, **options: Memoryless(),
+BUILT_IN: dict[str, type[Core]] = {
+    name: pkgutil.resolve_name(info.path) for name, info in CORE_INFO.items()
 }
 _FROM_FACTORIES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -38,13 +27,13 @@ def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
     """A built-in core, the user's module, or its factory's; if `duplicate`, tied to no other."""
     choice, hidden_size, num_layers = settings.core, settings.hidden_size, settings.num_layers
     factory = _by_name(choice) if isinstance(choice, str) else choice
-    if factory in BUILT_IN.values():
-        options: dict[str, object] = {"learn_initial_state": settings.learn_initial_state}
-        if factory is Transformer:
-            options["window"] = _checked_window(settings)
-        if factory in (Transformer, Delta, Mixed):
-            options["heads"] = settings.attention_heads
-        return factory(input_size, hidden_size, num_layers, **options)
+    if factory is Memoryless:
+        return Memoryless()
+    if info := core_info(factory):
+        if "attention_window" in info.keywords:
+            _check_window(settings)
+        keywords = {keyword: getattr(settings, name) for name, keyword in info.keywords.items()}
+        return factory(input_size, **keywords)
     if settings.learn_initial_state:
         raise RecurlError(
             "learn_initial_state is for cores chosen by name. In your own, return a parameter from "
@@ -65,6 +54,11 @@ def make_core(settings: Settings, input_size: int, *, duplicate: bool) -> Core:
         return copy.deepcopy(core)
     _FROM_FACTORIES.update({id(weight): weight for weight in core.parameters()})
     return core
+
+
+def core_info(choice: object) -> CoreInfo | None:
+    """Of a built-in core, given by its name or its class."""
+    return next((CORE_INFO[name] for name, cls in BUILT_IN.items() if choice in (name, cls)), None)
 
 
 def _by_name(choice: str) -> Callable[..., Any]:
@@ -91,12 +85,11 @@ def _has_methods(module: object) -> bool:
     return hasattr(module, "initial_state") and hasattr(module, "step")
 
 
-def _checked_window(settings: Settings) -> int:
+def _check_window(settings: Settings) -> None:
     window = settings.attention_window
     cache = 8 * settings.hidden_size * settings.num_layers * settings.num_envs * window
     copies = 4  # initial, before a step, after it, and stored
     require_memory(copies * cache, f"A window of {window:,} steps", "Lower attention_window.")
-    return window
 
 
 def as_core(module: object) -> Core:

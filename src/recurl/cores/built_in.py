@@ -1,13 +1,11 @@
 """What the built-in cores have in common."""
 
-import torch
-from numpy import ndarray
 from torch import Tensor
 
-from recurl.cores.base import Core, FrozenStep, State
+from recurl.cores.base import Core, State
 from recurl.errors import RecurlError
 from recurl.ops import network
-from recurl.ops.backend import is_traced
+from recurl.ops.backend import Operator, is_traced
 from recurl.ops.program import Opaque, Program, is_stock
 
 
@@ -31,34 +29,24 @@ class BuiltIn(Core):
             return outputs["memory"], state
         return self._over_time(x, state, initial, first)
 
-    def freeze(self, device: torch.device) -> FrozenStep:
-        with torch.no_grad():
-            compiled = self._compiled(torch.empty(0, self.input_size, device=device))
-        if compiled is None:
-            return super().freeze(device)
-
-        @torch.no_grad()
-        def step(x: ndarray, state: State, first: ndarray) -> tuple[ndarray, State]:
-            initial, starts = (
-                self.initial_state(len(x)),
-                torch.tensor(first[None], dtype=torch.bool),
-            )
-            outputs, state = compiled(torch.tensor(x[None]).float(), state, initial, starts)
-            return outputs["memory"][0].numpy(), state
-
-        return step
-
     def as_layers(self, program: Program, x: int) -> int:
-        if not is_stock(self, "unroll", "freeze", *self._equations):
+        if not is_stock(self, "unroll", *self._equations):
             raise Opaque
         return self._layers(program, x)
 
     @property
     def backend(self) -> str:
+        if not is_stock(self, "unroll"):
+            return super().backend
         if not is_stock(self, *self._equations):
             return "step loop"
-        compiled = self._compiled(torch.empty(0, self.input_size))
-        return "compiled kernels" if compiled else "PyTorch operators"
+        like = next(self.parameters()).new_empty(0, self.input_size)
+        if self._compiled(like):
+            return "compiled kernels"
+        names = sorted(
+            {operator.name for operator in self._operators() if operator.kernel_for(like)}
+        )
+        return "PyTorch operators" + f", with a kernel for {' and '.join(names)}" * bool(names)
 
     def _compiled(self, *tensors: Tensor) -> network.Compiled | None:
         if not is_stock(self, *self._equations):
@@ -69,6 +57,10 @@ class BuiltIn(Core):
         program.output("memory", self._layers(program, x))
 
     def _layers(self, program: Program, x: int) -> int:
+        raise NotImplementedError
+
+    def _operators(self) -> list[Operator]:
+        """Those that `_over_time` calls."""
         raise NotImplementedError
 
     def _over_time(

@@ -25,7 +25,7 @@ def check_core(
     """Raises `RecurlError`, naming the broken rule, unless `core` keeps the contract.
 
     `step` must be a pure function that treats rows apart and passes gradient through its state.
-    `unroll` and the acting step must equal the loop over `step` in outputs, state and every
+    `unroll`, whole or a step at a time, must equal the loop over `step` in outputs, state and every
     gradient, within `tolerance` of the largest value. `core` is left untouched.
     """
     size = input_size or input_size_of(core) or 3
@@ -52,11 +52,12 @@ def check_core(
         _, state = Core.unroll(core, warm_up, state, torch.zeros_like(first))
         checker.step_is_pure(x[0], state)
         checker.rows_are_apart(x[0], state)
-        checker.acting_equals_loop(x, state, first)
         checker.nan_dies_with_its_episode(x, state)
     with torch.enable_grad(), in_float32(like.device):
         checker.unroll_equals_loop(x, state, first)
         checker.state_carries_gradient(x, state)
+    with torch.no_grad(), in_float32(like.device):
+        checker.acting_equals_loop(x, state, first)
 
 
 class _Checker:
@@ -84,13 +85,12 @@ class _Checker:
         self._same(alone, last_row, "step mixes the rows of a batch, which are different envs")
 
     def acting_equals_loop(self, x: Tensor, state: State, first: Tensor) -> None:
-        expected = _named(*self._loop(x, state, first))
-        step, outputs = self.core.freeze(x.device), []
-        for x_t, first_t in zip(x.numpy(force=True), first.numpy(force=True), strict=True):
-            output, state = step(x_t, state, first_t)
-            outputs.append(torch.tensor(output, device=x.device))
-        acted = _named(torch.stack(outputs), state)
-        self._same(acted, expected, "The acting step differs from the loop over step")
+        expected, outputs = _named(*self._loop(x, state, first)), []
+        for t in range(len(x)):
+            output, state = self.core.unroll(x[t : t + 1], state, first[t : t + 1])
+            outputs.append(output)
+        acted = _named(torch.cat(outputs), state)
+        self._same(acted, expected, "unroll differs from the loop over step, one step at a time")
 
     def nan_dies_with_its_episode(self, x: Tensor, state: State) -> None:
         first = torch.zeros(x.shape[:2], dtype=torch.bool, device=x.device)

@@ -43,6 +43,8 @@ class Delta(Stack):
 class Associations(Memory):
     """State: "matrix" [B, heads, D keys, D values], and the "previous" input [B, H]."""
 
+    operator = delta_scan
+
     def __init__(self, size: int, heads: int | None, learn_initial_state: bool) -> None:
         if heads is None:
             heads = next((n for n in (4, 3, 2) if size % n == 0 and size // n >= 16), 1)

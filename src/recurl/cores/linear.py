@@ -18,6 +18,8 @@ _LONGEST_SPAN = 1000  # steps over which the slowest unit starts out forgetting
 class _Linear(Memory):
     """h' = decay h + drive, for h [B, parts, H]. A subclass says where the two come from."""
 
+    operator = linear_scan
+
     def __init__(self, parts: int, units: int, learn_initial_state: bool) -> None:
         super().__init__(parts * units, torch.zeros(parts, units), learn_initial_state)
 

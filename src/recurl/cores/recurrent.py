@@ -11,9 +11,11 @@ from torch.nn.functional import linear
 from recurl.cores.base import State
 from recurl.cores.built_in import BuiltIn
 from recurl.errors import RecurlError
-from recurl.ops import packed, program
+from recurl.ops import program
+from recurl.ops.backend import Operator
 from recurl.ops.noise import Initializing
 from recurl.ops.program import Carried, Layer, Program
+from recurl.ops.rnn import rnn_scan
 
 # By the `mode` of PyTorch's module: the kernel's cell, and its gates.
 _CELLS = {
@@ -84,10 +86,13 @@ class Recurrent(BuiltIn):
         self.training = mode  # `rnn` has no dropout, and cuDNN refuses backward in eval mode
         return self
 
+    def _operators(self) -> list[Operator]:
+        return [rnn_scan]
+
     def _over_time(
         self, x: Tensor, state: State, initial: State, first: Tensor
     ) -> tuple[Tensor, State]:
-        return packed.unroll(self.rnn, x, state, initial, first)
+        return rnn_scan(self.rnn, x, state, initial, first)
 
     def _layers(self, program: Program, x: int) -> int:
         (cell, gates), H = _CELLS[self.rnn.mode], self.hidden_size

@@ -1,18 +1,20 @@
 """What minGRU, LRU, the transformer and the delta rule share: residual blocks round a memory."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from recurl.cores.base import State
 from recurl.cores.built_in import BuiltIn
+from recurl.ops.backend import Operator
 from recurl.ops.program import Program
 
 
 class Memory(nn.Module):
     """The part of a block that looks back in time: [..., H] -> [..., size], in three forms."""
 
+    operator: ClassVar[Operator]  # which `unroll` calls
     reads_normalized = True
     needs_mlp = False
     initial: Tensor
@@ -106,6 +108,9 @@ class Stack(BuiltIn):
             x, after = block.through(x, block.memory.step, _layer(state, index))
             layers.append(after)
         return self.norm(x), _join(layers)
+
+    def _operators(self) -> list[Operator]:
+        return [block.memory.operator for block in self.blocks]
 
     def _over_time(
         self, x: Tensor, state: State, initial: State, first: Tensor

@@ -50,6 +50,7 @@ class _Attention(Memory):
     A learned initial state is one key and value that stand before each episode's first step.
     """
 
+    operator = attend
     needs_mlp = True
     waves: Tensor
 

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
-from recurl.cores.base import Core, State, checked_initial_state, reset, shapes, to_device
+from recurl.cores.base import Core, State, checked_initial_state, shapes, to_device
 from recurl.cores.build import input_size_of, make_core
+from recurl.cores.built_in import BuiltIn
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.encoders import Encoder, UserEncoder
@@ -19,6 +20,7 @@ from recurl.ops import network
 from recurl.ops.backend import is_traced
 from recurl.ops.categorical import FORBIDDEN
 from recurl.ops.program import Opaque, Program, has_hooks, is_stock
+from recurl.ops.state import reset
 from recurl.settings import Settings
 
 
@@ -112,16 +114,12 @@ class Network(nn.Module):
         return (self.core if is_stock(self.core, "forward") else self.core.unroll)(x, state, first)
 
     def _step(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
-        if has_hooks(self.core):
-            memory, state = self._unroll(x[None], state, first[None])
+        is_acting = not (is_traced() or torch.is_grad_enabled())
+        if has_hooks(self.core) or (is_acting and x.is_cpu and isinstance(self.core, BuiltIn)):
+            memory, state = self._unroll(x[None], state, first[None])  # which may be a kernel
             return memory[0], state
-        if is_traced() or torch.is_grad_enabled():
-            return self.core.step(x, reset(state, self.initial_state(1), first))
-        if not x.is_cpu:
-            return self.core.step(x, reset(state, network.held(self.initial_state, 1), first))
-        step = network.held(self.core.freeze, self.device)
-        output, state = step(x.numpy(force=True), state, first.numpy(force=True))
-        return torch.as_tensor(output), state
+        initial = network.held(self.initial_state, len(x)) if is_acting else self.initial_state(1)
+        return self.core.step(x, reset(state, initial, first))
 
     @torch.no_grad()
     def _probe(self) -> int:

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from recurl.ops.backend import Operator
+
 _CHUNK = 256  # steps that PyTorch attends over at once; their scores take quadratic memory
 
 
+@Operator
 def attend(
     heads: int,
     first: Tensor,

@@ -1,15 +1,58 @@
-"""Whether kernels may stand in for PyTorch's operators. Nothing outside `ops` asks."""
+"""Whether kernels may stand in for PyTorch's operators, and which ones on each device."""
 
 import contextlib
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 _PLAIN, _FLOAT, _STRIDED = (Tensor, nn.Parameter), torch.float32, torch.strided
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+KERNELS: dict[str, dict[str, str]] = {}
+"""For a type of device, the kernel `module:function` of each `Operator` that has one there.
+
+The module raises ImportError where it cannot run. The CPU's kernels run a whole `Program` instead.
+"""
+
+
+class Operator(Generic[Arguments, Result]):
+    """Decorates a sequence operator's definition in PyTorch; a call goes to its device's kernel."""
+
+    def __init__(self, definition: Callable[Arguments, Result]) -> None:
+        self.definition, self.name = definition, definition.__name__
+        functools.update_wrapper(self, definition)
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        return (self.kernel_for(*tensors) or self.definition)(*args, **kwargs)
+
+    def kernel_for(self, *tensors: Tensor) -> Callable[Arguments, Result] | None:
+        """None unless the tensors are plain, on one device, and if floats, float32."""
+        device = tensors[0].device
+        path = KERNELS.get(device.type, {}).get(self.name)
+        if path is None or is_traced() or torch.is_autocast_enabled(device.type):
+            return None
+        is_plain = all(
+            type(x) in _PLAIN
+            and x.device == device
+            and (x.dtype is _FLOAT or not x.is_floating_point())
+            for x in tensors
+        )
+        return _imported(path) if is_plain else None
+
+
+@functools.cache
+def _imported(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except ImportError:
+        return None
 
 
 @functools.cache
@@ -56,7 +99,7 @@ def is_watched() -> bool:
 
 
 def in_float32(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """A context without the caller's autocast and cuDNN's TF32, so that acting equals learning."""
+    """A context without the caller's autocast and TF32, so that acting equals learning."""
     if device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
         return contextlib.nullcontext()
     return _in_float32(device.type)
@@ -68,11 +111,34 @@ def _in_float32(kind: str) -> Iterator[None]:
         for where in {"cpu", kind}:
             if torch.is_autocast_enabled(where):
                 stack.enter_context(torch.autocast(where, enabled=False))
-        with contextlib.suppress(RuntimeError):  # the user has set cuDNN's `fp32_precision`
-            if kind != "cpu" and torch.backends.cudnn.allow_tf32:
-                torch.backends.cudnn.allow_tf32 = False
-                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+        if kind != "cpu":
+            _turn_off_tf32(stack)
         yield
+
+
+def _turn_off_tf32(stack: contextlib.ExitStack) -> None:
+    """PyTorch has two interfaces for it, and refuses to read the older while they disagree."""
+    cudnn, newer = torch.backends.cudnn, list[Any]()
+    if hasattr(cudnn, "fp32_precision"):  # from PyTorch 2.9
+        newer = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
+    for part in newer:
+        stack.callback(_set_precision, part, part.fp32_precision)
+    with contextlib.suppress(RuntimeError):
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            torch.set_float32_matmul_precision("highest")
+            stack.callback(torch.set_float32_matmul_precision, precision)
+    with contextlib.suppress(RuntimeError):
+        if cudnn.allow_tf32:
+            cudnn.allow_tf32 = False
+            stack.callback(setattr, cudnn, "allow_tf32", True)
+    for part in newer:
+        if part.fp32_precision != "none":
+            _set_precision(part, "ieee")
+
+
+def _set_precision(part: Any, precision: str) -> None:
+    if part.fp32_precision != precision:
+        part.fp32_precision = precision
 
 
 def accepts(*tensors: Tensor) -> bool:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from recurl.ops.backend import Operator
+
 EPSILON = 1e-6  # keeps a key or query of zeros from being divided by 0
 
 
@@ -25,6 +27,7 @@ def delta_step(
     return (q @ matrix).flatten(1), matrix
 
 
+@Operator
 def delta_scan(
     matrix: Tensor, initial: Tensor, first: Tensor, *inputs: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,10 @@ The last two axes of every tensor are [parts, H]: one part for real numbers, two
 import torch
 from torch import Tensor
 
+from recurl.ops.backend import Operator
 
+
+@Operator
 def linear_scan(
     decay: Tensor, drive: Tensor, state: Tensor, initial: Tensor, first: Tensor
 ) -> Tensor:

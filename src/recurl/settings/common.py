@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from recurl.errors import RecurlError, unknown
+from recurl.settings.cores import CORE_INFO
 from recurl.settings.fields import convert_fields, setting
 
-CORES = ("gru", "lstm", "rnn", "mingru", "lru", "transformer", "delta", "mixed", "none")
+CORES = tuple(CORE_INFO)
 ACTIVATIONS = ("relu", "tanh", "elu", "gelu", "silu", "leaky_relu")
 SCHEDULES = ("constant", "linear", "cosine")
 

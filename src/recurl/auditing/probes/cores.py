@@ -19,7 +19,8 @@ from recurl.auditing.probes.patches import Patches
 from recurl.auditing.probes.provenance import Provenance
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Call, Network, Trace, close
-from recurl.cores.base import Core, FrozenStep, Memoryless, State, reset, to_device
+from recurl.cores.base import Core, Memoryless, to_device
+from recurl.ops.state import reset
 
 _STATE_NAMES = {"h", "hx", "hidden", "state", "carry", "memory", "h_prev", "prev_state"}
 
@@ -50,13 +51,12 @@ class CoreProbe:
         self.on_packed: Callable[[Call, PackedSequence], None] = lambda call, output: None
         for module in (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell):
             patches.wrap(module, "forward", self._outermost(self._torch_module))
-        patches.on_every_class(self._hook, "step", "unroll", "freeze", *cells)
+        patches.on_every_class(self._hook, "step", "unroll", *cells)
 
     def _hook(self, cls: type) -> None:
         if Core in cls.__mro__:
             self._patches.wrap(cls, "step", self._outermost(self._core_step))
             self._patches.wrap(cls, "unroll", self._outermost(self._core_unroll))
-            self._patches.wrap(cls, "freeze", self._freeze)
         elif cls.__name__ in self._cells and nn.Module in cls.__mro__:
             self._patches.wrap(cls, "forward", self._outermost(self._named_cell))
 
@@ -79,26 +79,6 @@ class CoreProbe:
                 self._inside = False
 
         return around
-
-    def _freeze(self, freeze: Any, core: Core, *args: Any) -> FrozenStep:
-        """Agents act through a compiled step, which is recorded as an unroll of one step."""
-        step = freeze(core, *args)
-
-        def as_unroll(_: Core, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
-            output, end = step(x[0].numpy(), state, first[0].numpy())
-            return torch.from_numpy(output)[None], end
-
-        unroll = self._outermost(self._core_unroll)
-
-        def recorded(x: ndarray, state: State, first: ndarray) -> tuple[ndarray, State]:
-            if not self._patches.active:
-                return step(x, state, first)
-            with torch.no_grad(), torch._C.DisableTorchFunction():
-                inputs, flags = torch.tensor(x[None]), torch.tensor(first[None])
-                outputs, end = unroll(as_unroll, core, inputs, state, flags)
-                return outputs[0].numpy(), end
-
-        return recorded
 
     def _torch_module(self, run: Any, module: Any, x: Any, state: Any = None) -> Any:
         if getattr(module, "bidirectional", False):

@@ -16,7 +16,16 @@ from numpy import inf
 from recurl.ops import program
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.pointers import Floats
-from recurl.ops.cpu.records import Layer, Shard, gradients, place, source_of, state_row, values
+from recurl.ops.cpu.records import (
+    Layer,
+    LayerKind,
+    Shard,
+    gradients,
+    place,
+    source_of,
+    state_row,
+    values,
+)
 from recurl.ops.cpu.simd import (
     LANES,
     add_to,
@@ -190,3 +199,10 @@ def attention_backward(layer: Layer, shard: Shard) -> None:
                 d_cache = state_row(shard, job.gradients, source, cache, b)
                 for row in range(2 * H):
                     add_to(d_line + (row * span + begin), d_cache + row * (W - 1), W - 1)
+
+
+KINDS = {
+    "attention": LayerKind(
+        attention_forward, attention_backward, scratch_size=scratch_size, counters=(1,)
+    )
+}

@@ -3,7 +3,7 @@
 import math
 
 from recurl.ops.cpu.jit import Kernel
-from recurl.ops.cpu.records import Layer, Shard, gradients, pass_on, values
+from recurl.ops.cpu.records import Layer, LayerKind, Shard, gradients, pass_on, values
 from recurl.ops.cpu.simd import LANES, fma, load, load_part, store, total, vector
 
 
@@ -82,3 +82,9 @@ def gated_backward(layer: Layer, shard: Shard) -> None:
             pass_on(
                 gradients(shard, term) + at, d_y * load(values(shard, gate) + at), layer.passes[2]
             )
+
+
+KINDS = {
+    "norm": LayerKind(norm_forward, norm_backward, tape_width=lambda layer: 2),
+    "gated": LayerKind(gated_forward, gated_backward),
+}

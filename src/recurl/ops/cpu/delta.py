@@ -15,7 +15,7 @@ import math
 from recurl.ops import program
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.pointers import Floats, Record, on_stack
-from recurl.ops.cpu.records import Layer, Shard, place, source_of, state_row
+from recurl.ops.cpu.records import Layer, LayerKind, Shard, place, source_of, state_row
 from recurl.ops.cpu.simd import (
     LANES,
     add_to,
@@ -190,3 +190,6 @@ def delta_backward(layer: Layer, shard: Shard) -> None:
                         d_given = state_row(shard, job.gradients, source, state, b)
                         add_to(d_matrix + i * pitch, d_given + (head * D + i) * D, D)
                     clear(d_matrix, stride)
+
+
+KINDS = {"delta": LayerKind(delta_forward, delta_backward, scratch_size=scratch_size)}

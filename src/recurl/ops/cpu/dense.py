@@ -7,6 +7,7 @@ from recurl.ops.cpu.pointers import Floats
 from recurl.ops.cpu.records import (
     ADD,
     Layer,
+    LayerKind,
     Shard,
     Slot,
     affine,
@@ -115,3 +116,10 @@ def dense_backward(layer: Layer, shard: Shard) -> None:
     how = layer.passes[0]
     if how:
         affine_backward(shard, layer.weights, layer.inputs, slot, 0, shard.rows, how == ADD)
+
+
+KINDS = {
+    "input": LayerKind(input_forward, input_backward),
+    "output": LayerKind(output_forward, output_backward),
+    "dense": LayerKind(dense_forward, dense_backward, multiplies=True),
+}

@@ -2,7 +2,7 @@
 
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.pointers import Floats
-from recurl.ops.cpu.records import Layer, Shard, gradients, pass_on, values
+from recurl.ops.cpu.records import Layer, LayerKind, Shard, gradients, pass_on, values
 from recurl.ops.cpu.simd import LANES, load, load_part, store, total, vector
 
 
@@ -34,3 +34,6 @@ def dueling_backward(layer: Layer, shard: Shard) -> None:
         for j in range(0, size, LANES):
             d_advantage = gradients(shard, layer.inputs) + (row * pitch + j)
             pass_on(d_advantage, load(d_q + j) - d_value / size, layer.passes[0])
+
+
+KINDS = {"dueling": LayerKind(dueling_forward, dueling_backward)}

@@ -1,7 +1,16 @@
 """Layers that only move numbers: some columns of a slot, two slots side by side, or a step back."""
 
 from recurl.ops.cpu.jit import Kernel
-from recurl.ops.cpu.records import Layer, Shard, carry, carry_back, gradients, pass_on, values
+from recurl.ops.cpu.records import (
+    Layer,
+    LayerKind,
+    Shard,
+    carry,
+    carry_back,
+    gradients,
+    pass_on,
+    values,
+)
 from recurl.ops.cpu.simd import LANES, clear, copy, load, store
 
 
@@ -61,3 +70,10 @@ def delay_backward(layer: Layer, shard: Shard) -> None:
             )
             store(d_held + at, load(gradients(shard, layer.output) + at))
         carry_back(shard, layer.states, t)
+
+
+KINDS = {
+    "constant": LayerKind(constant_forward, None),
+    "join": LayerKind(join_forward, join_backward),
+    "delay": LayerKind(delay_forward, delay_backward),
+}

@@ -10,14 +10,14 @@ from typing import Any
 
 from recurl.ops import program
 from recurl.ops.cpu.matmul import panel_size
-from recurl.ops.cpu.records import ADD, SKIP, WRITE, Layer, Slot, State, Weight
+from recurl.ops.cpu.records import ADD, SKIP, WRITE, Layer, LayerKind, Slot, State, Weight
 from recurl.ops.cpu.simd import LANES
 
-# A layer's kernels are compiled when a program first has one.
-_MODULES = dict.fromkeys(["input", "output", "dense"], "dense")
-_MODULES |= {"norm": "blocks", "gated": "blocks", "blend": "scans", "rotation": "scans"}
-_MODULES |= {"constant": "joining", "join": "joining", "delay": "joining", "squash": "soft"}
-_RECOMPUTED = "attention", "delta"  # backward works their steps' states out again, in the scratch
+# Importing a module compiles its kernels, so that waits until a program has such a layer.
+# A kind that is not listed is in the module of its own name.
+_MODULES = {"input": "dense", "output": "dense", "norm": "blocks", "gated": "blocks"}
+_MODULES |= {"blend": "scans", "rotation": "scans", "squash": "soft"}
+_MODULES |= {"constant": "joining", "join": "joining", "delay": "joining"}
 
 
 def padded(width: int) -> int:
@@ -46,16 +46,15 @@ class Layout:
         shared = set.intersection(*reached)
         self.saved = [w for i in shared for w in self._weights_of[i]]
         self.in_one_head = [w for w in range(self.input) if w not in self.saved]
-        windows = [layer for layer in layers if layer.kind == "attention"]
-        self.counters = [list(self.states).index(layer.states[1].name) for layer in windows]
-        self._recomputed = [layer for layer in layers if layer.kind in _RECOMPUTED]
+        counters = [layer.states[i].name for layer in layers for i in _kind(layer).counters]
+        self.counters = [list(self.states).index(name) for name in counters]
+        self._recomputed = [(size, x) for x in layers if (size := _kind(x).scratch_size)]
         if self._recomputed or not self.states:
             start = self.input + bool(self._recomputed)
             self.saved += range(start, self.input + 1 + 2 * len(self.states))
 
     def scratch_size(self, steps: int) -> int:
-        sizes = (_module(layer.kind).scratch_size(layer, steps) for layer in self._recomputed)
-        return padded(max(sizes, default=0))
+        return padded(max((size(layer, steps) for size, layer in self._recomputed), default=0))
 
     @functools.cache  # noqa: B019  # layouts are few, and kept anyway
     def backward(
@@ -69,7 +68,7 @@ class Layout:
         owned = [self._inputs_of(i) for i in range(len(self.layers))]
         wanted: list[bool] = []
         for layer, own in zip(self.layers, owned, strict=True):
-            passes_on = layer.kind != "constant" and any(wanted[i] for i in layer.inputs)
+            passes_on = bool(_kind(layer).backward) and any(wanted[i] for i in layer.inputs)
             wanted.append(passes_on or any(needs[i] for i in own))
         flags = given or (False,) * len(self.states) + (True,) * len(self.outputs)
         names = dict(zip(self.outputs, flags[len(self.states) :], strict=True))
@@ -77,13 +76,13 @@ class Layout:
         records, reached = [], []
         for i, layer in reversed(list(enumerate(self.layers))):
             is_given = layer.kind == "output" and (names[layer.name] or any(flags[: -len(names)]))
-            if wanted[i] and (is_given or i in written):
+            if (kernel := _kind(layer).backward) and wanted[i] and (is_given or i in written):
                 passes = [
                     SKIP if not wanted[x] else ADD if x in written else WRITE for x in layer.inputs
                 ]
                 written.update(layer.inputs)
                 record = Layer.from_buffer_copy(self._records[i])
-                record.kernel, record.passes = _kernel(layer, "backward"), self._keep(passes)
+                record.kernel, record.passes = kernel.address, self._keep(passes)
                 record.learns = any(needs[w] for w in self._weights_of[i])
                 records += [record] if given or layer.kind != "output" else []
                 reached += [index for index in owned[i] if needs[index]]
@@ -101,7 +100,7 @@ class Layout:
         for layer in self.layers:
             self._weights_of.append(range(len(weights), len(weights) + len(layer.weights)))
             for shape in layer.weights:
-                is_matrix = len(shape) == 2 and layer.kind in ("dense", "recurrent")
+                is_matrix = len(shape) == 2 and _kind(layer).multiplies
                 rows, width = math.prod(shape[:-1]), shape[-1]
                 weights.append(Weight(len(weights), rows, width, padded(width), is_matrix))
         # What every packing has comes first.
@@ -125,20 +124,21 @@ class Layout:
         self.weights = Weight.array(weights)
 
     def _record(self, index: int, layer: program.Layer) -> Layer:
-        record = Layer(_kernel(layer, "forward"), layer.option, layer.epsilon)
+        kind = _kind(layer)
+        record = Layer(kind.forward.address, layer.option, layer.epsilon)
         record.inputs = self._keep([self.slots[x] for x in layer.inputs])
         record.output = self._keep([self.slots[index]])
         record.weights = self._keep([self.weights[w] for w in self._weights_of[index]])
         states = []
         for part in layer.states:
-            slot = self._slot(0 if layer.kind in _RECOMPUTED else part.width)
+            slot = self._slot(0 if kind.scratch_size else part.width)
             states.append(
                 State(*self._indices(part.name), part.start, part.size, self._keep([slot]))
             )
         record.states = self._keep(states)
-        if layer.kind == "norm" or (layer.kind, layer.option) == ("recurrent", program.GRU):
-            record.tape = self._keep([self._slot(2 if layer.kind == "norm" else 3 * layer.width)])
-        elif layer.kind == "input":
+        if width := kind.tape_width(layer):
+            record.tape = self._keep([self._slot(width)])
+        if layer.kind == "input":
             record.option = self.input
         elif layer.kind == "output":
             record.option = (
@@ -176,9 +176,6 @@ def _panels(depth: int, width: int) -> int:
     return padded(width) // LANES * panel_size(depth)
 
 
-def _module(kind: str) -> Any:
-    return importlib.import_module(f"recurl.ops.cpu.{_MODULES.get(kind, kind)}")
-
-
-def _kernel(layer: program.Layer, direction: str) -> int:
-    return getattr(_module(layer.kind), f"{layer.kind}_{direction}").address
+def _kind(layer: program.Layer) -> LayerKind:
+    module = importlib.import_module(f"recurl.ops.cpu.{_MODULES.get(layer.kind, layer.kind)}")
+    return module.KINDS[layer.kind]

@@ -6,8 +6,10 @@ one step more, for the last state. Each slot has a twin for its gradient. Rows a
 vectors: the padding may be read and written, and means nothing.
 """
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
+from recurl.ops import program
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.matmul import multiply, multiply_unpacked, new_product, panel_size
 from recurl.ops.cpu.pointers import Bytes, Floats, Integers, Record, Table
@@ -15,6 +17,18 @@ from recurl.ops.cpu.simd import LANES, Vector, add_to, clear, copy, load, load_p
 
 SKIP, WRITE, ADD = range(3)
 """What backward does with an input's gradient. Of those that read a slot, the last one writes."""
+
+
+class LayerKind(NamedTuple):
+    """What the executor must know of a kind of layer. The module of its kernels has `KINDS`."""
+
+    forward: Kernel
+    backward: Kernel | None  # None: no gradient passes
+    multiplies: bool = False  # by its matrices, which are therefore packed in panels
+    tape_width: Callable[[program.Layer], int] = lambda layer: 0  # what else backward needs
+    # Floats for so many steps, if backward works the steps' states out again and none is kept.
+    scratch_size: Callable[[program.Layer, int], int] | None = None
+    counters: tuple[int, ...] = ()  # which of its states have no gradient
 
 
 class Slot(Record):

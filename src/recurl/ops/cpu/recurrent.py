@@ -11,6 +11,7 @@ from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.pointers import Floats
 from recurl.ops.cpu.records import (
     Layer,
+    LayerKind,
     Shard,
     affine,
     affine_backward,
@@ -169,3 +170,13 @@ def recurrent_backward(layer: Layer, shard: Shard) -> None:
         affine_backward(shard, layer.weights, layer.states.slot, product, t * n, n, cell == GRU)
     if layer.learns:
         affine_gradients(shard, layer.weights, layer.states.slot, product)
+
+
+KINDS = {
+    "recurrent": LayerKind(
+        recurrent_forward,
+        recurrent_backward,
+        multiplies=True,
+        tape_width=lambda layer: 3 * layer.width if layer.option == GRU else 0,
+    )
+}

@@ -1,7 +1,16 @@
 """The memories that are linear in their state: minGRU's and LRU's. Each outputs its state h."""
 
 from recurl.ops.cpu.jit import Kernel
-from recurl.ops.cpu.records import Layer, Shard, carry, carry_back, gradients, pass_on, values
+from recurl.ops.cpu.records import (
+    Layer,
+    LayerKind,
+    Shard,
+    carry,
+    carry_back,
+    gradients,
+    pass_on,
+    values,
+)
 from recurl.ops.cpu.simd import LANES, flush, fma, load, load_part, store, store_part
 
 
@@ -85,3 +94,9 @@ def rotation_backward(layer: Layer, shard: Shard) -> None:
                 store_part(d_hs + at, left, flush(fma(re, l_re, im * l_im)))
                 store_part(d_hs + (at + H), left, flush(im * l_re - re * l_im))
         carry_back(shard, layer.states, t)
+
+
+KINDS = {
+    "blend": LayerKind(blend_forward, blend_backward),
+    "rotation": LayerKind(rotation_forward, rotation_backward),
+}

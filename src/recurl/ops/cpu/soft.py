@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
 from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Record
-from recurl.ops.cpu.records import Job, Layer, Shard, Slot, gradients, place, values
+from recurl.ops.cpu.records import Job, Layer, LayerKind, Shard, Slot, gradients, place, values
 from recurl.ops.cpu.simd import (
     LANES,
     Vector,
@@ -183,3 +183,6 @@ def gradient(loss: Loss, group: int, thread: int) -> None:
         run_layers(shard, job.layers, job.layer_count)
         _losses(loss, shard, loss.sums + group * SUMS)
         run_layers(shard, job.backward, job.backward_count)
+
+
+KINDS = {"squash": LayerKind(squash_forward, squash_backward)}

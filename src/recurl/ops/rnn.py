@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from recurl.ops.backend import Operator
 from recurl.ops.state import State, reset
 
 
-def unroll(
+@Operator
+def rnn_scan(
     rnn: nn.RNNBase, x: Tensor, state: State, initial: State, first: Tensor
 ) -> tuple[Tensor, State]:
     """`Core.unroll` in one call of `rnn`, which is cuDNN on CUDA. States are [B, layers, H]."""
