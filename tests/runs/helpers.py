@@ -9,7 +9,6 @@ import torch
 
 import recurl
 from recurl import algorithms, cli
-from recurl.agents import saving
 from recurl.runs import folder
 from recurl.runs.logs import read_metrics
 from recurl.settings import BY_ALGORITHM
@@ -102,7 +101,7 @@ def steps_saved(path):
 
 def assert_same_run(path, reference):
     """The same weights, normalisers, optimiser state and log, to the last bit."""
-    ours, theirs = (saving.snapshot(recurl.load(p)) for p in (path, reference))
+    ours, theirs = (recurl.load(p).state() for p in (path, reference))
     assert (ours["steps"], ours["rng"]) == (theirs["steps"], theirs["rng"])
     torch.testing.assert_close(ours["weights"], theirs["weights"], rtol=0, atol=0)
     assert str(ours["parts"]) == str(theirs["parts"])

@@ -14,7 +14,6 @@ from torch import nn
 
 import recurl
 from recurl import algorithms
-from recurl.agents import saving
 from recurl.agents.ranks import Ranks
 from recurl.distributed import join
 from recurl.experience.source import Episode, Source
@@ -94,7 +93,7 @@ def test_updates_equal_one_process_on_the_same_minibatches(
         collector.collect, agent.minibatches_of = collecting, dealing
         collector._own.take_episodes = lambda: noted("episodes", list(map(list, take())))
         metrics = list(agent.updates(120))
-        record = {"agent": saving.snapshot(agent), "metrics": metrics, "updates": updates}
+        record = {"agent": agent.state(), "metrics": metrics, "updates": updates}
         trees.write(tmp_path / f"{rank}.json", record)
 
     assert on_ranks(work) == [0, 0]

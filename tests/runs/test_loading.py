@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 import recurl
 from recurl import RecurlError
-from recurl.agents import saving
 from recurl.runs import folder
 from recurl.runs.run import Run
 from recurl.storage import trees
@@ -130,7 +129,7 @@ def test_a_pipe_in_place_of_a_file_is_refused(tmp_path):
     ],
 )
 def test_sizes_beyond_the_saved_weights_are_refused_before_building(original, tmp_path, change):
-    saved = saving.snapshot(recurl.load(original))
+    saved = recurl.load(original).state()
     change(saved)
     trees.write(tmp_path / "agent.json", saved)
     with pytest.raises(RecurlError, match="more weights than it holds"):
@@ -232,7 +231,7 @@ def test_an_agent_trained_on_with_other_envs_is_still_its_runs(tmp_path, capsys)
 def test_a_device_that_cannot_train_is_refused_but_loading_falls_back(original, tmp_path, device):
     with pytest.raises(RecurlError, match="cannot be used"):
         recurl.PPO(CARTPOLE, device=device)
-    saved = saving.snapshot(recurl.load(original))
+    saved = recurl.load(original).state()
     saved["settings"]["device"] = device
     trees.write(tmp_path / "agent.json", saved)
     assert recurl.load(tmp_path).device.type == "cpu"

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.agents import saving, warm_start
+from recurl.agents import state as states
+from recurl.agents import warm_start
 from recurl.agents.callbacks import Callbacks, following
 from recurl.agents.configure import configure, runs_users_code
 from recurl.agents.envs import AgentEnvs
@@ -65,7 +66,7 @@ class Agent(Learner):
         with torch.inference_mode(False):
             super().__init__(spaces, settled, rng)
         self.envs = AgentEnvs(env, maker, settled, spaces, self.actor_spaces)
-        self._predict_rng = predict_rng
+        self.predict_rng = predict_rng
         self._thread_choice = tuning.Threads()
         self._late_rewards = LateRewards()
         tuning.keep_freed_memory()
@@ -174,7 +175,7 @@ class Agent(Learner):
         raw reward, required with `prev_reward`. Without an `action_mask`, all is allowed.
         With the setting `agent_ids`, `agent_id` is the agent's name, or a name for each row.
         """
-        policy = self.test_policy(deterministic, self._predict_rng)
+        policy = self.test_policy(deterministic, self.predict_rng)
         observation = self.spaces.completed(observation, agent_id)
         return predict(policy, observation, state, episode_start, reward, action_mask)
 
@@ -190,13 +191,13 @@ class Agent(Learner):
         agent_id: Any = None,
     ) -> Inspection:
         """`predict`, with the value, the distribution and the memory behind the action."""
-        policy = self.test_policy(deterministic, self._predict_rng)
+        policy = self.test_policy(deterministic, self.predict_rng)
         observation = self.spaces.completed(observation, agent_id)
         return inspect(self, policy, observation, state, episode_start, reward, action_mask)
 
     def actor(self, deterministic: bool = True) -> Actor:
         """A `predict` that keeps the state for you. It follows changes of the weights."""
-        return Actor(self.test_policy(deterministic, self._predict_rng), self.envs.note_play)
+        return Actor(self.test_policy(deterministic, self.predict_rng), self.envs.note_play)
 
     @property
     def backend(self) -> str:
@@ -210,8 +211,23 @@ class Agent(Learner):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the agent into the folder `path`, atomically, for `recurl.load`."""
-        saving.save(self, Path(path))
+        states.save(self, Path(path))
         self.envs.note_save()
+
+    def state(self, full: bool = False) -> dict[str, Any]:
+        """What `save` writes; if `full`, also replay, memory and envs, as a checkpoint has them.
+
+        As in `state_dict`, the tensors are the agent's own. `copy.deepcopy` makes a snapshot.
+        """
+        return states.capture(self, full)
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Goes back to the `state` of an agent with the same settings."""
+        states.restore(self, state)
+
+    def clone(self, env: EnvLike, **settings: Any) -> Self:
+        """A copy that trains on `env`, with an empty replay, and with any other `settings`."""
+        return states.clone(self, env, self._references() | settings)
 
     def close(self) -> None:
         """Closes the envs, those of `evaluate` too."""

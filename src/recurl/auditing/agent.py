@@ -12,11 +12,9 @@ from unittest import mock
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv
-from torch import nn
 
-from recurl.agents.attributes import copy_into, untrained
+from recurl.agents.attributes import untrained
 from recurl.agents.base import Agent
-from recurl.agents.configure import keywords_for
 from recurl.auditing.backups import Backups
 from recurl.auditing.compiled import check_compiled
 from recurl.auditing.findings import note
@@ -27,9 +25,6 @@ from recurl.auditing.sites import NOWHERE
 from recurl.auditing.trace import Trace
 from recurl.envs.maker import EnvLike, saved_id
 from recurl.errors import RecurlError
-
-_EXPERIENCE = ("recurl.experience", "recurl.envs")
-"""The modules whose objects hold envs, or what was played in them. The copy makes its own."""
 
 
 def audit(
@@ -77,27 +72,18 @@ def audit(
 def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> Agent:
     """An agent with copies of this one's modules and optimisers, and no experience."""
     own = _own_env(agent, cleanup) if env is None else env
-    settings = keywords_for(agent.settings, own, is_own=env is None or env == agent.envs.id)
-    settings |= {k: copy.deepcopy(v) for k, v in settings.items() if isinstance(v, nn.Module)}
+    settings: dict[str, Any] = {"workers": 0}
     if env is None and agent.envs.maker:  # a resumed run's settings may be those of an id instead
         settings["env_kwargs"] = agent.envs.maker._kwargs
-    if "critic_warmup" in settings:  # it is to see the actor learn
+    if "critic_warmup" in vars(agent.settings):  # it is to see the actor learn
         settings |= {"critic_warmup": 0, "max_kl": None}
-    twin = type(agent)(own, **settings | agent._references() | {"workers": 0})
-    agent.spaces.check_same(twin.spaces)
-
     try:
-        copy_into(
-            twin,
-            agent,
-            ("settings", "envs", "collector", "ranks", "steps"),
-            _EXPERIENCE,
-        )
+        twin = Agent.clone(agent, own, **settings)
     except (TypeError, RuntimeError) as error:
-        twin.close()
         raise RecurlError(
             f"The audit trains a copy of the agent, and cannot make one: {error}"
         ) from error
+    twin.steps = 0
     return twin
 
 

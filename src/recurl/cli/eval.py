@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse(argv)
 
     from recurl.agents.evaluation import evaluate
-    from recurl.runs.loading import agents_in
+    from recurl.runs.checkpoints import agents_in
 
     runs = [run for path in args.runs for run in agents_in(path)]
     width = max(len(str(run)) for run in runs)

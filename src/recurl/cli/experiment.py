@@ -119,7 +119,7 @@ def _config(path: Path | None) -> dict[str, Any]:
         runs = sorted((path.parent / folder.STUDY_RUNS).glob("*/seed-*"))
     has_kwargs = any(isinstance(config.get(key), dict) and config[key] for key in ENV_ARGUMENTS)
     if has_kwargs and (run := next(filter(folder.checkpoints, runs), None)):
-        from recurl.runs.reopening import with_saved_arguments
+        from recurl.runs.checkpoints import with_saved_arguments
 
         return with_saved_arguments(config, run)
     return config

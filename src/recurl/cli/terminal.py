@@ -75,7 +75,7 @@ def follow(run: "Run") -> int:
 
 def result_of(run: Path) -> str:
     """The last return in training and the best in evaluation, in words; empty if there is none."""
-    from recurl.runs.best import record_of
+    from recurl.runs.evaluator import record_of
     from recurl.runs.logs import read_metrics
 
     last, (score, steps) = [{}, *read_metrics(run)][-1], record_of(run)

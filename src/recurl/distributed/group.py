@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recurl.agents import saving
+from recurl.agents import state
 from recurl.agents.actor_critic import ActorCritic
 from recurl.agents.base import Agent
 from recurl.agents.configure import making_envs
@@ -75,8 +75,8 @@ class _Group(Ranks):
             )
         if envs < self.size:
             raise RecurlError(f"num_envs is {envs}; {self.size} ranks need at least one each.")
-        first = self.gather(saving.snapshot(agent) if self.rank == 0 else None)[0]
-        own = saving.describe(agent)
+        first = self.gather(state.capture(agent) if self.rank == 0 else None)[0]
+        own = state.describe(agent)
         for name, value in first["settings"].items():
             if name not in ("seed", "device", "workers") and own["settings"].get(name) != value:
                 raise RecurlError(f"Rank {self.rank} and rank 0 differ in the setting {name}.")
@@ -87,7 +87,7 @@ class _Group(Ranks):
             collector = agent.envs.open_for_training(agent.rng, len(own_envs))
         agent.ranks, agent.tracker, agent.reward_scale.returns = self, SharedTracker(self.sum), None
         agent.collector = OwnEnvs(self, collector, own_envs.start, agent.tracker)
-        saving.restore(agent, first)
+        state.restore(agent, first)
 
     def dealt(self, sequences: Trajectory) -> Trajectory:
         return _Dealt(**vars(sequences))

@@ -1,13 +1,13 @@
 """Opens a saved agent. No code is run, and no module imported, because a file says so."""
 
-import contextlib
+import dataclasses
 import logging
 import math
 import operator
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,16 @@ from typing import Any
 from torch import nn
 
 from recurl import algorithms
-from recurl.agents import origin, saving
+from recurl.agents import origin, state
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
 from recurl.agents.devices import for_saved
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
-from recurl.runs import folder
+from recurl.runs import checkpoints, records
 from recurl.sb3.converted import ConvertedPPO
-from recurl.settings import changes
+from recurl.settings import Settings, changes
 from recurl.settings.common import CORES
 from recurl.settings.fields import Rule, convert, descendants, fixed_with, when_absent
 from recurl.settings.sizes import for_fewer_envs
@@ -34,14 +34,6 @@ from recurl.storage import trees
 logger = logging.getLogger("recurl")
 
 _SLACK = 2**20  # weights; a network this small is built in no time
-_SETTLED_ON_LOADING = (
-    "device",
-    "env_kwargs",
-    "num_envs",
-    "rollout_length",
-    "bptt_length",
-    "workers",
-)
 
 
 def load(
@@ -61,8 +53,8 @@ def load(
     weights cannot.
     `env_kwargs` are replaced key by key.
     """
-    saved = _read_agent(Path(path), best)
-    agent = from_snapshot(saved, env, settings, encoder=encoder, core=core)
+    saved = checkpoints.read_agent(Path(path), best)
+    agent = from_state(saved, env, settings, encoder=encoder, core=core)
     if "env_kwargs" in settings or not (
         env is None or (isinstance(env, str) and env == saved["env"])
     ):
@@ -76,29 +68,32 @@ def load(
     return agent
 
 
-def agents_in(path: Path) -> list[Path]:
-    """What there is to `load`: `path` itself, or each run in a folder of seeds or of runs."""
-    if not (path / saving.AGENT_FILE).exists():
-        with contextlib.suppress(RecurlError):  # `load` will say what is missing
-            return folder.runs_in(path)
-    return [path]
+def reopened(
+    saved: dict[str, Any], env: EnvLike | None, given: dict[str, Any], modules: dict[str, Any]
+) -> tuple[Agent, list[dict[str, Any]]]:
+    """A run's agent with the `given` settings, and a record of each of those that differs."""
+    env = saved_env(saved, given) if env is None else env
+    agent = from_state(saved, env, given, **modules)
+    source, kwargs = origin.of_saved(saved)
+    if source.id and not isinstance(env, str):  # it stands in; the run keeps its id
+        passed = convert("env_kwargs", given.get("env_kwargs", {}), dict, Rule())
+        agent.envs.description = source.supplied(passed)
+        vars(agent)["settings"] = dataclasses.replace(agent.settings, env_kwargs=kwargs | passed)
+    before = saved["settings"] | {"env_kwargs": kwargs}
+    old = dataclasses.replace(agent.settings, **{k: v for k, v in before.items() if k in given})
+    fixed = {"seed", "trial_episodes", *fixed_with(type(old), "replay")}
+    changes.check(old, agent.settings, fixed, "in a run")
+    then, now = (vars(s) | {"env_kwargs": _comparable(s, source)} for s in (old, agent.settings))
+    return agent, [
+        {"steps": agent.steps, "setting": name, "from": then[name], "to": now[name]}
+        for name in given
+        if name in now and not callable(now[name]) and then[name] != now[name]
+    ]
 
 
-def read_checkpoint(run: Path, *files: str) -> tuple[Path, list[dict[str, Any]]]:
-    """The newest checkpoint in which these `files` are whole, and their content."""
-    found, failures = folder.checkpoints(run), []
-    for checkpoint in found:
-        try:
-            content = [trees.read(checkpoint / name) for name in files]
-        except trees.DamagedFile as error:
-            if folder.checkpoints(run) != found:  # the run is live, and has moved on
-                return read_checkpoint(run, *files)
-            failures.append(error)
-            continue
-        for failure in failures:
-            logger.warning("%s Falling back to %s.", failure.cause, checkpoint)
-        return checkpoint, content
-    raise failures[0] if failures else folder.missing(run, "saved agent or run")
+def _comparable(settings: Settings, source: origin.Origin) -> dict[str, Any]:
+    """The `env_kwargs`; giving again one that was not saved changes nothing."""
+    return records.shown({k: v for k, v in settings.env_kwargs.items() if k not in source.lacking})
 
 
 def saved_env(saved: dict[str, Any], given: dict[str, Any]) -> str:
@@ -112,38 +107,7 @@ def _env_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     return convert("env_kwargs", given.get("env_kwargs", {}), dict, Rule())
 
 
-def _read_agent(path: Path, best: bool) -> dict[str, Any]:
-    found = folder.checkpoints(path)
-    if best and (path / folder.BEST / saving.AGENT_FILE).exists():
-        return trees.read(path / folder.BEST / saving.AGENT_FILE)
-    if best and (found or (path / saving.AGENT_FILE).exists()):
-        raise RecurlError(f"{path} holds no best agent: only a run with --eval-every keeps one.")
-    if (path / saving.AGENT_FILE).exists():
-        saved = trees.read(path / saving.AGENT_FILE)
-        with trees.well_formed(path):  # saved into a run's folder: the one that trained longer
-            if not found or saved["steps"] >= folder.steps_of(found[0]):
-                _warn_of_another_agent(path, saved, found[:1])
-                return saved
-    return read_checkpoint(path, saving.AGENT_FILE)[1][0]
-
-
-def _warn_of_another_agent(run: Path, saved: dict[str, Any], checkpoints: list[Path]) -> None:
-    """An agent that was saved into a run's folder need not be that run's."""
-
-    def identity(agent: dict[str, Any], settings: Iterable[str]) -> object:
-        name = agent["algorithm"].rpartition(":")[2]  # its module may be __main__ one time only
-        fixed = [agent["settings"].get(key) for key in settings if key not in _SETTLED_ON_LOADING]
-        return name, fixed, agent["spaces"]
-
-    for checkpoint in checkpoints:
-        with contextlib.suppress(trees.DamagedFile):
-            own = trees.read(checkpoint / saving.AGENT_FILE)
-            if identity(own, own["settings"]) != identity(saved, own["settings"]):
-                message = "Opening the agent that was saved into %s. The run's own is in %s."
-                logger.warning(message, run, checkpoint)
-
-
-def from_snapshot(
+def from_state(
     saved: dict[str, Any], env: EnvLike | None, given: dict[str, Any], **modules: Any
 ) -> Agent:
     """The agent that was `saved`, on `env`, with the `given` settings in place of its own."""
@@ -168,7 +132,7 @@ def from_snapshot(
     agent.optimizers.set_core_rate(old.core_learning_rate)  # the groups, as they were saved
     try:
         with trees.well_formed("The saved agent"):
-            saving.restore(agent, saved)
+            state.restore(agent, saved)
     except RuntimeError as error:
         names = [name for name in given if name != "env_kwargs"]
         cause = f"these {', '.join(names)}" if names else "the agent's modules"

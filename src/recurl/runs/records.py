@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from recurl import algorithms, credentials
-from recurl.agents import saving
+from recurl.agents import state
 from recurl.agents.base import Agent
 from recurl.ops import backend
 from recurl.runs import folder
@@ -29,7 +29,7 @@ def write_settings(
     run: Path, agent: Agent, plan: Plan, eval_env: Any, changes: list[dict[str, Any]]
 ) -> None:
     """A config that starts this run anew, the versions, and any changes. Resuming reads none."""
-    saved = saving.describe(agent)
+    saved = state.describe(agent)
     config: dict[str, Any] = {"env": agent.envs.description.id, "algo": algorithm_name(type(agent))}
     if config["env"] is None and (made := agent.envs.outline):
         config[folder.ENV_MADE] = f"{made.name} #{made.checksum:08x}"

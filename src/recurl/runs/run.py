@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from recurl import credentials
-from recurl.agents import attributes, saving
+from recurl.agents import attributes, origin, state
 from recurl.agents.base import Agent
 from recurl.agents.metrics import Metrics
 from recurl.agents.ranks import Ranks
-from recurl.envs.maker import EnvLike
+from recurl.envs.maker import EnvLike, trusted
 from recurl.errors import RecurlError, optional
-from recurl.runs import best, checkpoints, folder, loading, records, reopening
+from recurl.runs import checkpoints, folder, loading, records
+from recurl.runs.evaluator import Evaluator
 from recurl.runs.logs import MetricsLog
 from recurl.runs.plan import Plan, split, without_eval_env
 from recurl.runs.signals import StopRequest
+from recurl.settings.fields import Rule, convert
 from recurl.storage import trees
 from recurl.storage.files import CannotWrite
 from recurl.wording import counted
@@ -48,7 +50,7 @@ class Run:
         self._lock = contextlib.ExitStack()
         self._undo_start: Callable[[], None] | None = None
         self._log: MetricsLog | None = None
-        self._judge: best.Judge | None = None
+        self._evaluator: Evaluator | None = None
         self._saved_steps, self._next_save = agent.steps, time.monotonic() + _CHECKPOINT_SECONDS
         agent.collector.expect_checkpoints()
 
@@ -82,20 +84,20 @@ class Run:
             if ranks.rank == 0:
                 folder.require_run(path)
                 lock.enter_context(folder.locked(path))
-                files = saving.AGENT_FILE, checkpoints.TRAINING_FILE
-                newest, content = loading.read_checkpoint(path, *files)
+                files = state.AGENT_FILE, checkpoints.TRAINING_FILE
+                newest, content = checkpoints.read_newest(path, *files)
             saved, training = ranks.gather(content)[0]
             planned, given = split(changes)
-            agent, changed = reopening.agent_of(saved, env, given, modules)
+            agent, changed = loading.reopened(saved, env, given, modules)
             ranks.attach(agent)
             with trees.well_formed(newest):
-                plan, eval_origin = best.plan_from_tree(training)
+                plan, eval_origin = checkpoints.plan_from_tree(training)
                 run = cls(agent, path, plan)
                 run.seconds, run.reached = float(training["seconds"]), bool(training["reached"])
-                run.changes = [*credentials.masked(training.get("changes", [])), *changed]
+                run.changes = [*training["changes"], *changed]
                 run._change_plan(planned)
                 if not run.is_finished:
-                    reopening.require_eval_env(eval_origin, planned)
+                    _require_eval_env(eval_origin, planned)
                 if run.is_finished and set(given) - {"device"} and changed:
                     raise RecurlError(
                         f"{path} is finished. To train on with new settings, raise its steps."
@@ -104,11 +106,11 @@ class Run:
                     attributes.restore_values(agent, training["ranks"][0]["values"])
                 else:
                     records.compare_versions(training["versions"], agent)
-                    checkpoints.restore(agent, training["ranks"])
+                    state.restore_process(agent, _own_share(training["ranks"], ranks))
             if run.is_writer:
                 run._take_over(newest, plan, training["ranks"], bool(changed or planned))
-                if not run.is_finished and run._judge and _MOVES_THE_RECORD & changes.keys():
-                    run._judge.rescore()
+                if not run.is_finished and run._evaluator and _MOVES_THE_RECORD & changes.keys():
+                    run._evaluator.rescore()
             run._lock = lock.pop_all()
             return run
 
@@ -117,8 +119,8 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         self._lock.close()
-        if self._judge:
-            self._judge.close()
+        if self._evaluator:
+            self._evaluator.close()
         needs_mending = isinstance(error, Exception) and not isinstance(error, CannotWrite)
         if needs_mending and self._undo_start:  # after a full disk, `resume` is the way on
             self._undo_start()
@@ -176,9 +178,9 @@ class Run:
             optional("tensorboard", "tensorboard")
         has_eval_env = self.plan.has_eval_env or self.eval_env is not None
         if (self.plan.eval_every or has_eval_env) and not self.is_finished:
-            self._judge = best.Judge(self.path, self.agent, self.plan, self.eval_env)
+            self._evaluator = Evaluator(self.path, self.agent, self.plan, self.eval_env)
             if has_eval_env:
-                self._judge.check()
+                self._evaluator.check()
 
     def _take_over(
         self, checkpoint: Path, old_plan: Plan, states: list[dict[str, Any]], has_changed: bool
@@ -212,9 +214,9 @@ class Run:
                 raise
             is_sound = all(weight.isfinite().all() for weight in self.agent.parameters())
             if is_sound and self.agent.steps > self._saved_steps:
-                state = checkpoints.capture(self.agent, with_envs=False)  # they may be mid-rollout
+                own = state.of_process(self.agent, with_envs=False)  # they may be mid-rollout
                 with contextlib.suppress(CannotWrite):  # the first cause matters more
-                    self._save([state], self.path)
+                    self._save([own], self.path)
             if request.signal and self._saved_steps == self.agent.steps < self.plan.steps:
                 self.signal = request.signal  # it has ended the envs' processes too
                 logger.warning("The signal has stopped the envs too (%r).", error)
@@ -226,8 +228,8 @@ class Run:
 
     def _evaluation(self, before: int) -> Metrics:
         every = self.plan.eval_every or max(1, self.plan.steps // _EVALUATIONS)
-        if self._judge and (self.is_finished or self._has_passed(every, before)):
-            return self._judge.keep_best()
+        if self._evaluator and (self.is_finished or self._has_passed(every, before)):
+            return self._evaluator.keep_best()
         return {}
 
     def _record(self, metrics: Metrics) -> None:
@@ -246,13 +248,13 @@ class Run:
         return self.is_writer and time.monotonic() > self._next_save
 
     def _capture(self) -> list[dict[str, Any]]:
-        return self.agent.ranks.gather(checkpoints.capture(self.agent))
+        return self.agent.ranks.gather(state.of_process(self.agent))
 
     def _save(self, states: list[dict[str, Any]], path: Path) -> None:
         if not self.is_writer:
             return
         began = time.monotonic()
-        training = best.plan_to_tree(self.plan, self.eval_env) | {
+        training = checkpoints.plan_to_tree(self.plan, self.eval_env) | {
             "seconds": self.seconds,
             "reached": self.reached,
             "changes": self.changes,
@@ -282,3 +284,26 @@ class Run:
         elif self.reached and old.steps != new.steps > self.agent.steps:
             self.reached, new = False, new.changed({"stop_at_return": None})
         self.plan = new
+
+
+def _own_share(by_rank: list[state.Tree], ranks: Ranks) -> state.Tree:
+    """With another number of ranks the envs are divided otherwise; the rest is the same on all."""
+    return by_rank[ranks.rank] if len(by_rank) == ranks.size else by_rank[0] | {"collector": None}
+
+
+def _require_eval_env(source: origin.Origin, planned: dict[str, Any]) -> None:
+    """An error unless the env that a run evaluated on can be made again, or another is named."""
+    if "eval_env" not in planned and source.function:
+        raise RecurlError(
+            f"This run evaluates on an env that was made in Python ({source.function}). Pass "
+            "eval_env again; eval_env=None (--eval-env none) takes the env that it trains on."
+        )
+    if "eval_env" not in planned and source.id:
+        trusted(source.id)
+    given = convert("eval_env_kwargs", planned.get("eval_env_kwargs", {}), dict, Rule())
+    is_replaced = {"eval_env", "eval_env_kwargs"} <= planned.keys()
+    if not is_replaced and (lacking := source.supplied(given).lacking):
+        raise RecurlError(
+            f"The eval_env_kwargs {', '.join(lacking)} are not saved, as no credential or Python "
+            "object is. Give them again."
+        )

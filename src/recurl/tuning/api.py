@@ -154,8 +154,8 @@ def _tried(
         if difflib.get_close_matches(name, vars(StudyPlan()), cutoff=0.75):
             raise unknown("keyword", name, vars(StudyPlan()))
     here = {"seed": 0, "workers": 0} | ({"device": "cpu"} if is_remote else {})
-    with recipe.judged(here) as (agent, judge):
-        judge.check()
+    with recipe.with_evaluator(here) as (agent, evaluator):
+        evaluator.check()
         fixed = {*given, *_decided(agent)}
     if space is None:
         space = default_space(agent.settings, recipe.plan.steps, fixed)

@@ -19,7 +19,7 @@ from recurl.envs.maker import import_module
 from recurl.errors import RecurlError
 from recurl.pools.base import Report
 from recurl.runs import folder
-from recurl.runs.best import Judge
+from recurl.runs.evaluator import Evaluator
 from recurl.runs.plan import Plan
 from recurl.runs.run import Run
 from recurl.tuning.sampling import STAGES
@@ -61,13 +61,13 @@ class Recipe:
         return self.agent_class(self.env, **self.settings | settings)
 
     @contextlib.contextmanager
-    def judged(self, settings: dict[str, Any]) -> Iterator[tuple[Agent, Judge]]:
+    def with_evaluator(self, settings: dict[str, Any]) -> Iterator[tuple[Agent, Evaluator]]:
         with (
             credentials.kept_out_of_errors(self.arguments, settings),
             contextlib.closing(self.agent(settings)) as agent,
-            contextlib.closing(Judge(Path(), agent, self.plan, self.eval_env)) as judge,
+            contextlib.closing(Evaluator(Path(), agent, self.plan, self.eval_env)) as evaluator,
         ):
-            yield agent, judge
+            yield agent, evaluator
 
     def trial(
         self, settings: dict[str, Any], bars: list[float], warns: bool, _: None, report: Report
@@ -75,10 +75,10 @@ class Recipe:
         """Trains to the end, or to the first evaluation by which it has not reached that bar."""
         logger.setLevel(logging.WARNING if warns else logging.CRITICAL)
         began, scores, steps = time.monotonic(), list[float](), self.plan.steps
-        with self.judged(settings) as (agent, judge):
+        with self.with_evaluator(settings) as (agent, evaluator):
             for _share in _reported(agent, agent.updates(steps), steps, report):
                 if due := min(STAGES, agent.steps * STAGES // steps) - len(scores):
-                    scores += [_score(judge)] * due
+                    scores += [_score(evaluator)] * due
                     if len(scores) <= len(bars) and max(scores) < bars[len(scores) - 1]:
                         break
         return Outcome(scores, time.monotonic() - began)
@@ -90,13 +90,13 @@ class Recipe:
             with folder.locked(path):
                 shutil.rmtree(path)
         plan = self.plan.changed({"eval_every": math.ceil(self.plan.steps / STAGES)})
-        with self.judged(settings) as (agent, judge):
+        with self.with_evaluator(settings) as (agent, evaluator):
             with Run.start(agent, path, plan, self.eval_env) as run:
                 for _ in _reported(agent, run.updates(), plan.steps, report):
                     pass
             if run.stopped_by:
                 raise RecurlError(f"It was stopped by signal {run.stopped_by}.")
-            return _score(judge, settings["seed"])
+            return _score(evaluator, settings["seed"])
 
 
 def _reported(agent: Agent, updates: Iterator[Any], steps: int, report: Report) -> Iterator[None]:
@@ -108,7 +108,7 @@ def _reported(agent: Agent, updates: Iterator[Any], steps: int, report: Report) 
         yield
 
 
-def _score(judge: Judge, seed: int = 0) -> float:
-    if not math.isfinite(score := judge.evaluate(seed).mean):
+def _score(evaluator: Evaluator, seed: int = 0) -> float:
+    if not math.isfinite(score := evaluator.evaluate(seed).mean):
         raise RecurlError(f"Its return in evaluation is {score}.")
     return score

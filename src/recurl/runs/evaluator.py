@@ -1,21 +1,20 @@
 """A run's evaluations, which keep its best agent."""
 
 import copy
-import dataclasses
 import logging
 import math
 import statistics
 from pathlib import Path
 from typing import Any
 
-from recurl.agents import origin, saving
+from recurl.agents import state
 from recurl.agents.base import Agent
 from recurl.agents.evaluation import Evaluation, evaluate
 from recurl.agents.metrics import Metrics
 from recurl.agents.playing import env_function, playing
 from recurl.agents.spare_envs import Pool
 from recurl.errors import RecurlError
-from recurl.runs import folder
+from recurl.runs import checkpoints, folder
 from recurl.runs.plan import Plan
 from recurl.storage import trees
 from recurl.wording import counted
@@ -23,7 +22,7 @@ from recurl.wording import counted
 logger = logging.getLogger("recurl")
 
 
-class Judge:
+class Evaluator:
     """Evaluates on the same envs and episodes each time: on `env`, or else as the plan says."""
 
     def __init__(self, run: Path, agent: Agent, plan: Plan, env: Any) -> None:
@@ -57,7 +56,7 @@ class Judge:
         """
         result, (best, _) = self.evaluate(), record_of(self._file.parents[1])
         if result.mean >= best:
-            self._write(saving.snapshot(self._agent), result)
+            self._write(state.capture(self._agent), result)
         steps, mark = counted(self._agent.steps, "step"), " (new best)" * (result.mean > best)
         logger.info("Evaluation at %s: %s%s", steps, result, mark)
         success = {} if result.success_rate is None else {"eval_success": result.success_rate}
@@ -70,12 +69,15 @@ class Judge:
         """Evaluates the best agent again: a record from other episodes is none to compare with."""
         if record_of(self._file.parents[1])[0] == -math.inf:
             return
-        best, own = trees.read(self._file), copy.deepcopy(self._agent.state_dict())
+        best, own = (
+            checkpoints.read(self._file),
+            copy.deepcopy(state.weights(self._agent)),
+        )
         try:
-            self._agent.load_state_dict(best["weights"])
+            state.restore_weights(self._agent, best)
             self._write(best, self.evaluate())
         finally:
-            self._agent.load_state_dict(own)
+            state.restore_weights(self._agent, own)
 
     def close(self) -> None:
         if isinstance(self._env, Pool):
@@ -95,18 +97,5 @@ def record_of(run: Path) -> tuple[float, int]:
         return -math.inf, 0
 
 
-def plan_to_tree(plan: Plan, env: Any) -> dict[str, Any]:
-    """The keys of a checkpoint that hold the plan, and say what `env` was, if not an id."""
-    function = None if env is None else origin.Origin.of(env).function or type(env).__name__
-    plain, record = origin.to_tree(origin.Origin(plan.eval_env, function), plan.eval_env_kwargs)
-    return {"plan": vars(plan) | {"eval_env_kwargs": plain}, "eval_origin": record}
-
-
-def plan_from_tree(training: dict[str, Any]) -> tuple[Plan, origin.Origin]:
-    plan = Plan(**training["plan"])
-    source, kwargs = origin.from_tree(plan.eval_env_kwargs, training.get("eval_origin", {}))
-    return dataclasses.replace(plan, eval_env_kwargs=kwargs), source
-
-
 def _file(run: Path) -> Path:
-    return run / folder.BEST / saving.AGENT_FILE
+    return run / folder.BEST / state.AGENT_FILE

@@ -1,0 +1,50 @@
+"""Brings what earlier versions wrote into today's layout. Nothing else knows the old ones.
+
+Each function takes a file's content of any version, and goes by what it finds there. A setting that
+an older file lacks declares its value itself, as `when_absent`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from recurl import credentials
+from recurl.runs import folder
+
+Tree = dict[str, Any]
+
+_RENAMED_GENERATORS = {"_predict_rng": "predict_rng"}
+_DROPPED_VALUES = ("_networks_made", "_has_played")
+
+
+def agent(saved: Tree) -> Tree:
+    """Of agent.json."""
+    saved = {"sequence_length": None, "other_weights": {}, "after_checkpoints": None} | saved
+    for part in saved["parts"].values():
+        groups = part.get("groups", part.get("param_groups")) if isinstance(part, dict) else None
+        for group in groups if isinstance(groups, list) else ():
+            if isinstance(group, dict) and "initial_lr" in group:  # or the rate would look edited
+                group.setdefault("scheduled_lr", group["lr"])
+    return saved
+
+
+def was_saved_after(saved: Tree, checkpoint: Path) -> bool:
+    """Of an agent in a run's folder. Where its file does not say, the longer training counts."""
+    if saved["after_checkpoints"] is None:
+        return saved["steps"] >= folder.steps_of(checkpoint)
+    return checkpoint.name in saved["after_checkpoints"]
+
+
+def training(saved: Tree) -> Tree:
+    """Of training.json."""
+    return saved | {
+        "eval_origin": saved.get("eval_origin", {}),
+        "changes": credentials.masked(saved.get("changes", [])),
+        "ranks": list(map(_process, saved["ranks"])),
+    }
+
+
+def _process(saved: Tree) -> Tree:
+    return saved | {
+        "values": {k: v for k, v in saved["values"].items() if k not in _DROPPED_VALUES},
+        "generators": {_RENAMED_GENERATORS.get(k, k): v for k, v in saved["generators"].items()},
+    }
