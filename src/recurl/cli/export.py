@@ -1,4 +1,4 @@
-"""Write a run's policy as one ONNX file, checked against the agent in ONNX Runtime."""
+"""Write a run's policy as C or as ONNX, checked against the agent."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from recurl.cli.terminal import env_for, open_agent
 def main(argv: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", type=Path, help="a run, or a saved agent")
-    parser.add_argument("--out", "-o", metavar="FILE", type=Path, help="[RUN/policy.onnx]")
+    parser.add_argument("--out", "-o", metavar="FILE", type=Path, help="NAME.c, or NAME.onnx [RUN/policy.onnx]")
     parser.add_argument(
         "--action-mask",
         action="store_const",
@@ -24,5 +24,9 @@ def main(argv: Sequence[str]) -> int:
     from recurl.exporting import export
 
     agreement = export(agent, out, env_for(agent, args), action_mask=args.action_mask)
-    print(f"Wrote {out}. In ONNX Runtime it takes {agreement}.")
+    if out.suffix.lower() != ".c":
+        print(f"Wrote {out}. In ONNX Runtime it takes {agreement}.")
+    else:
+        verdict = "Compiled, it takes" if agreement.steps else "It was"
+        print(f"Wrote {out} and {out.with_suffix('.h')}. {verdict} {agreement}.")
     return 0

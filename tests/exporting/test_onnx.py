@@ -15,44 +15,12 @@ from torch import nn
 import recurl
 from recurl import algorithms
 from recurl.settings.common import CORES
+from tests.exporting.helpers import BOX, NESTED, Sampled, shaken
 from tests.runs.helpers import ALGORITHMS, register, run, small, train
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-NESTED = spaces.Dict(
-    image=spaces.Box(0, 255, (9, 10, 3), np.uint8),
-    pair=spaces.Tuple([spaces.Discrete(4, start=2), spaces.MultiBinary(3)]),
-    precise=spaces.Box(1e6, 1e6 + 1, (2,), np.float64),
-    small=spaces.Box(-9, 9, (), np.int8),
-    half=spaces.Box(0, 1, (2,), np.float16),
-    flags=spaces.Box(0, 1, (2,), np.bool_),
-    codes=spaces.MultiDiscrete([[2, 3], [4, 2]]),
-)
-BOX = spaces.Box(np.float32([[0, -5]]), np.float32([[1, 20]]))
-
-
-class Sampled(gym.Env):
-    def __init__(self, observations=None, actions=None, masks=False):
-        self.observation_space = observations or spaces.Box(3, 50, (3,))
-        self.action_space, self.masks = actions or spaces.Discrete(3, start=-1), masks
-        self.observation_space.seed(0)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return self.step(None)[::4]
-
-    def step(self, action):
-        rng = self.np_random
-        info = {"action_mask": rng.permutation([0, 1, 1])} if self.masks else {}
-        return self.observation_space.sample(), rng.normal(), rng.random() < 0.1, False, info
-
-
-def shaken(agent):
-    """Trained a little, for the normalisers; then shaken, so that memory decides the actions."""
-    with torch.no_grad():
-        for weight in agent.learn(60).parameters():
-            weight += 0.3 * torch.randn_like(weight)
-    return agent
+pytestmark = pytest.mark.slow
 
 
 def assert_same_actions(agent, path, batch):
@@ -165,3 +133,38 @@ def test_a_missing_package_or_folder_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert run("export", tmp_path) == 2
     assert 'pip install ".[onnx]"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("settings", [{}, {"trial_episodes": 2}])
+def test_a_reading_that_is_not_finite_is_as_if_it_had_not_come(tmp_path, settings):
+    settings = small(prev_action=True, prev_reward=True, learn_initial_state=True, **settings)
+    agent = shaken(recurl.PPO(lambda: Sampled(actions=BOX), **settings))
+    recurl.export(agent, tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    rng, state = np.random.default_rng(0), None
+    flat = np.zeros((2, session.get_inputs()[1].shape[1]), np.float32)
+    for step in range(20):  # row 0 has a bad reading before each good one; row 1, after it
+        seen, reward = rng.uniform(3, 50, 3).astype(np.float32), np.float32(rng.normal())
+        ours, state = agent.predict(seen, state, step % 4 == 0, True, reward=reward)
+        for bad in 0, 1:
+            observation, rewards = np.stack([seen, seen]), np.stack([reward, reward])
+            if step % 2:
+                rewards[bad] = np.nan
+            else:
+                observation[bad, 1] = [np.nan, np.inf, -np.inf][step % 3]
+            start = np.full(2, step % 4 == 0 and not bad)
+            given = dict(observation=observation, reward=rewards, episode_start=start, state=flat)
+            theirs, flat = session.run(None, given)
+            assert np.isnan(theirs[bad]).all()
+            assert theirs[1 - bad] == pytest.approx(ours, abs=1e-4)
+
+
+def test_only_an_earlier_export_is_replaced(tmp_path):
+    agent, path = recurl.PPO(Sampled, **small(core="none")), tmp_path / "policy.onnx"
+    recurl.export(agent, path)
+    recurl.export(agent, path)
+    for foreign in path.read_bytes().replace(b"recurl", b"others"), b"my notes":
+        path.write_bytes(foreign)
+        with pytest.raises(recurl.RecurlError, match="export did not write it"):
+            recurl.export(agent, path)
+        assert path.read_bytes() == foreign
