@@ -10,7 +10,9 @@ from recurl.cli.terminal import env_for, open_agent
 def main(argv: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", type=Path, help="a run, or a saved agent")
-    parser.add_argument("--out", "-o", metavar="FILE", type=Path, help="NAME.c, or NAME.onnx [RUN/policy.onnx]")
+    parser.add_argument(
+        "--out", "-o", metavar="FILE", type=Path, help=".c or .onnx [RUN/policy.onnx]"
+    )
     parser.add_argument(
         "--action-mask",
         action="store_const",
