@@ -64,8 +64,6 @@ def test_a_seed_gives_the_same_envs_and_each_is_different(look, form):
 @pytest.mark.parametrize(
     ("make", "warning"),
     [
-        (lambda env: np.random.default_rng(), "Random.own has no seed"),
-        (lambda env: np.random.RandomState(0), "Random.own is the same in every env"),
         (lambda env: env.observation_space.sample(), "draws random numbers in __init__"),
     ],
 )

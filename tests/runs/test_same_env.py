@@ -95,13 +95,17 @@ def test_a_config_without_its_run_says_what_it_lacks(tmp_path, capsys):
 def test_what_cannot_be_saved_is_asked_for_and_the_rest_is_kept(tmp_path, caplog):
     trained(path := tmp_path / "run", prices=np.zeros(4), fee=abs)
     recurl.load(path).save(tmp_path / "copy")
-    for call in lambda: length(recurl.load(tmp_path / "copy")), lambda: recurl.resume(path):
+    for call in (
+        lambda: length(recurl.load(tmp_path / "copy")),
+        lambda: length(recurl.load(path), MARKET),
+        lambda: length(recurl.load(path), MARKET.removesuffix("-v0")),
+        lambda: recurl.load(path, env=MARKET),
+        lambda: recurl.resume(path),
+    ):
         with pytest.raises(RecurlError, match="env_kwargs fee of"):
             call()
     assert length(recurl.resume(path, steps=30, env_kwargs={"fee": abs})) == 4
     assert "without" not in caplog.text
-    assert length(recurl.load(path, env=MARKET)) == 4
-    assert "without the env_kwargs fee" in caplog.text
 
 
 def test_arguments_go_to_the_same_function_and_not_to_another(tmp_path):

@@ -67,8 +67,8 @@ def test_evaluating_on_the_training_env_is_noticed(caplog):
     assert "used outside training" in caplog.text
 
 
-def test_vec_normalize_is_warned_of_and_the_audit_leaves_it_alone(caplog):
+def test_vec_normalize_is_switched_off_and_the_audit_leaves_it_alone(caplog):
     agent = agent_on(env := VecNormalize(VecMonitor(noise())))
     assert recurl.audit(agent, updates=2, episodes=2).verdict == "clean"
     assert env.obs_rms.count < 1
-    assert ["VecNormalize" in message for message in caplog.messages] == [True]
+    assert "VecNormalize is switched off" in caplog.text

@@ -1,13 +1,38 @@
-"""Plays episodes with an agent, without touching its training."""
+"""Plays episodes with an agent, on envs of their own, without touching its training."""
 
+from __future__ import annotations
+
+import contextlib
+import logging
 import statistics
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from recurl.agents.base import Agent
-from recurl.agents.playing import playing
-from recurl.envs.maker import EnvLike
+import numpy as np
+
+from recurl.agents.configure import runs_users_code
+from recurl.agents.seeding import seeded
+from recurl.envs.factory import EnvFactory, EnvLike, is_recipe
+from recurl.envs.fingerprint import fingerprint, inputs_checksum
+from recurl.envs.layers import package_of
+from recurl.envs.maker import EnvMaker
+from recurl.envs.spaces import Spaces
+from recurl.errors import RecurlError
+from recurl.experience.collector import Collector, Position
 from recurl.experience.source import Episode, means, summed
+from recurl.policy.policy import Policy
+from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
+
+if TYPE_CHECKING:
+    from recurl.agents.base import Agent
+    from recurl.agents.envs import AgentEnvs
+
+logger = logging.getLogger("recurl")
+
+_MOST_ENVS = 16
+_MOST_KEPT = 3  # kinds of env
 
 
 @dataclass(frozen=True)
@@ -42,7 +67,7 @@ class Evaluation:
 
 def evaluate(
     agent: Agent,
-    env: EnvLike | None = None,
+    env: EnvLike | KeptEnvs | None = None,
     episodes: int = 20,
     *,
     deterministic: bool = True,
@@ -55,12 +80,12 @@ def evaluate(
     An episode that is still going after `max_length` steps is an error.
     """
     played: list[Episode] = []
-    with playing(agent, env, episodes, deterministic, seed, max_length) as game:
-        while game.quota.any():
-            game.advance()
-            for episode in game.collector.take_episodes():
-                if game.quota[episode.env]:
-                    game.quota[episode.env] -= 1
+    with playing(agent, env, episodes, deterministic, seed, max_length) as rollout:
+        while rollout.quota.any():
+            rollout.advance()
+            for episode in rollout.collector.take_episodes():
+                if rollout.quota[episode.env]:
+                    rollout.quota[episode.env] -= 1
                     played.append(episode)
     successes = [episode.success for episode in played if episode.success is not None]
     return Evaluation(
@@ -70,3 +95,181 @@ def evaluate(
         means(summed(episode.info for episode in played)),
         [episode.env_return for episode in played if episode.env_return is not None],
     )
+
+
+class EvalRollout:
+    """A policy on a batch of envs, each of which has `quota` episodes to play.
+
+    Taking whichever episodes end first would favour the short ones.
+    """
+
+    def __init__(
+        self, collector: Collector, policy: Policy, episodes: int, longest: int, spaces: Spaces
+    ) -> None:
+        self.collector, self.policy, self._longest = collector, policy, longest
+        self.spaces = spaces  # the envs', with the keys that the actor does not read
+        size = collector.num_envs
+        self.quota = np.bincount(np.arange(episodes) % size, minlength=size)
+
+    def advance(self) -> Position:
+        """One step of the envs whose quota is not used up."""
+        is_done, has_begun = self.quota <= 0, self.collector.position is not None
+        waiting = is_done.repeat(self.collector.seats) if has_begun and is_done.any() else None
+        position = self.collector.advance(self.policy, None, waiting)
+        if self.collector.running(position)[1][~is_done].max() > self._longest:
+            raise RecurlError(
+                f"An episode has not ended after {self._longest:,} steps. Give the env a time "
+                "limit, such as max_episode_steps in env_kwargs."
+            )
+        return position
+
+
+@contextlib.contextmanager
+def playing(
+    agent: Agent,
+    env: EnvLike | KeptEnvs | None,
+    episodes: int,
+    deterministic: bool,
+    seed: int,
+    max_length: int,
+    wrap: Callable[[Any], Any] = lambda env: env,
+    most_envs: int | None = None,
+) -> Iterator[EvalRollout]:
+    """Episodes, by default on no more envs than training has. Each is passed through `wrap`."""
+    episodes = convert("episodes", episodes, int, Rule(least=1))
+    seed = convert("seed", seed, int, Rule(least=0))
+    rng = np.random.default_rng([seed, 1])  # not the stream that training with `seed` draws
+    is_users, envs = env is not None or runs_users_code(agent), agent.envs
+    with envs.evaluation.lend(env) as kept, envs.beside_workers():
+        with seeded(seed + 2**32, agent.device, is_users):  # apart: kept envs are not made again
+            size = min(episodes, _MOST_ENVS, most_envs or agent.settings.num_envs)
+            maker, size = kept.maker(size, wrap)
+            collector = envs.open_for_playing(maker, rng, size)
+        with seeded(seed, agent.device, is_users):
+            policy = agent.test_policy(deterministic, rng)
+            spaces = agent.spaces if agent.actor_spaces is agent.spaces else maker.spaces
+            yield EvalRollout(collector, policy, episodes, max_length, spaces)
+
+
+class KeptEnvs:
+    """Evaluation envs of one kind. They are made as they are needed, and kept for the next time.
+
+    Making an env may be slow, and closing one may shut down a library that the training envs use.
+    """
+
+    def __init__(self, owner: AgentEnvs, factory: EnvFactory) -> None:
+        self._owner, self._factory = owner, factory
+        self.envs: list[Any] = []
+        self._is_training_env = False  # since no second one can be open
+        self._fingerprint: str | None = None
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Tells these envs from others, once one has been made."""
+        return self._fingerprint
+
+    @property
+    def checksum(self) -> int:
+        """Changes when the function would make other envs than before."""
+        return inputs_checksum(*self._factory.inputs)
+
+    def maker(
+        self, size: int, wrap: Callable[[Any], Any] = lambda env: env
+    ) -> tuple[EnvMaker, int]:
+        """What opens up to `size` of them, and how many that will be."""
+        if not self.envs:
+            self._make_first()
+        if self._is_training_env:
+            self._owner.note_loan()
+        waiting = self.envs[::-1]
+
+        def take() -> Any:
+            if not waiting:
+                self.envs.append(self._factory())
+            return wrap(waiting.pop() if waiting else self.envs[-1])
+
+        can_make = self._factory.can_make and not self._is_training_env
+        maker = self._owner.maker_of(take if can_make else take())
+        has_more = size > 1 and maker.size is None and maker.makes_a_second()
+        return maker, size if has_more else 1
+
+    def close(self) -> None:
+        """Those of the training envs' package are closed only together with these."""
+        self._owner.evaluation.retire(self)
+
+    def close_now(self) -> None:
+        envs, self.envs = self.envs, []
+        for env in envs if self._factory.can_make and not self._is_training_env else ():
+            env.close()
+
+    def _make_first(self) -> None:
+        try:
+            self.envs = [self._factory()]
+        except RecurlError:
+            raise
+        except Exception as error:
+            if (own := self._owner.only_env_from(self._factory)) is None:
+                error.add_note("Evaluation opens envs of its own, beside those of training.")
+                raise
+            logger.warning("No second env can be made (%r), so training lends its own.", error)
+            self.envs, self._is_training_env = [own], True
+            self._fingerprint = self._owner.description.fingerprint
+        else:
+            self._fingerprint = fingerprint(self.envs, self._factory.env, self._factory.kwargs)
+
+
+class EvaluationEnvs:
+    """The envs of the last few kinds that an agent was evaluated on. A copy has none."""
+
+    def __init__(self, owner: AgentEnvs) -> None:
+        self._owner = owner
+        self._kept: list[tuple[object, int, KeptEnvs]] = []
+        self._retired: list[KeptEnvs] = []
+
+    def open(self, env: EnvLike | None, kwargs: Mapping[str, Any]) -> KeptEnvs:
+        """For a run's evaluations: `env`, or else the agent's own, with these arguments."""
+        return KeptEnvs(self._owner, self._owner.factory_for(env, kwargs))
+
+    @contextlib.contextmanager
+    def lend(self, env: EnvLike | KeptEnvs | None) -> Iterator[KeptEnvs]:
+        """The envs for `env`. A function that reads other values by now gets new ones."""
+        if isinstance(env, KeptEnvs):
+            yield env
+            return
+        kept = KeptEnvs(self._owner, self._owner.factory_for(env))
+        if not (env is None or is_recipe(env)):
+            yield kept
+            return
+        now = 0 if env is None else kept.checksum
+        for entry in self._kept:
+            if entry[0] == env and entry[1] == now:
+                self._kept.remove(entry)  # so that another thread makes its own
+                kept = entry[2]
+                break
+        try:
+            yield kept
+        except BaseException:
+            self.retire(kept)
+            raise
+        self._kept.append((env, 0 if env is None else kept.checksum, kept))
+        while len(self._kept) > (_MOST_KEPT if self._owner.package else 0):
+            self.retire(self._kept.pop(0)[2])
+
+    def retire(self, kept: KeptEnvs) -> None:
+        if not kept.envs or package_of(kept.envs[0]) != self._owner.package:
+            kept.close_now()
+            return
+        self._retired.append(kept)
+        if len(self._retired) == 2 * _MOST_KEPT:
+            logger.warning(
+                "Each new env function opens envs that stay open until agent.close(). "
+                "Pass the same function, or the same env, each time."
+            )
+
+    def close(self) -> None:
+        for kept in *self._retired, *(entry[2] for entry in self._kept):
+            kept.close_now()
+        self._kept, self._retired = [], []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": [], "_retired": []}

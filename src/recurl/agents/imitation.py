@@ -11,7 +11,7 @@ from recurl.agents import references
 from recurl.agents.base import Agent
 from recurl.agents.metrics import Metrics
 from recurl.agents.validation import Validation
-from recurl.envs.maker import EnvLike
+from recurl.envs.factory import EnvLike
 from recurl.envs.minari import open_dataset
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError

@@ -11,11 +11,11 @@ from gymnasium.spaces import Dict, Tuple
 from numpy import ndarray
 
 from recurl.agents.base import Agent
+from recurl.agents.evaluation import playing
 from recurl.agents.inspection import core_output
-from recurl.agents.playing import playing
 from recurl.envs.adapters.sb3 import adapted
 from recurl.envs.diaries import Diary, Entry, with_diaries
-from recurl.envs.maker import EnvLike
+from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from recurl.agents import attributes, origin
+from recurl.agents import attributes
 from recurl.agents.configure import keywords_for
 from recurl.agents.growth import MOST_ROWS
-from recurl.envs.maker import EnvLike
+from recurl.envs.factory import EnvLike
 from recurl.settings import changes
 from recurl.settings.fields import fixed_with
 from recurl.storage import trees
@@ -38,9 +38,7 @@ def describe(agent: "Agent") -> Tree:
     """What it takes to make such an agent anew."""
     settings = {f.name: getattr(agent.settings, f.name) for f in dataclasses.fields(agent.settings)}
     own_modules = {name: _label(value) for name, value in settings.items() if callable(value)}
-    settings["env_kwargs"], env_origin = origin.to_tree(
-        agent.envs.description, settings["env_kwargs"]
-    )
+    settings["env_kwargs"], env_origin = agent.envs.description.to_tree()
     return {
         "recurl_version": __version__,
         "algorithm": f"{type(agent).__module__}:{type(agent).__qualname__}",

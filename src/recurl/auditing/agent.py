@@ -23,7 +23,7 @@ from recurl.auditing.report import Report
 from recurl.auditing.session import Limits, Session
 from recurl.auditing.sites import NOWHERE
 from recurl.auditing.trace import Trace
-from recurl.envs.maker import EnvLike, saved_id
+from recurl.envs.factory import EnvLike, is_recipe
 from recurl.errors import RecurlError
 
 
@@ -54,7 +54,7 @@ def audit(
                 twin.learn(2**40)
             session.report.findings += check_compiled(twin)
         finally:
-            if env is None or isinstance(env, str) or callable(env):
+            if env is None or is_recipe(env):
                 twin.close()
     report = session.report
     report.target = (
@@ -74,7 +74,7 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
     own = _own_env(agent, cleanup) if env is None else env
     settings: dict[str, Any] = {"workers": 0}
     if env is None and agent.envs.maker:  # a resumed run's settings may be those of an id instead
-        settings["env_kwargs"] = agent.envs.maker._kwargs
+        settings["env_kwargs"] = agent.envs.maker.factory.kwargs
     if "critic_warmup" in vars(agent.settings):  # it is to see the actor learn
         settings |= {"critic_warmup": 0, "max_kl": None}
     try:
@@ -89,11 +89,11 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
 
 def _own_env(agent: Agent, cleanup: contextlib.ExitStack) -> EnvLike:
     if agent.envs.maker is None:
-        return saved_id(agent.envs.id)
+        return agent.envs.description.usable_id()
     if agent.envs.maker.can_make:
-        return agent.envs.maker._env
+        return agent.envs.maker.factory.env
     try:
-        return _copy_of(agent.envs.maker._env, cleanup)
+        return _copy_of(agent.envs.maker.factory.env, cleanup)
     except Exception as error:
         raise RecurlError(
             f"The agent's env cannot be copied ({error}), and the audit must not disturb it. "

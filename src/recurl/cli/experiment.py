@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recurl import algorithms
 from recurl.cli.flags import Parser
-from recurl.envs.maker import import_module, trusted
+from recurl.envs.registry import import_module, trusted
 from recurl.errors import RecurlError, unknown
 from recurl.runs import folder
 from recurl.runs.plan import ENV_ARGUMENTS, require_credentials

@@ -10,7 +10,7 @@ from pathlib import Path
 from recurl.cli import tune
 from recurl.cli.flags import Parser
 from recurl.cli.terminal import follow, show_notices
-from recurl.envs.maker import import_module
+from recurl.envs.registry import import_module
 from recurl.errors import RecurlError
 from recurl.runs import folder
 from recurl.runs.plan import Plan, split

@@ -15,7 +15,7 @@ from recurl import credentials
 from recurl.agents.base import Agent
 from recurl.agents.progress import Bars
 from recurl.cli.terminal import conclude, result_of, show_notices
-from recurl.envs.maker import import_module
+from recurl.envs.registry import import_module
 from recurl.envs.workers.waiting import cores
 from recurl.errors import RecurlError
 from recurl.pools.base import Failure, Job, Pool, Progress, Report

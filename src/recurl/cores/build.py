@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.cores.base import Core, Memoryless, State, checked_initial_state
-from recurl.envs.maker import import_module
+from recurl.envs.registry import import_module
 from recurl.errors import RecurlError, unknown
 from recurl.settings import Settings
 from recurl.settings.cores import CORE_INFO, CoreInfo

@@ -30,6 +30,16 @@ def layers_of_first(env: Any) -> list[Any]:
     return [*layers(env), *(layer for first in members(env)[:1] for layer in layers(first))]
 
 
+def name_of(env: Any) -> str:
+    """Its id, or else its class."""
+    inner = layers_of_first(env)[-1]
+    return getattr(vars(inner).get("spec"), "id", None) or type(inner).__name__
+
+
+def package_of(env: Any) -> str:
+    return type(layers_of_first(env)[-1]).__module__.partition(".")[0]
+
+
 def get_attr(env: Any, name: str) -> Any:
     return getattr(_owner(env, name), name)
 

@@ -3,38 +3,39 @@
 import random
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from functools import partial
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Env, Space
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
+from recurl.envs.interrupts import for_each_env, in_subprocesses
+from recurl.envs.layers import layers
 from recurl.errors import RecurlError
 
-_USE_NP_RANDOM = "Draw from self.np_random, after super().reset(seed=seed)."
 _LARGEST_SEED = 2**64  # that a person or recurl gives; the system's have 128 bits
+_MARK = "_recurl_generators"  # on an env: the names of its generators that `seed_env` seeds
+_FROM_SYSTEM = "from the system"
 
 
 def seed_env(env: Env, seed: int) -> None:
-    """Seeds the spaces, and `np_random` for an env that never passes its seed on to Gymnasium."""
+    """Seeds the spaces, the marked generators, and `np_random` if the env may never do so."""
     for number, space in enumerate(_spaces(env), 1):
         space.seed(seed + number * 2**32)  # a stream of its own
     if _is_from_system(own := vars(env.unwrapped).get("_np_random")) or own is None:
         Env.reset(env.unwrapped, seed=seed)
+    if marked := _marked(env):
+        for name, generator in _generators(env).items():
+            if name in marked:
+                _reseed(generator, np.random.SeedSequence([seed, zlib.crc32(name.encode())]))
 
 
 def seed_vector_env(env: VectorEnv, seed: int) -> None:
     """`seed_env` for each env; in other processes, the global generators as well."""
-    inner = env.unwrapped
-    if isinstance(inner, SyncVectorEnv):
-        for index, one in enumerate(inner.envs):
-            seed_env(one, seed + index)
-    elif isinstance(inner, AsyncVectorEnv):
-        seeders = [partial(_seed_worker, seed + index) for index in range(inner.num_envs)]
-        inner.set_attr("recurl_seed", seeders)
-        inner.call("recurl_seed")
+    unseeded = _unseeded(for_each_env(env, _states))
+    for_each_env(env, _seed_member, seed, unseeded, in_subprocesses(env) is not None)
 
 
 def seed_global_generators(seed: int) -> None:
@@ -43,6 +44,20 @@ def seed_global_generators(seed: int) -> None:
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
+
+
+def set_apart(envs: Sequence[Any], known: Collection[str] = ()) -> frozenset[str]:
+    """Marks the generators that copies of an env would draw alike from, or that have no seed.
+
+    Returns their names, with the `known` ones. A generator that the copies share is left alone.
+    """
+    names = {*known, *_marked(envs[0])}
+    first, last = (_generators(env) for env in (envs[-min(2, len(envs))], envs[-1]))
+    shared = {name for name in first if len(envs) > 1 and first[name] is last.get(name)}
+    names |= _unseeded([_states(env) for env in envs[-2:]]) - shared
+    for env in envs if names else ():
+        _mark(env, names)
+    return frozenset(names)
 
 
 def require_distinct(envs: Sequence[Any]) -> None:
@@ -66,19 +81,90 @@ def warn_of_constructor(env: Any) -> None:
 
 
 def warn_of_own_generators(envs: Sequence[Env]) -> None:
-    """For envs that were just reset, each with another seed."""
-    owners = [vars(env).get("parallel_env", env).unwrapped for env in (envs[0], envs[-1])]
-    first, last = map(vars, owners)
-    advice = _USE_NP_RANDOM if isinstance(owners[0], Env) else "Make it from reset's seed."
+    """For envs that were just reset, each with another seed: of generators made in `reset`."""
+    first, last = _generators(envs[0], True), _generators(envs[-1], True)
     for name, generator in first.items():
         twin, problem = last.get(name), None
         if _is_from_system(generator):
             problem = "has no seed, so the same seed will not give the same agent"
-        elif twin is not generator and (state := _state(generator)) and state == _state(twin):
+        elif twin is not generator and generator_state(generator) == generator_state(twin):
             problem = "is the same in every env, so they may all play the same episodes"
         if problem:
-            owner = type(owners[0]).__name__
-            warnings.warn(f"The generator {owner}.{name} {problem}. {advice}", stacklevel=1)
+            warnings.warn(f"The generator {name} {problem}. Seed it in reset.", stacklevel=1)
+
+
+def generator_state(generator: Any) -> str | None:
+    """None for anything but a random generator."""
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return repr(generator.get_state(legacy=False))
+    if type(generator) is random.Random:
+        return repr(generator.getstate())
+    torch = sys.modules.get("torch")
+    is_torchs = torch and isinstance(generator, torch.Generator)
+    return generator.get_state().numpy().tobytes().hex() if is_torchs else None
+
+
+def _generators(env: Any, with_gymnasiums: bool = False) -> dict[str, Any]:
+    """Those that are attributes of `env`, of a wrapper, or of an object that these hold."""
+    stack = list(layers(env))
+    owners = {type(layer).__name__: layer for layer in stack}
+    for prefix, layer in list(owners.items()):
+        for name, value in vars(layer).items():
+            is_part = not isinstance(value, Space | type) and all(value is not x for x in stack)
+            if is_part and type(value).__dictoffset__ and not isinstance(value, type(sys)):
+                owners[f"{prefix}.{name}"] = value
+    return {
+        f"{prefix}.{name}": value
+        for prefix, owner in owners.items()
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if (with_gymnasiums or name != "_np_random") and generator_state(value)
+    }
+
+
+def _states(env: Any, index: int = 0) -> dict[str, str | None]:
+    return {
+        name: _FROM_SYSTEM if _is_from_system(generator) else generator_state(generator)
+        for name, generator in _generators(env).items()
+    }
+
+
+def _unseeded(states: Sequence[Mapping[str, str | None]]) -> set[str]:
+    """Of the generators of several envs, those that are equal, or that the system seeded."""
+    first, *others = states or [{}]
+    equal = {name for name in first if others and others[-1].get(name) == first[name]}
+    return equal | {name for name, state in first.items() if state == _FROM_SYSTEM}
+
+
+def _marked(env: Any) -> frozenset[str]:
+    *_, inner = layers(env)
+    return vars(inner).get(_MARK, frozenset())
+
+
+def _mark(env: Any, names: Collection[str]) -> None:
+    *_, inner = layers(env)
+    vars(inner)[_MARK] = _marked(env) | frozenset(names)
+
+
+def _reseed(generator: Any, seed: np.random.SeedSequence) -> None:
+    """In place, since the env may have passed it on."""
+    number = int(seed.generate_state(1)[0])
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState | random.Random):
+        generator.seed(number)
+    else:
+        generator.manual_seed(number)
+
+
+def _seed_member(env: Any, index: int, seed: int, unseeded: set[str], is_apart: bool) -> None:
+    if is_apart:
+        seed_global_generators(seed + index)
+    if isinstance(env, Env):
+        if unseeded:
+            _mark(env, unseeded)
+        seed_env(env, seed + index)
 
 
 def _spaces(env: Any) -> Iterator[Space]:
@@ -89,13 +175,6 @@ def _spaces(env: Any) -> Iterator[Space]:
                 seen.add(id(space))
                 yield space
         env = vars(env).get("env")
-
-
-def _seed_worker(seed: int) -> None:
-    seed_global_generators(seed)
-    # Gymnasium's worker calls this as an attribute of its env, but does not pass the env.
-    if isinstance(env := sys._getframe(1).f_locals.get("env"), Env):
-        seed_env(env, seed)
 
 
 def _is_from_system(generator: Any) -> bool:
@@ -111,11 +190,3 @@ def _has_drawn(generator: Any) -> bool:
         return False
     bits = generator.bit_generator
     return repr(bits.state) != repr(type(bits)(bits.seed_seq).state)
-
-
-def _state(generator: Any) -> object:
-    if isinstance(generator, np.random.Generator):
-        return repr(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return repr(generator.get_state())
-    return generator.getstate() if type(generator) is random.Random else None

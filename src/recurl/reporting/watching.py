@@ -13,9 +13,8 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.agents.base import Agent
-from recurl.agents.playing import maker_for, maker_of
 from recurl.envs.adapters.pettingzoo.reading import is_parallel
-from recurl.envs.maker import EnvLike, EnvMaker
+from recurl.envs.factory import EnvFactory, EnvLike
 from recurl.errors import RecurlError, optional
 from recurl.wording import counted
 
@@ -42,8 +41,8 @@ def play(
     """Up to `episodes` episodes or `steps` steps, and the env's frames a second."""
     rng = np.random.default_rng([seed, 1])
     moments: list[Moment] = []
-    with contextlib.closing(_drawing_env(maker_for(agent, env))) as shown:
-        collector = agent.envs.open_for_playing(maker_of(agent, shown), rng)
+    with contextlib.closing(_drawing_env(agent.envs.factory_for(env))) as shown:
+        collector = agent.envs.open_for_playing(agent.envs.maker_of(shown), rng)
         policy, scene, ended = agent.test_policy(deterministic, rng), None, 0
 
         def look(*_: Any) -> None:  # between the env's answer and the next action
@@ -119,13 +118,13 @@ def show(frames: Iterable[Any], rate: float) -> bool:
         pygame.display.quit()
 
 
-def _drawing_env(maker: EnvMaker) -> Any:
+def _drawing_env(factory: EnvFactory) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # Gymnasium's, of a mode the env lacks
-            env = maker.make(render_mode="rgb_array")
+            env = factory(render_mode="rgb_array")
     except (TypeError, RecurlError):
         logger.warning("This env draws no rgb_array frames, so only the memory is shown.")
-        env = maker.make()
+        env = factory()
     if not (isinstance(env, gym.Env) or is_parallel(env)):
         raise RecurlError("Watching takes a single env, not a vector env. Name one with --env.")
     return env

@@ -12,7 +12,7 @@ from torch import nn
 from recurl.agents.base import Agent
 from recurl.agents.callbacks import Callbacks, following, functions_in
 from recurl.distributed import launched
-from recurl.envs.maker import EnvLike
+from recurl.envs.factory import EnvLike
 from recurl.runs.plan import Plan, without_eval_env
 from recurl.runs.run import Run
 

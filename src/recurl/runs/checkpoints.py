@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from recurl.agents import origin
+from recurl.agents.env_description import EnvDescription
 from recurl.agents.state import AGENT_FILE, Tree
 from recurl.errors import RecurlError
 from recurl.runs import folder, migrations
@@ -74,15 +74,15 @@ def agents_in(path: Path) -> list[Path]:
 
 def plan_to_tree(plan: Plan, env: Any) -> Tree:
     """The keys of a checkpoint that hold the plan, and say what its `env` was, if not an id."""
-    function = None if env is None else origin.Origin.of(env).function or type(env).__name__
-    plain, record = origin.to_tree(origin.Origin(plan.eval_env, function), plan.eval_env_kwargs)
+    function = None if env is None else EnvDescription.of(env).function or type(env).__name__
+    plain, record = EnvDescription(plan.eval_env, function, plan.eval_env_kwargs).to_tree()
     return {"plan": vars(plan) | {"eval_env_kwargs": plain}, "eval_origin": record}
 
 
-def plan_from_tree(training: Tree) -> tuple[Plan, origin.Origin]:
+def plan_from_tree(training: Tree) -> tuple[Plan, EnvDescription]:
     plan = Plan(**training["plan"])
-    source, kwargs = origin.from_tree(plan.eval_env_kwargs, training["eval_origin"])
-    return dataclasses.replace(plan, eval_env_kwargs=kwargs), source
+    source = EnvDescription.from_tree(plan.eval_env_kwargs, training["eval_origin"])
+    return dataclasses.replace(plan, eval_env_kwargs=dict(source.kwargs)), source
 
 
 def with_saved_arguments(config: dict[str, Any], run: Path) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def with_saved_arguments(config: dict[str, Any], run: Path) -> dict[str, Any]:
     """
     config = dict(config)
     with contextlib.suppress(trees.DamagedFile), trees.well_formed(run):
-        found = {"env_kwargs": origin.of_saved(read_newest(run, AGENT_FILE)[1][0])[1]}
+        found = {"env_kwargs": EnvDescription.of_saved(read_newest(run, AGENT_FILE)[1][0]).kwargs}
         if config.get("eval_env_kwargs"):
             plan, _ = plan_from_tree(read_newest(run, TRAINING_FILE)[1][0])
             found["eval_env_kwargs"] = plan.eval_env_kwargs

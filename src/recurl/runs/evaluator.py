@@ -9,10 +9,9 @@ from typing import Any
 
 from recurl.agents import state
 from recurl.agents.base import Agent
-from recurl.agents.evaluation import Evaluation, evaluate
+from recurl.agents.evaluation import Evaluation, evaluate, playing
 from recurl.agents.metrics import Metrics
-from recurl.agents.playing import env_function, playing
-from recurl.agents.spare_envs import Pool
+from recurl.envs.factory import is_recipe
 from recurl.errors import RecurlError
 from recurl.runs import checkpoints, folder
 from recurl.runs.plan import Plan
@@ -32,11 +31,9 @@ class Evaluator:
             raise RecurlError(
                 "eval_every needs envs of its own: pass an id or a function as env, or eval_env."
             )
-        if env is None or isinstance(env, str) or callable(env):
-            env = Pool(env_function(agent, env, plan.eval_env_kwargs))
-        elif plan.eval_env_kwargs:
+        if plan.eval_env_kwargs and not (env is None or is_recipe(env)):
             raise RecurlError("eval_env_kwargs needs an env id or a function, not an env.")
-        self._env = env
+        self._env = agent.envs.evaluation.open(env, plan.eval_env_kwargs)
 
     def check(self) -> None:
         """Refuses now an env that cannot be made, or does not fit."""
@@ -80,8 +77,7 @@ class Evaluator:
             state.restore_weights(self._agent, own)
 
     def close(self) -> None:
-        if isinstance(self._env, Pool):
-            self._agent.envs.spare.retire(self._env)
+        self._env.close()
 
     def _write(self, saved: dict[str, Any], result: Evaluation) -> None:
         score = {"return": result.mean, "episodes": self._episodes}

@@ -15,11 +15,12 @@ from typing import Any
 from torch import nn
 
 from recurl import algorithms
-from recurl.agents import origin, state
+from recurl.agents import state
 from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
 from recurl.agents.devices import for_saved
-from recurl.envs.maker import EnvLike
+from recurl.agents.env_description import EnvDescription
+from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.runs import checkpoints, records
@@ -74,10 +75,12 @@ def reopened(
     """A run's agent with the `given` settings, and a record of each of those that differs."""
     env = saved_env(saved, given) if env is None else env
     agent = from_state(saved, env, given, **modules)
-    source, kwargs = origin.of_saved(saved)
-    if source.id and not isinstance(env, str):  # it stands in; the run keeps its id
+    source = EnvDescription.of_saved(saved)
+    kwargs = dict(source.kwargs)
+    if source.id and not agent.envs.description.id:  # it stands in; the run keeps its id
         passed = convert("env_kwargs", given.get("env_kwargs", {}), dict, Rule())
-        agent.envs.description = source.supplied(passed)
+        made = {name: getattr(agent.envs.description, name) for name in ("name", "fingerprint")}
+        agent.envs.description = dataclasses.replace(source.with_kwargs(passed), **made)
         vars(agent)["settings"] = dataclasses.replace(agent.settings, env_kwargs=kwargs | passed)
     before = saved["settings"] | {"env_kwargs": kwargs}
     old = dataclasses.replace(agent.settings, **{k: v for k, v in before.items() if k in given})
@@ -91,7 +94,7 @@ def reopened(
     ]
 
 
-def _comparable(settings: Settings, source: origin.Origin) -> dict[str, Any]:
+def _comparable(settings: Settings, source: EnvDescription) -> dict[str, Any]:
     """The `env_kwargs`; giving again one that was not saved changes nothing."""
     return records.shown({k: v for k, v in settings.env_kwargs.items() if k not in source.lacking})
 
@@ -99,8 +102,8 @@ def _comparable(settings: Settings, source: origin.Origin) -> dict[str, Any]:
 def saved_env(saved: dict[str, Any], given: dict[str, Any]) -> str:
     """The id of the env that a saved agent trained on, if that can be made as it was."""
     with trees.well_formed("The saved agent"):
-        source, _ = origin.of_saved(saved)
-    return source.supplied(_env_kwargs(given)).usable_id()
+        source = EnvDescription.of_saved(saved)
+    return source.with_kwargs(_env_kwargs(given)).usable_id()
 
 
 def _env_kwargs(given: dict[str, Any]) -> dict[str, Any]:
@@ -119,9 +122,9 @@ def from_state(
         settings = _settings(agent_class, saved, env, modules)
         _check_sizes(saved, settings)
         spaces = Spaces.from_json(saved["spaces"])
-        source, kwargs = origin.of_saved(saved)
+        source = EnvDescription.of_saved(saved)
     passed = _env_kwargs(given)
-    kwargs = kwargs | passed if env is None else origin.carried_over(source, kwargs, env, passed)
+    kwargs = {**source.kwargs, **passed} if env is None else source.carried_over(env, passed)
     given = given | {"env_kwargs": kwargs}
     old, new = (agent_class.settings_class.from_mapping(settings | s) for s in ({}, given))
     changes.check(old, new, fixed_with(type(old), "weights"), "in a saved agent")
@@ -141,7 +144,7 @@ def from_state(
     if old.seed != new.seed:
         agent.rng.bit_generator.state = first_stream
     if env is None:
-        agent.envs.description = source.supplied(passed)
+        agent.envs.description = source.with_kwargs(passed)
     return agent
 
 

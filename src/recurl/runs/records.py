@@ -31,8 +31,8 @@ def write_settings(
     """A config that starts this run anew, the versions, and any changes. Resuming reads none."""
     saved = state.describe(agent)
     config: dict[str, Any] = {"env": agent.envs.description.id, "algo": algorithm_name(type(agent))}
-    if config["env"] is None and (made := agent.envs.outline):
-        config[folder.ENV_MADE] = f"{made.name} #{made.checksum:08x}"
+    if config["env"] is None and (made := agent.envs.description).fingerprint:
+        config[folder.ENV_MADE] = f"{made.name} #{made.fingerprint}"
     config |= vars(plan) | saved["settings"] | saved["own_modules"]
     config["env_kwargs"] = shown(agent.settings.env_kwargs)
     config["eval_env_kwargs"] = shown(plan.eval_env_kwargs)

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from recurl import credentials
-from recurl.agents import attributes, origin, state
+from recurl.agents import attributes, state
 from recurl.agents.base import Agent
+from recurl.agents.env_description import EnvDescription
 from recurl.agents.metrics import Metrics
 from recurl.agents.ranks import Ranks
-from recurl.envs.maker import EnvLike, trusted
+from recurl.envs.factory import EnvLike
+from recurl.envs.registry import trusted
 from recurl.errors import RecurlError, optional
 from recurl.runs import checkpoints, folder, loading, records
 from recurl.runs.evaluator import Evaluator
@@ -291,7 +293,7 @@ def _own_share(by_rank: list[state.Tree], ranks: Ranks) -> state.Tree:
     return by_rank[ranks.rank] if len(by_rank) == ranks.size else by_rank[0] | {"collector": None}
 
 
-def _require_eval_env(source: origin.Origin, planned: dict[str, Any]) -> None:
+def _require_eval_env(source: EnvDescription, planned: dict[str, Any]) -> None:
     """An error unless the env that a run evaluated on can be made again, or another is named."""
     if "eval_env" not in planned and source.function:
         raise RecurlError(
@@ -302,7 +304,7 @@ def _require_eval_env(source: origin.Origin, planned: dict[str, Any]) -> None:
         trusted(source.id)
     given = convert("eval_env_kwargs", planned.get("eval_env_kwargs", {}), dict, Rule())
     is_replaced = {"eval_env", "eval_env_kwargs"} <= planned.keys()
-    if not is_replaced and (lacking := source.supplied(given).lacking):
+    if not is_replaced and (lacking := source.with_kwargs(given).lacking):
         raise RecurlError(
             f"The eval_env_kwargs {', '.join(lacking)} are not saved, as no credential or Python "
             "object is. Give them again."

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import (
 from torch import Tensor, nn
 
 from recurl.envs.adapters.sb3 import layers
+from recurl.envs.factory import is_recipe
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -56,7 +57,7 @@ def convert(model: Any, env: Any = None, **settings: Any) -> ConvertedPPO:
     if refused := sorted(fixed.keys() & settings.keys()):
         raise RecurlError(f"The model's weights decide {', '.join(refused)}; leave that out.")
     training = translation.training_settings(model, normalizer)
-    if not (env is None or isinstance(env, str) or callable(env)):
+    if not (env is None or is_recipe(env)):
         del training["num_envs"]
     agent = ConvertedPPO(spaces if env is None else env, **training | fixed | settings)
     with torch.no_grad():

@@ -50,10 +50,10 @@ class Settings:
         True, "read images with a convolutional network, not as flat vectors", **_POLICY
     )
     space_rules: int = setting(
-        2,
-        "how images, bounds and masks are told from spaces; older agents keep 1",
+        3,
+        "how an env's spaces and wrappers are read; older agents keep 1 or 2",
         least=1,
-        most=2,
+        most=3,
         when_absent=1,
         **_POLICY,
     )

@@ -15,7 +15,8 @@ from torch import nn
 
 from recurl import algorithms
 from recurl.agents.base import Agent
-from recurl.envs.maker import import_module
+from recurl.envs.factory import is_recipe, resolved
+from recurl.envs.registry import import_module
 from recurl.envs.workers.waiting import cores
 from recurl.errors import RecurlError, optional, unknown
 from recurl.pools.base import Pool, pickled
@@ -77,6 +78,7 @@ def tune(
         folder.require_free(path)
     planned = {key: keywords.pop(key) for key in vars(StudyPlan()) if key in keywords}
     planned, eval_env = without_eval_env(planned)
+    env = resolved(env)
     planned.setdefault("steps", preset(env, family(agent_class)).steps)
     plan = StudyPlan(**planned)
     recipe = _recipe(agent_class, env, keywords, plan, eval_env, allow_import)
@@ -125,7 +127,7 @@ def _recipe(
     eval_env: Any,
     modules: Sequence[str],
 ) -> Recipe:
-    if not (isinstance(env, str) or callable(env)):
+    if not is_recipe(env):
         raise RecurlError(
             "Each trial makes envs of its own, so tune takes an env's id, or a function that "
             f"makes one. It got {type(env).__name__}."
@@ -142,7 +144,7 @@ def _recipe(
 
 def _tried(
     recipe: Recipe, space: Space | None, is_remote: bool
-) -> tuple[Recipe, Space, dict[str, Any], int]:
+) -> tuple[Recipe, Space, dict[str, Any], str | None]:
     """Makes one agent here, so that bad input is refused before a study exists.
 
     It gives the recipe with converted settings, the space without what is fixed, the defaults of
@@ -170,8 +172,12 @@ def _tried(
         name: convert(name, given[name], *known[name]) for name in given.keys() & known
     }
     defaults = {name: getattr(agent.settings, name) for name in space}
-    checksum = agent.envs.outline.checksum if agent.envs.outline else 0
-    return dataclasses.replace(recipe, settings=settings), space, defaults, checksum
+    return (
+        dataclasses.replace(recipe, settings=settings),
+        space,
+        defaults,
+        agent.envs.description.fingerprint,
+    )
 
 
 def _decided(agent: Agent) -> set[str]:

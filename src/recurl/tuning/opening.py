@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from recurl import credentials
-from recurl.agents.origin import Origin
-from recurl.envs.maker import trusted
+from recurl.agents.env_description import EnvDescription
+from recurl.envs.registry import trusted
 from recurl.errors import RecurlError
 from recurl.runs import folder
 from recurl.runs.plan import ENV_ARGUMENTS, require_credentials
@@ -95,7 +95,9 @@ def _recorded(value: Any) -> Any:
         return dict(value) if isinstance(value, dict) else value
     if isinstance(value, Mapping):
         return {str(name): _recorded(item) for name, item in value.items()}
-    return {"$python": Origin.of(value).function} if callable(value) else values.shown(value)
+    return (
+        {"$python": EnvDescription.of(value).function} if callable(value) else values.shown(value)
+    )
 
 
 def _choices(name: str, choices: list[Any]) -> list[Any]:

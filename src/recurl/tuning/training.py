@@ -15,7 +15,7 @@ import gymnasium as gym
 
 from recurl import credentials
 from recurl.agents.base import Agent
-from recurl.envs.maker import import_module
+from recurl.envs.registry import import_module
 from recurl.errors import RecurlError
 from recurl.pools.base import Report
 from recurl.runs import folder

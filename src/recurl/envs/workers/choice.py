@@ -1,15 +1,13 @@
 """Whether workers would pay, and whether they would leave the result as it is."""
 
-import io
-import itertools
+import contextlib
 import logging
 import math
+import pickle
 import random
 import sys
-import threading
 import time
-from collections.abc import Callable
-from types import FunctionType, GeneratorType
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -17,14 +15,16 @@ import gymnasium as gym
 import numpy as np
 
 from recurl.envs import masks
+from recurl.envs.factory import EnvFactory
+from recurl.envs.fingerprint import attributes, checksums, inputs_checksum
 from recurl.envs.spaces import Spaces
 from recurl.envs.vector.serial import SerialEnvs
 from recurl.envs.workers import waiting
+from recurl.errors import RecurlError
 
 logger = logging.getLogger("recurl")
 
 _ROUND_TRIP, _EACH_WORKER = 250e-6, 30e-6  # seconds that workers add to a step of all envs
-_LOCK = type(threading.Lock())
 _CLEAR_GAIN = 0.75
 _TRIAL_SECONDS, _TRIAL_STEPS, _TRIAL_PARTS = 0.2, 200, 4
 _MOST_PER_CORE = 4  # for envs that mostly wait
@@ -52,7 +52,7 @@ def measured_count(env: gym.Env, spaces: Spaces, size: int) -> int:
     except Exception:  # training will meet it too, and say so
         return 0
     finally:
-        has_drawn = _marks(_global_generators()) != _marks(before)
+        has_drawn = pickle.dumps(_global_generators()) != pickle.dumps(before)
         if has_drawn:
             _set_global_generators(before)
     count = best_count(size, seconds, busy_seconds)
@@ -72,24 +72,50 @@ def can_send(value: object) -> bool:
     return True
 
 
-def made_with_effects(
-    make: Callable[[], Any], given: object, env_class: type[Any]
-) -> tuple[gym.Env, bool]:
-    """A new env, and whether making it changed anything that the next one may depend on.
+def making_state(factory: EnvFactory, env: Any) -> object:
+    """Of all that making another `env` might change, and the one after it depend on.
 
     A counter, a list of seeds or a generator would be at the same place in every worker.
     """
+    inputs = inputs_checksum(*factory.inputs, type(env.unwrapped), has_states=True)
+    return inputs, pickle.dumps(_global_generators())
 
-    def surroundings() -> list[object]:
-        shared = [value for value in vars(env_class).values() if not hasattr(value, "__get__")]
-        for function in (given, env_class.__init__):
-            if isinstance(function, FunctionType):
-                shared += map(function.__globals__.get, function.__code__.co_names)
-        return _marks([make, *shared, *_global_generators()])
 
-    before = surroundings()
-    env = make()
-    return env, surroundings() != before
+class SharedValues:
+    """Notices a change in this process that envs would see here, and their copies in workers miss.
+
+    `env` is one of them that stays behind, and is never stepped.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.accept()
+
+    def accept(self) -> None:
+        self._known = self._now()
+
+    def require_unchanged(self) -> None:
+        if names := self._changed():
+            raise RecurlError(
+                f"{', '.join(names[:3])} changed in this process, but the workers' envs have "
+                "copies that did not. Make such changes with agent.envs.set_attr or call, "
+                "or set workers=0."
+            )
+
+    @contextlib.contextmanager
+    def tolerating(self) -> Iterator[None]:
+        earlier = {name: self._known[name] for name in self._changed()}
+        try:
+            yield
+        finally:
+            self._known = self._now() | earlier
+
+    def _changed(self) -> list[str]:
+        now = self._now()
+        return [name for name, then in self._known.items() if now.get(name) != then]
+
+    def _now(self) -> dict[str, int]:
+        return checksums(attributes(self._env, is_closed=True))
 
 
 class TimedEnvs(SerialEnvs):
@@ -154,26 +180,3 @@ def _set_global_generators(states: list[Any]) -> None:
     if states[2] is not None:
         torch = sys.modules["torch"]
         torch.set_rng_state(torch.from_numpy(states[2]))
-
-
-class _Marker(cloudpickle.Pickler):
-    """Describes the usual parts that cannot be pickled, so that the others are still seen."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, GeneratorType):
-            return str, (repr(value.gi_frame and value.gi_frame.f_locals),)
-        if isinstance(value, itertools.count | io.IOBase | _LOCK):
-            return str, (repr(value),)
-        return super().reducer_override(value)
-
-
-def _marks(values: list[Any]) -> list[object]:
-    """Something for each value that changes when the value does."""
-    marks: list[object] = []
-    for value in values:
-        try:
-            _Marker(file := io.BytesIO()).dump(value)
-            marks.append(hash(file.getvalue()))
-        except Exception:
-            marks.append(repr(value))
-    return marks
