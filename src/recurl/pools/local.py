@@ -1,6 +1,7 @@
 """A pool of processes on this machine. Each takes one job after another."""
 
 import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import torch
 from recurl.pools.base import POLL_SECONDS, Event, Failure, Job, Pool, Progress, attempt, pickled
 
 _SECONDS_TO_END = 2.0
+_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 
 
 class LocalPool(Pool):
@@ -80,24 +82,23 @@ class LocalPool(Pool):
 def _serve(pipe: Connection, threads: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # the parent decides
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    _end_with_parent()
     gc.freeze()  # searching the objects that a fork inherits would copy them all
     torch.set_num_threads(threads)
-
-    def report(value: Any) -> None:
-        with contextlib.suppress(ConnectionError):  # an orphan still saves its run
-            pipe.send(Progress(value))
-
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             work, run = pipe.recv()
-            outcome = attempt(work, run, report)
+            outcome = attempt(work, run, lambda value: pipe.send(Progress(value)))
             sys.stdout.flush()
             pipe.send(outcome)
 
 
-def _stop_with_parent() -> None:
-    """So that killing the command leaves no process behind to hold a run's lock."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+def _end_with_parent() -> None:
+    """A killed command leaves no process behind, to hold a run's lock or a simulator."""
+    parent: Any = multiprocessing.parent_process()
+    if sys.platform == "linux":  # the kernel does it, also while an env is stuck in C
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent.pid:
+            os._exit(1)
+    else:
+        threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
