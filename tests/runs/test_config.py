@@ -42,9 +42,9 @@ def test_a_config_is_read_as_people_type_it(tmp_path, kind):
 
 def test_numbers_and_text_for_the_env_keep_their_meaning(tmp_path):
     text = "env_kwargs: {a: 3e-4, b: 010, c: '1_0', d: 2024-01-02, e: 1:30, f: null,\n"
-    text += "  g: !!python/tuple [1]}"
+    text += "  g: !!python/tuple [1], h: 0x1f, i: no, j: 'no'}"
     expected = {"a": 3e-4, "b": 10, "c": "1_0", "d": "2024-01-02", "e": "1:30", "f": None}
-    expected["g"] = [1]
+    expected |= {"g": [1], "h": "0x1f", "i": False, "j": "no"}
     assert read_config(written(tmp_path, "yml", text)) == {"env_kwargs": expected}
     text = '{"out": "http://a_1_0, ]"}'
     assert read_config(written(tmp_path, "json", text)) == json.loads(text)
@@ -93,7 +93,7 @@ def test_a_runs_own_config_repeats_it(tmp_path, algorithm):
     ("kind", "text", "message"),
     [
         ("yaml", "hiden_size: 3", "'hiden_size'. Did you mean 'hidden_size'"),
-        ("yaml", "gamma: 1\ngamma: 0", "'gamma' is given twice"),
+        ("yaml", "gamma: 1\ngamma: 0", 'duplicate key "gamma" in line 2'),
         ("json", '{"gamma": 1, "gamma": 0}', "'gamma' is given twice"),
         ("json", r'{"out": "C:\data"}', "Invalid \\escape: line 1"),
         ("toml", "gamma = 1\ngamma = 0", "given twice (at end of document): 'gamma = 0'"),
@@ -104,11 +104,11 @@ def test_a_runs_own_config_repeats_it(tmp_path, algorithm):
         ("yaml", "steps: 2.5", "steps must be a whole number"),
         ("yaml", "- gamma", "keys with values"),
         ("yaml", "a: b: c", "line 1"),
-        ("yaml", "env_kwargs:\n\tlength: 3", "line 2 has a tab; use spaces"),
+        ("yaml", "env_kwargs:\n\tlength: 3", "line 2; use spaces, not a tab"),
         ("yaml", "core: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("yaml", BOMB, "more than the limit"),
         ("yaml", "a: &a [*a]", "nested deeper"),
-        ("yaml", "a: " + "[" * 30_000, "nested deeper"),
+        ("yaml", "a: " + "[" * 30_000, "maximum depth"),
         ("json", "[" * 30_000, "nested deeper"),
         ("toml", "a" + ".a" * 30_000 + " = 1", "nested deeper"),
         ("json", " " * (MAX_BYTES + 1), "larger than the limit"),

@@ -1,7 +1,9 @@
 """Two writers, files that people touch, and sizes at recurl's own limits."""
 
+import csv
 import errno
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -60,14 +62,42 @@ def test_commands_that_start_together_get_a_folder_each(tmp_path):
     ],
     ids=["semicolons", "grouped", "title and notes", "unicode text"],
 )
-def test_a_spreadsheets_csv_keeps_its_rows_and_is_backed_up(tmp_path, data, caplog):
+def test_an_older_runs_csv_keeps_its_rows_and_is_backed_up(tmp_path, data, caplog):
     (tmp_path / "metrics.csv").write_bytes(data)
     MetricsLog(tmp_path, 2048, tensorboard=False).close()
     assert (tmp_path / "metrics.csv").read_text() == "steps,return\n1024,-0.5\n2048,1234.5\n"
     assert (tmp_path / "metrics.backup-1.csv").read_bytes() == data
     assert "metrics.backup-1.csv" in caplog.text
     MetricsLog(tmp_path, 2048, tensorboard=False).close()
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_any_name_comes_back(tmp_path, is_older, caplog):
+    row = {"steps": 1, "profit\n(EUR)": 1, "a\rb": 2, 'x,";y': 3, "=é": 4}
+    MetricsLog(tmp_path, 0, tensorboard=False).write(row)
+    if is_older:
+        (tmp_path / "metrics.jsonl").unlink()
+    MetricsLog(tmp_path, 1, tensorboard=False).write(row | {"steps": 2})
+    assert read_metrics(tmp_path) == [row, row | {"steps": 2}]
+    with (tmp_path / "metrics.csv").open(newline="", encoding="utf-8") as file:
+        assert [line["profit\n(EUR)"] for line in csv.DictReader(file)] == ["1", "1"]
+    assert not caplog.text
+
+
+def test_an_edited_csv_changes_no_row(tmp_path):
+    MetricsLog(tmp_path, 0, tensorboard=False).write(ROWS[0])
+    (tmp_path / "metrics.csv").write_text("steps,return\n1024,7\n")
+    MetricsLog(tmp_path, 1024, tensorboard=False).write(ROWS[1])
+    assert (tmp_path / "metrics.csv").read_text() == "steps,return\n1024,-0.5\n2048,1234.5\n"
+    assert (tmp_path / "metrics.backup-1.csv").read_text() == "steps,return\n1024,7\n"
+
+
+def test_a_backup_of_the_folder_leaves_the_lock_standing(tmp_path):
+    (tmp_path / "run").mkdir()
+    with folder.locked(tmp_path / "run"):
+        shutil.copytree(tmp_path / "run", tmp_path / "backup")
+        assert finished(fork(lambda: folder.locked(tmp_path / "run").__enter__())) == 1
 
 
 def test_a_csv_that_is_saved_over_during_the_run_loses_nothing(tmp_path):
@@ -96,8 +126,9 @@ def test_a_csv_that_another_program_holds_does_not_end_the_run(tmp_path, monkeyp
         patch.setattr(logs, "write_atomically", refusing(logs.write_atomically))
         log.write(ROWS[1]), log.sync()
         assert read_metrics(tmp_path) == ROWS
-    log.sync()
-    assert (read_metrics(tmp_path), os.listdir(tmp_path)) == (ROWS, ["metrics.csv"])
+    log.write({"steps": 3000})
+    assert (tmp_path / "metrics.csv").read_text().count("\n") == 4
+    assert sorted(os.listdir(tmp_path)) == ["metrics.csv", "metrics.jsonl"]
     assert caplog.text.count("Another program holds") == 1
 
 

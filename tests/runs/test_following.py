@@ -46,7 +46,7 @@ def test_a_callback_sees_each_update_and_only_false_stops():
 
 def test_the_bar_is_one_redrawn_line_in_a_notebook():
     class Notebook(io.StringIO):
-        pub_thread = None
+        pub_thread, encoding = None, "UTF-8"
 
     with contextlib.redirect_stderr(Notebook()) as cell:
         agent = ppo().learn(60, progress_bar=True)

@@ -25,6 +25,7 @@ def runs(tmp_path_factory):
     shutil.copytree(path / HOSTILE, odd := path / "odd")
     config = json.loads((odd / "config.json").read_text())
     (odd / "config.json").write_text(json.dumps(config | {"env": HOSTILE, "algo": HOSTILE}))
+    (odd / "metrics.jsonl").unlink()
     (odd / "metrics.csv").write_text(
         "steps,return,</svg><img>,lost\n5,inf,1e308,nan\n9,2,-1e308,\n"
     )
@@ -107,7 +108,7 @@ def test_every_algorithm_gets_curves_and_a_gradient_map(tmp_path, algorithm):
 
 def test_a_run_before_its_first_update_has_a_page_too(runs, tmp_path, capsys):
     shutil.copytree(runs / HOSTILE, young := tmp_path / "young")
-    (young / "metrics.csv").unlink()
+    (young / "metrics.jsonl").write_text("")
     assert run("report", young, "--no-audit", "--out", tmp_path / "page.html") == 0
     assert "No episode has ended yet" in (tmp_path / "page.html").read_text()
     assert run("report", tmp_path / "absent") == 2

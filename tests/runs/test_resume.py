@@ -251,11 +251,11 @@ def test_the_lock_dies_with_its_process_though_a_forked_worker_lives(tmp_path):
 
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
 def test_a_file_system_without_locks_is_trained_on(tmp_path, monkeypatch, code):
-    lockf = mock.Mock(side_effect=OSError(code, os.strerror(code)))
-    monkeypatch.setattr("fcntl.lockf", lockf)
+    flock = mock.Mock(side_effect=OSError(code, os.strerror(code)))
+    monkeypatch.setattr("fcntl.flock", flock)
     assert train(tmp_path, steps=1) == 0
     assert run("resume", tmp_path, "--steps", 50) == 0
-    assert lockf.called
+    assert flock.called
     assert steps_saved(tmp_path) >= 50
 
 

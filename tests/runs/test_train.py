@@ -44,7 +44,8 @@ def test_the_folder_holds_settings_versions_and_each_step_once(tmp_path):
 
 
 def test_the_log_survives_a_cut_line_and_keeps_names_as_text(tmp_path):
-    (tmp_path / "metrics.csv").write_text("steps,loss\n1,0.5\n2,nan\n3,0.25\n4,0.1")
+    lines = '{"steps": 1, "loss": 0.5}', '{"steps": 2, "loss": NaN}', '{"steps": 3}', '{"ste'
+    (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
     log = MetricsLog(tmp_path, 2, tensorboard=False)
     log.write({"steps": 3, "=a,b": -1})
     log.close()

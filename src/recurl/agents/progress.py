@@ -1,4 +1,4 @@
-"""Progress bars, for a terminal, a notebook or a log. Users' text is never read as markup."""
+"""Progress bars in a terminal or a notebook; in a log, a line now and then."""
 
 import sys
 import time
@@ -7,35 +7,27 @@ from typing import Any, Self
 from recurl.wording import counted
 
 _SECONDS_BETWEEN_LINES = 5.0
-_SECONDS_BETWEEN_REDRAWS = 0.25
-_NOTEBOOK_BAR = 24  # characters
+_LAYOUT = "{percentage:3.0f}% |{bar:24}| {desc}, {remaining} left"
 
 
 class Bars:
-    """A progress bar for each run; without a terminal, a line now and then, and at the end."""
+    """One for each name."""
 
     def __init__(self) -> None:
         self._starts: dict[str, tuple[float, float]] = {}  # the first report's time and steps
         self._scores: dict[str, float] = {}  # of the latest evaluation
+        self._bars: dict[str, Any] = {}
         self._unprinted: dict[str, str] = {}
         self._printed = time.perf_counter()
-        self._tasks: dict[str, Any] = {}
-        # There rich needs ipywidgets, but every notebook redraws a line after a carriage return.
-        self._in_notebook = hasattr(sys.stderr, "pub_thread")  # ipykernel's stream
-        self._drawn = 0  # the width of that line
-        self._progress = _progress() if sys.stderr.isatty() and not self._in_notebook else None
+        self._redraws = sys.stderr.isatty() or hasattr(sys.stderr, "pub_thread")  # ipykernel's
 
     def __enter__(self) -> Self:
-        if self._progress:
-            self._progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._progress:
-            self._progress.stop()
+        for bar in self._bars.values():
+            bar.close()
         self._print()
-        if self._drawn:
-            print(file=sys.stderr)
 
     def show(self, name: str, metrics: dict[str, float], total: int, start: int = 0) -> None:
         """The bar spans the step counts from `start` to `total`."""
@@ -47,41 +39,34 @@ class Bars:
         text += f", {(steps - first) / (now - began):,.0f}/s" if now > began else ""
         text += f", return {metrics['return']:.4g}" if "return" in metrics else ""
         text += f", evaluation {self._scores[name]:.4g}" if name in self._scores else ""
-        if self._progress:
-            if name not in self._tasks:
-                self._tasks[name] = self._progress.add_task(
-                    "", total=total - start, completed=steps - start
-                )
-            self._progress.update(self._tasks[name], completed=steps - start, description=text)
+        if self._redraws:
+            self._draw(name, text, min(steps, total) - start, total - start)
             return
-        if self._in_notebook:
-            share = min(1, (steps - start) / max(1, total - start))
-            bar = "\N{FULL BLOCK}" * round(share * _NOTEBOOK_BAR)
-            text = f"{share:4.0%} |{bar:{_NOTEBOOK_BAR}}| {text}"
         self._unprinted[name] = text
-        pause = _SECONDS_BETWEEN_REDRAWS if self._in_notebook else _SECONDS_BETWEEN_LINES
-        if now - self._printed > pause:
+        if now - self._printed > _SECONDS_BETWEEN_LINES:
             self._print()
+
+    def _draw(self, name: str, text: str, done: float, total: int) -> None:
+        if name not in self._bars:
+            from tqdm import tqdm
+
+            class Bar(tqdm):
+                monitor_interval = 0  # no thread, which a fork or the seeding would notice
+
+            self._bars[name] = Bar(
+                None, text, total, initial=done, miniters=1, mininterval=0.25, bar_format=_LAYOUT
+            )
+        bar = self._bars[name]
+        bar.set_description_str(text, refresh=False)
+        bar.update(done - bar.n)
 
     def _print(self) -> None:
         for name in sorted(self._unprinted):
-            text = self._unprinted.pop(name)
-            if self._in_notebook:
-                self._drawn = max(self._drawn, len(text))
-                print(f"\r{text:{self._drawn}}", end="", file=sys.stderr, flush=True)
-            else:
-                print(text, file=sys.stderr, flush=True)
+            print(self._unprinted.pop(name), file=sys.stderr, flush=True)
         self._printed = time.perf_counter()
 
 
-def _progress() -> Any:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+def print_above_bars(text: str) -> None:
+    from tqdm import tqdm
 
-    columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
-    return Progress(
-        *columns,
-        console=Console(stderr=True),
-        refresh_per_second=4,
-        redirect_stdout=sys.stdout.isatty(),  # what goes to a file or a pipe must stay there
-    )
+    tqdm.write(text, sys.stderr)

@@ -5,11 +5,10 @@ import contextlib
 import logging
 import math
 import shlex
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recurl.agents.progress import Bars
+from recurl.agents.progress import Bars, print_above_bars
 from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
 
@@ -26,7 +25,7 @@ def show_notices(prefix: str = "") -> None:
         def emit(self, record: logging.LogRecord) -> None:
             if (message := record.getMessage()) not in seen:
                 seen.add(message)
-                print(prefix + message, file=sys.stderr)
+                print_above_bars(prefix + message)
 
     logger.handlers, logger.propagate = [Notices()], False
     logger.setLevel(logging.INFO)

@@ -18,6 +18,13 @@ _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH}"
 # A string, which stays; or a comment, a trailing comma or a digit separator, which JSON lacks.
 # JSON5 has no digit separators, and silently drops the backslashes of "C:\data".
 _LOOSE_JSON = re.compile(r'("(?:\\.|[^"\\])*+"?)|//.*|,(?=(?:\s|//.*+)*+[}\]])|(?<=\d)_(?=\d)')
+_TAG = "tag:yaml.org,2002:"
+_DECIMAL = re.compile(r"[-+]?\d+(?:_\d+)*")
+_TRUTHS = {
+    spelling(word): word in ("yes", "on")
+    for word in ("yes", "on", "no", "off")
+    for spelling in (str.lower, str.title, str.upper)
+}
 _DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\])*+"|'[^']*+')[ \t]*+){100}""")
 
 
@@ -100,9 +107,34 @@ def _toml(text: str) -> Any:
 
 
 def _yaml(text: str) -> Any:
-    from recurl.runs.yaml_dialect import parse
+    """YAML 1.2, in which `3e-4` is a number; but `yes` and `no` are truth values."""
+    from ruamel.yaml import YAML, SafeConstructor, YAMLError
 
-    return parse(text)
+    class Plain(SafeConstructor):
+        def flatten_mapping(self, node: Any) -> None:
+            """No `<<` is merged: a few lines of those can fill the memory."""
+
+        def construct_text(self, node: Any) -> Any:
+            return node.value if node.style else _TRUTHS.get(node.value, node.value)
+
+        def construct_decimal(self, node: Any) -> Any:
+            return int(node.value) if _DECIMAL.fullmatch(node.value) else node.value
+
+    for tag in "str", "timestamp", "value":
+        Plain.add_constructor(f"{_TAG}{tag}", Plain.construct_text)
+    Plain.add_constructor(f"{_TAG}int", Plain.construct_decimal)  # "0x1f" may be an address
+    Plain.add_constructor(f"{_TAG}python/tuple", Plain.construct_yaml_seq)  # as Python dumps sizes
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor, reader.max_depth = Plain, 2 * MAX_DEPTH
+    try:
+        return reader.load(text)
+    except (YAMLError, LookupError, AttributeError, TypeError, AssertionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = str(getattr(error, "problem", None) or error)
+        problem = re.split(r"\n| with value |, if necessary", problem)[0]  # a value may be secret
+        place = f" in line {mark.line + 1}" if mark else ""
+        hint = "; use spaces, not a tab" if "'\\t'" in problem else ""
+        raise ValueError(problem + place + hint) from None
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

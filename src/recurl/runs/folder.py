@@ -17,8 +17,8 @@ CONFIG = "config.json"
 ENV_MADE = "env_made"  # the key in there that tells apart envs which have no id
 VERSIONS = "versions.json"
 CHANGES = "changes.json"
-METRICS = "metrics.csv"
-METRICS_STAND_IN = "metrics.new.csv"
+METRICS = "metrics.jsonl"
+METRICS_CSV = "metrics.csv"
 EVENTS = "tensorboard"
 BEST = "best"
 CHECKPOINTS = "checkpoints"
@@ -96,7 +96,7 @@ def new_checkpoint(run: Path, steps: int, kept: int = 2) -> Iterator[Path]:
 def tidy(run: Path, whole: Path) -> None:
     """Drops half-written files, and sets aside the damaged checkpoints newer than `whole`."""
     with writing(run):
-        for name in CONFIG, VERSIONS, CHANGES, METRICS, f"{BEST}/agent*":
+        for name in CONFIG, VERSIONS, CHANGES, METRICS, METRICS_CSV, f"{BEST}/agent*":
             for leftover in run.glob(f"{name}.*.partial"):
                 leftover.unlink()
         for damaged in takewhile(lambda path: path != whole, checkpoints(run)):
@@ -173,7 +173,7 @@ def discard_if_untrained(path: Path, *, keep_folder: bool) -> None:
             if any(map(_has_trained, runs)):
                 return
             for run in runs:
-                for name in CONFIG, VERSIONS, METRICS:
+                for name in CONFIG, VERSIONS, METRICS, METRICS_CSV:
                     (run / name).unlink(missing_ok=True)
                 for name in EVENTS, CHECKPOINTS:
                     shutil.rmtree(run / name, ignore_errors=True)
@@ -216,7 +216,7 @@ def _staged(path: Path, partial: Path) -> Iterator[Path]:
 
 
 def _has_trained(run: Path) -> bool:
-    has_rows = (run / METRICS).exists() and (run / METRICS).read_bytes().count(b"\n") > 1
+    has_rows = (run / METRICS).exists() and (run / METRICS).stat().st_size > 0
     return has_rows or any(map(steps_of, checkpoints(run)))
 
 

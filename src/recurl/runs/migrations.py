@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from recurl import credentials
-from recurl.runs import folder
+from recurl.runs import folder, sheets
 
 Tree = dict[str, Any]
 
@@ -41,6 +41,14 @@ def training(saved: Tree) -> Tree:
         "changes": credentials.masked(saved.get("changes", [])),
         "ranks": list(map(_process, saved["ranks"])),
     }
+
+
+def metrics(run: Path) -> list[dict[str, float]]:
+    """The rows of a run that kept them only in its CSV, which a spreadsheet may have saved."""
+    for path in run / "metrics.new.csv", run / folder.METRICS_CSV:  # the first, if that was held
+        if path.exists():
+            return sorted(sheets.rows_in(path), key=lambda row: row["steps"])
+    return []
 
 
 def _process(saved: Tree) -> Tree:

@@ -1,36 +1,30 @@
 """Reads a table of metrics, as recurl wrote it or as a spreadsheet has saved it again."""
 
+import contextlib
 import csv
 import io
 import json
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from pathlib import Path
 
 _DELIMITERS = ",;\t|"
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:%s\d{3})+"
 
 
-class Sheet(NamedTuple):
-    rows: list[dict[str, float]]  # each has "steps"; empty cells and text are left out
-    unread: int  # lines that have no step count, and cells of text among numbers
-
-
-def parse(data: bytes) -> Sheet:
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
-    lines = text.replace("\0", "").split("\n")
-    for start, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            names = [_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            if "steps" in names:
-                table = list(
-                    csv.reader((f"{x}\n" for x in lines[start + 1 :]), delimiter=delimiter)
-                )
-                if lines[-1] and table and len(table[-1]) < len(names):  # cut short by a kill
-                    table.pop()
-                return _numbers(names, table, delimiter)
-    return Sheet([], sum(map(bool, lines)))
+def rows_in(path: Path) -> list[dict[str, float]]:
+    """Each has "steps". Empty cells, text and a line that is cut short are left out."""
+    data = path.read_bytes()
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace", "").read()
+    for delimiter in _DELIMITERS:
+        with contextlib.suppress(csv.Error):
+            lines = csv.reader(io.StringIO(text.replace("\0", ""), ""), delimiter=delimiter)
+            if names := next((n for line in lines if "steps" in (n := [*map(_name, line)])), None):
+                table = list(lines)
+                is_cut = table and len(table[-1]) < len(names) and text[-1] not in "\r\n"
+                return _numbers(names, table[:-1] if is_cut else table, delimiter)
+    return []
 
 
 def _name(cell: str) -> str:
@@ -38,21 +32,15 @@ def _name(cell: str) -> str:
     return name.lower() if name.lower() in ("steps", "seconds", "episodes", "return") else name
 
 
-def _numbers(names: list[str], table: list[list[str]], delimiter: str) -> Sheet:
+def _numbers(names: list[str], table: list[list[str]], delimiter: str) -> list[dict[str, float]]:
     has_commas = _has_decimal_commas((cell for line in table for cell in line), delimiter)
-    rows, unread = [], 0
-    texts: list[str] = []  # the column of each cell that is no number
+    rows = []
     for line in table:
-        cells = {name: cell for name, cell in zip(names, line, strict=False) if cell.strip()}
-        read = {name: _number(cell, has_commas) for name, cell in cells.items() if name}
-        row = {name: number for name, number in read.items() if number is not None}
+        read = {name: _number(cell, has_commas) for name, cell in zip(names, line, strict=False)}
+        row = {name: number for name, number in read.items() if name and number is not None}
         if math.isfinite(row.get("steps", math.nan)) and not "".join(line[len(names) :]).strip():
             rows.append(row)
-            texts += read.keys() - row.keys()
-        else:
-            unread += bool(cells)
-    metrics = {name for row in rows for name in row}  # other columns are someone's notes
-    return Sheet(rows, unread + sum(name in metrics for name in texts))
+    return rows
 
 
 def _has_decimal_commas(cells: Iterator[str], delimiter: str) -> bool:
