@@ -1,5 +1,8 @@
 """The arrays that a space is made of."""
 
+import functools
+import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +17,42 @@ from recurl.errors import RecurlError
 Arrays = dict[str, ndarray]
 LeafSpace = Box | Discrete | MultiDiscrete | MultiBinary
 Path = tuple[str | int, ...]
+
+
+class Words(MultiBinary):
+    """A text of up to `most` words. Each takes 16 flags: the low bits of its CRC-32.
+
+    So there is no vocabulary to keep, and no word is unknown.
+    """
+
+    BITS = 16
+
+    def __init__(self, most: int) -> None:
+        super().__init__(most * self.BITS)
+
+    @staticmethod
+    def split(text: object) -> list[str]:
+        return re.findall(r"\w+", (text.decode() if isinstance(text, bytes) else str(text)).lower())
+
+    def encode(self, texts: Any) -> Any:
+        """A text, or an array [...] of texts -> flags [..., 16 * most]. Flags stay as they are."""
+        if isinstance(texts, str):
+            return _flags(texts, self.shape[0])
+        array = np.asarray(texts)
+        if array.dtype.kind not in "USO":
+            return texts
+        rows = [_flags(text, self.shape[0]) for text in array.flat]
+        return np.reshape(rows, (*array.shape, self.shape[0]))
+
+
+@functools.lru_cache(1024)
+def _flags(text: object, size: int) -> ndarray:
+    words = Words.split(text)
+    if len(words) * Words.BITS > size:
+        raise RecurlError(f"{text!r} has more words than its space, {size // Words.BITS}.")
+    codes = np.zeros(size // Words.BITS, "<u2")
+    codes[: len(words)] = [zlib.crc32(word.encode()) % 2**Words.BITS for word in words]
+    return np.unpackbits(codes.view(np.uint8), bitorder="little").view(np.int8)
 
 
 @dataclass(frozen=True)
@@ -32,7 +71,7 @@ class Leaf:
                 observation = observation[key]
         except (KeyError, IndexError, TypeError):
             raise RecurlError(f"The observation has no {self.name}, as its space has.") from None
-        return observation
+        return self.space.encode(observation) if type(self.space) is Words else observation
 
     def read(self, value: Any, shape: tuple[int, ...]) -> ndarray:
         """A copy of `value` in the leaf's dtype; an error unless it is numbers of that shape."""

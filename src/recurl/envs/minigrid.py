@@ -1,18 +1,15 @@
 """MiniGrid's observations: a mission in words, and an "image" of either codes or pixels."""
 
-import logging
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 
-from recurl.errors import RecurlError
-
-logger = logging.getLogger("recurl")
+from recurl.envs.leaves import Words
 
 _CODES = (11, 6, 4)  # object, colour, and door state or the agent's direction
-_AS_WORDS = "minigrid.wrappers.DictObservationSpaceWrapper turns it into numbers"
+_BABYAI_WORDS = 72  # its grammar's longest mission: four tasks of 17 words, and what joins them
 
 
 def has_mission(space: Space) -> bool:
@@ -20,19 +17,20 @@ def has_mission(space: Space) -> bool:
     return any(kind.__name__ == "MissionSpace" for kind in kinds)
 
 
-def without_mission(space: Any) -> Dict:
-    mission = space["mission"]
+def with_words(space: Any) -> Dict:
+    """With the mission as `Words`; without it, if it is always the same."""
+    mission, others = space["mission"], [item for item in space.items() if item[0] != "mission"]
+    choices = mission.ordered_placeholders or []
     if "BabyAI" in type(mission).__name__:
-        raise RecurlError(
-            "A BabyAI level states its task in the text obs['mission'], and recurl reads no text. "
-            f"Wrap the env: {_AS_WORDS}, and ImgObsWrapper drops it."
-        )
-    varies = f" Here it varies, and may hold the task; {_AS_WORDS}."
-    logger.warning(
-        "MiniGrid: the mission text is dropped; the agent sees only the rest.%s",
-        varies if getattr(mission, "ordered_placeholders", None) else "",
-    )
-    return Dict([(key, child) for key, child in space.items() if key != "mission"])
+        return Dict([*others, ("mission", Words(_BABYAI_WORDS))])
+    if all(len(options) == 1 for options in choices):
+        return Dict(others)
+    longest = [max(options, key=lambda option: len(Words.split(option))) for options in choices]
+    return Dict([*others, ("mission", Words(len(Words.split(mission.mission_func(*longest)))))])
+
+
+def without_words(space: Any) -> Dict:
+    return Dict([(key, part) for key, part in space.items() if not isinstance(part, Words)])
 
 
 def holds_codes(env: Any) -> bool:

@@ -13,7 +13,7 @@ from numpy import ndarray
 from recurl.envs import masks, minigrid
 from recurl.envs.actions import ActionCoding
 from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, AgentIds
-from recurl.envs.leaves import Arrays, Leaf, codes, leaves, nest
+from recurl.envs.leaves import Arrays, Leaf, Words, codes, leaves, nest
 from recurl.errors import RecurlError
 
 __all__ = ["Arrays", "Leaf", "Spaces", "codes"]
@@ -29,8 +29,8 @@ class Spaces(ActionCoding):
 
     def __init__(self, observation: Space, action: Space, is_coded: bool | None = None) -> None:
         self._is_minigrid, self._is_coded = minigrid.has_mission(observation), is_coded
-        self._given = minigrid.without_mission(observation) if self._is_minigrid else observation
-        self._read(action, 2, True)
+        self._given = minigrid.with_words(observation) if self._is_minigrid else observation
+        self._read(action, 3, True)
 
     @classmethod
     def of(cls, env: Any) -> "Spaces":
@@ -93,7 +93,8 @@ class Spaces(ActionCoding):
         self.observation = self._given
         if self._is_minigrid:
             is_coded = self._is_coded if rules > 1 else None
-            self.observation = minigrid.with_codes(self._given, is_coded)
+            given = self._given if rules > 2 else minigrid.without_words(self._given)
+            self.observation = minigrid.with_codes(given, is_coded)
         self.leaves = list(leaves(self.observation, "obs"))
         if not self.leaves:
             raise RecurlError(f"The observation space {self.observation} is empty.")
@@ -141,7 +142,7 @@ class Spaces(ActionCoding):
                 f"The policy reads the ids of {list(ours.names)!s:.200}; this env has the "
                 f"possible_agents {list(theirs.names)!s:.200}."
             )
-        outlines = (_outline(other.under(rules)) for rules in (2, 1))
+        outlines = (_outline(other.under(rules)) for rules in (3, 2, 1))
         if _outline(self) not in outlines or _to_json(self.action) != _to_json(other.action):
             raise RecurlError(
                 f"The agent was made for observations {self.observation} and actions "
@@ -181,7 +182,7 @@ def _to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, Box):
         return {"type": "Box", **common, "low": _brief(space.low), "high": _brief(space.high)}
     if isinstance(space, MultiBinary):
-        return {"type": "MultiBinary", **common}
+        return {"type": "Words" if isinstance(space, Words) else "MultiBinary", **common}
     counts, start = codes(space)
     kind = "Discrete" if isinstance(space, Discrete) else "MultiDiscrete"
     return {"type": kind, **common, "n": _brief(counts), "start": _brief(start)}
@@ -206,6 +207,8 @@ def _from_json(data: Mapping[str, Any]) -> Space:
 
     if data["type"] == "Box":
         return Box(full("low"), full("high"), shape, dtype)
+    if data["type"] == "Words":
+        return Words(shape[0] // Words.BITS)
     if data["type"] == "MultiBinary":
         return MultiBinary(shape[0] if len(shape) == 1 else shape)
     if data["type"] == "MultiDiscrete":
