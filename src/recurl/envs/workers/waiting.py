@@ -4,19 +4,40 @@ With N workers, exactly N processes should be running. So the last worker sleeps
 takes turns on its core with the parent, which stays awake only once that worker has answered.
 """
 
+import contextlib
+import math
 import os
 import select
 import sys
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 _SECONDS_AWAKE = 0.003
 _DISPLACED = 0.001  # seconds; a longer gap means that another process wants this core
 _LONGEST_PAUSE = 64  # waits that are spent asleep after that
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many this process may keep busy: within its affinity, and its container's CPU quota."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return max(1, math.ceil(min(len(os.sched_getaffinity(0)), *_quotas(), math.inf)))
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, of this process's control groups and those above them, in either version."""
+    groups = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ["0::/"]
+    for _, controllers, path in (line.split(":", 2) for line in groups):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = Path(path.lstrip("/"))
+        for folder in (_GROUPS / controllers / part for part in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)
 
 
 class Watch:
