@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from recurl import returns as returns
     from recurl import sequences as sequences
     from recurl import settings as settings
+    from recurl import stats as stats
     from recurl.agents.actor_critic import ActorCritic as ActorCritic
     from recurl.agents.base import Agent as Agent
     from recurl.agents.evaluation import evaluate as evaluate
@@ -59,7 +60,7 @@ _HOMES = {
     "train": "runs.api",
     "tune": "tuning.api",
 }
-_SUBMODULES = ("cores", "distributed", "losses", "returns", "sequences", "settings")
+_SUBMODULES = ("cores", "distributed", "losses", "returns", "sequences", "settings", "stats")
 
 __all__ = ["RecurlError", *_HOMES, *_SUBMODULES]
 

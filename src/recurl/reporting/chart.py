@@ -1,7 +1,8 @@
-"""Charts as SVG: curves over steps, and scatter plots."""
+"""Charts as SVG: curves over steps, scatter plots and intervals."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
@@ -9,9 +10,16 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.reporting.groups import Series
+from recurl.stats import Estimate
 
 _POINTS = 240  # of a line; a longer series is averaged down to this
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 18, 10, 38
+_ROW = 18  # pixels, of a line of text
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8c8c8c", "#b8a900")
+
+Summary = Callable[[ndarray], tuple[ndarray, ndarray, ndarray]]
+"""Values [seeds, steps] -> a band's lower edge, its line and its upper edge."""
 
 
 class Line(NamedTuple):
@@ -28,16 +36,73 @@ class Dot(NamedTuple):
     label: str
 
 
-def chart(title: str, lines: Sequence[Line], width: int, height: int) -> str:
-    """For each line its seeds' mean, in a band from the lowest to the highest."""
+def colour(place: int) -> str:
+    return _COLOURS[place] if place < len(_COLOURS) else f"hsl({place * 137 % 360},55%,48%)"
+
+
+def _mean_and_range(table: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+    return table.min(0), table.mean(0), table.max(0)
+
+
+def chart(
+    title: str,
+    lines: Sequence[Line],
+    width: int,
+    height: int,
+    summary: Summary = _mean_and_range,
+    stands_alone: bool = False,
+) -> str:
+    """For each line the `summary` of its seeds. One that `stands_alone` has title and legend."""
     lines = [line._replace(seeds=list(map(_thinned, line.seeds))) for line in lines if line.seeds]
     steps, values = map(
         np.concatenate, zip(*(s for line in lines for s in line.seeds), strict=True)
     )
+    legend = _ROW * (1 + len(lines)) * stands_alone
+    top, height = _TOP + legend, height + legend
     across = _Axis(0, steps.max(), _LEFT, width - _RIGHT, width // 70, snap=False)
-    down = _Axis(values.min(), values.max(), height - _BOTTOM, _TOP, height // 45, snap=True)
-    curves = [_draw(line, across, down) for line in lines]
-    return _framed(title, "env steps", across.ticks(), down, curves, width, height)
+    down = _Axis(values.min(), values.max(), height - _BOTTOM, top, height // 45, snap=True)
+    shapes = [_draw(line, across, down, summary, not stands_alone) for line in lines]
+    for row, line in enumerate(lines if stands_alone else (), 1):
+        y = _TOP + _ROW * row
+        shapes.append(f'<path d="M{_LEFT} {y}h20" stroke="{line.colour}" stroke-width="3"/>')
+        shapes.append(_text(line.label, _LEFT + 26, y + 4, width - _RIGHT))
+    shapes += [_text(title, _LEFT, _TOP + 4, width, is_title=True)] * stands_alone
+    return _framed(title, "env steps", across.ticks(), down, shapes, width, height)
+
+
+def intervals(
+    title: str, estimates: Mapping[str, Estimate], width: int, is_probability: bool = False
+) -> str:
+    """A row for each estimate: its label, a bar over its interval, and a mark at its value."""
+    numbers = np.array(list(estimates.values()))
+    numbers = np.where(np.isnan(numbers), numbers[:, :1], numbers)
+    low, high = (0, 1) if is_probability else (numbers.min(), numbers.max())
+    across = _Axis(low, high, 2 * _RIGHT, width - 2 * _RIGHT, width // 100, snap=True)
+    top, bottom = _TOP + _ROW, _TOP + _ROW * (1 + 2 * len(estimates)) + 6
+    shapes = [_text(title, _RIGHT, _TOP + 4, width, is_title=True)]
+    shapes += [
+        f'<path d="M{x:.1f} {top}V{bottom}" stroke="currentColor" opacity=".13"/>'
+        f'<text x="{x:.1f}" y="{bottom + 15}" text-anchor="middle">{text}</text>'
+        for x, text in across.ticks()
+    ]
+    if is_probability:  # no difference
+        path = f"M{width / 2} {top}V{bottom}"
+        shapes.append(f'<path d="{path}" stroke="currentColor" stroke-dasharray="4" opacity=".6"/>')
+    for row, (label, (x, left, right)) in enumerate(zip(estimates, across(numbers), strict=True)):
+        y = top + _ROW * (2 * row + 1)
+        shapes += [
+            _text(label, 2 * _RIGHT + 4, y - 3, width),
+            f'<path d="M{left:.1f} {y + 9}H{right:.1f}" stroke="{_COLOURS[0]}" stroke-width="12" '
+            f'opacity=".5"/><path d="M{x:.1f} {y + 1}v16" stroke="currentColor" stroke-width="2"/>',
+        ]
+    return _svg(title, shapes, width, bottom + _ROW + 4)
+
+
+def as_file(svg: str) -> str:
+    """With what a page would have given it: a size and a font. XML allows no control character."""
+    sized = r'\g<0> width="\1" height="\2" font-family="Helvetica, Arial, sans-serif"'
+    svg = re.sub(r'viewBox="0 0 (\d+) (\d+)"', sized, svg, count=1)
+    return re.sub(r"[\0-\x1f\ufffe\uffff]", " ", svg) + "\n"
 
 
 def scatter(
@@ -94,15 +159,27 @@ def _framed(
         f'<text x="{(_LEFT + width - _RIGHT) / 2}" y="{height - 4}" text-anchor="middle" '
         f'opacity=".65">{caption}</text>'
     )
-    shapes += content
+    return _svg(title, shapes + content, width, height)
+
+
+def _text(text: str, x: float, y: float, end: float, is_title: bool = False) -> str:
+    """In smaller letters, if it would not fit between `x` and `end`."""
+    size = min(12.0, (end - x) / max(1, len(text)) / 0.56)
+    weight = ' font-weight="bold"' * is_title
+    return f'<text x="{x}" y="{y}" font-size="{size:.1f}"{weight}>{escape(text)}</text>'
+
+
+def _svg(title: str, shapes: list[str], width: int, height: int) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" role="img" '
         f'aria-label="{escape(title)}" font-size="12" fill="currentColor">{"".join(shapes)}</svg>'
     )
 
 
-def band(seeds: Sequence[Series]) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-    """Steps, and the lowest, mean and highest value at each; only where every seed has data.
+def band(
+    seeds: Sequence[Series], summary: Summary = _mean_and_range
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    """Steps, and the `summary` of the values at each; only where every seed has data.
 
     Past a seed's end the mean of the others would flatter or wrong the group.
     """
@@ -111,7 +188,7 @@ def band(seeds: Sequence[Series]) -> tuple[ndarray, ndarray, ndarray, ndarray]:
     grid = grid[(grid >= start) & (grid <= end)]
     grid = grid if len(grid) <= _POINTS else np.linspace(start, end, _POINTS)
     table = np.array([np.interp(grid, *seed) for seed in seeds])
-    return grid, table.min(0), table.mean(0), table.max(0)
+    return grid, *(summary(table) if len(grid) else (grid, grid, grid))
 
 
 def _brief(number: float) -> str:
@@ -146,7 +223,7 @@ class _Axis:
         return list(zip(self(values).tolist(), [_brief(v) for v in values], strict=True))
 
 
-def _draw(line: Line, across: _Axis, down: _Axis) -> str:
+def _draw(line: Line, across: _Axis, down: _Axis, summary: Summary, shows_seeds: bool) -> str:
     def points(steps: ndarray, values: ndarray) -> str:
         pairs = zip(across(steps), down(values), strict=True)
         return " ".join(f"{x:.1f},{y:.1f}" for x, y in pairs)
@@ -156,14 +233,14 @@ def _draw(line: Line, across: _Axis, down: _Axis) -> str:
             series, width = (series[0].repeat(2), series[1].repeat(2)), 3 * width
         return f'<polyline points="{points(*series)}" stroke-width="{width}" opacity="{opacity}"/>'
 
-    steps, low, mean, high = band(line.seeds)
+    steps, low, mean, high = band(line.seeds, summary)
     shapes = []
     if len(line.seeds) > 1:
         outline = f"{points(steps, low)} {points(steps[::-1], high[::-1])}"
         shapes += [
             f'<polygon points="{outline}" fill="{line.colour}" stroke="none" opacity=".16"/>'
         ]
-        shapes += [stroke(seed, 0.8, 0.45) for seed in line.seeds]
+        shapes += [stroke(seed, 0.8, 0.45) for seed in line.seeds if shows_seeds]
     return (
         f'<g class="{line.css_class}" fill="none" stroke="{line.colour}" stroke-linecap="round" '
         f'stroke-linejoin="round"><title>{escape(line.label)}</title>'

@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ from recurl.runs.plan import Plan
 from recurl.settings.fields import describe
 
 SPEED = "steps_per_second"
+OF_THE_TASK = (
+    *("env", folder.ENV_MADE, "env_kwargs", "trial_episodes"),
+    *("eval_env", "eval_env_kwargs"),
+)
+"""The keys of a config that decide what a return means."""
 _SPEED_POINTS = 50
 
 Series = tuple[ndarray, ndarray]  # steps, rising, and a finite value at each
@@ -45,6 +51,10 @@ class Group:
     def env(self) -> str:
         return _env_name(self.records[0].config)
 
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return _identity(self.records[0])
+
 
 def read_groups(paths: Iterable[Path]) -> list[Group]:
     """A path is a run, or a folder of seeds. Labels name the algorithm and what else differs."""
@@ -52,8 +62,8 @@ def read_groups(paths: Iterable[Path]) -> list[Group]:
     alike = defaultdict(list)
     for record in map(read_record, runs.values()):
         alike[json.dumps(_identity(record), sort_keys=True)].append(record)
-    firsts = [records[0] for records in alike.values()]
-    return [Group(_label(records[0], firsts), records) for records in alike.values()]
+    groups = [Group("", records) for records in alike.values()]
+    return [Group(_label(group, groups), group.records) for group in groups]
 
 
 def shown(value: Any) -> str:
@@ -80,15 +90,22 @@ def _identity(record: Record) -> dict[str, Any]:
 _INCIDENTAL = {"seed", "workers", *describe(Plan)} - {"eval_env", "eval_env_kwargs"}
 
 
-def _label(record: Record, everyone: list[Record]) -> str:
-    own, kind = _identity(record), (_env_name(record.config), record.config.get("algo"))
-    rivals = [_identity(r) for r in everyone if (_env_name(r.config), r.config.get("algo")) == kind]
-    keys = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
-    words = [
-        f"env of {record.path.name}" if key == folder.ENV_MADE else f"{key}={shown(own[key])}"
+def differences(
+    group: Group, rivals: Sequence[Group], counts: Callable[[str], bool] = lambda key: True
+) -> list[str]:
+    """In words, the settings in which it differs from one of its `rivals`."""
+    own = group.identity
+    keys = [k for k in own if counts(k) and any(r.identity.get(k) != own[k] for r in rivals)]
+    return [
+        f"env of {group.records[0].path}" if key == folder.ENV_MADE else f"{key}={shown(own[key])}"
         for key in keys
     ]
-    return ", ".join([shown(own.get("algo")), *words])
+
+
+def _label(group: Group, everyone: list[Group]) -> str:
+    algo = group.identity.get("algo")
+    rivals = [g for g in everyone if (g.env, g.identity.get("algo")) == (group.env, algo)]
+    return ", ".join([shown(algo), *differences(group, rivals)])
 
 
 def read_record(run: Path) -> Record:

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from html import escape
 
 from recurl.reporting import tables
-from recurl.reporting.chart import Line, chart
+from recurl.reporting.chart import Line, chart, colour
 from recurl.reporting.groups import SPEED, Group, Record
 from recurl.wording import counted
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8c8c8c", "#b8a900")
 _TITLES = {
     "return": "Return, mean of the last 20 episodes",
     "eval_return": "Return in evaluation",
@@ -34,6 +32,7 @@ svg + figcaption, .note { font-weight: 400; opacity: .7; font-size: .875rem }
 .legend label { display: inline-block; margin-right: 1.2rem }
 header h2 { margin-top: 0 } .overview table { width: 100% }
 .overview :is(th, td) { min-width: 0; padding-right: .9rem }
+.intervals figure { max-width: 40rem; margin-top: 1rem }
 .scroll { overflow-x: auto } details { margin: .6rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; min-width: 50% }
 th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top; min-width: 4rem;
@@ -42,9 +41,9 @@ th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top;
 
 
 def page(
-    groups: Sequence[Group], gradients: Callable[[Record], str] | None, studies: str = ""
+    groups: Sequence[Group], gradients: Callable[[Record], str] | None, studies: str, results: str
 ) -> str:
-    """The `studies`, an overview, and a section for each env. `gradients` gives a run's map."""
+    """The `studies`, an overview, the `results`, and each env. `gradients` gives a run's map."""
     envs = dict.fromkeys(group.env for group in groups)
     hiding = "".join(
         f"body:has(#show{i}:not(:checked)) .group{i} {{ display: none }}\n"
@@ -63,7 +62,7 @@ def page(
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>recurl: {escape(', '.join(envs) or 'study')}</title>"
         f"<style>{_STYLE}{hiding}</style>\n"
-        f"<body>{studies}{overview if groups else ''}\n"
+        f"<body>{studies}{overview if groups else ''}\n{results}"
         f"{''.join(sections)}</body></html>\n"
     )
 
@@ -101,14 +100,10 @@ def _section(env: str, groups: dict[int, Group], gradients: Callable[[Record], s
     return "<section>" + "\n".join(parts) + "</section>\n"
 
 
-def _colour(place: int) -> str:
-    return _COLOURS[place] if place < len(_COLOURS) else f"hsl({place * 137 % 360} 55% 48%)"
-
-
 def _legend(groups: dict[int, Group]) -> str:
     entries = (
         f'<label><input type="checkbox" id="show{i}" checked '
-        f'style="accent-color:{_colour(place)}"> {escape(group.label)}'
+        f'style="accent-color:{colour(place)}"> {escape(group.label)}'
         f"{f' ({len(group.records)} seeds)' if len(group.records) > 1 else ''}</label>"
         for place, (i, group) in enumerate(groups.items())
     )
@@ -124,7 +119,7 @@ def _figure(metric: str, groups: dict[int, Group], width: int, height: int) -> s
     lines = [
         Line(
             group.label,
-            _colour(place),
+            colour(place),
             f"group{i}",
             [record.series[metric] for record in group.records if metric in record.series],
         )

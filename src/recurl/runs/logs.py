@@ -18,7 +18,7 @@ from pathlib import Path
 from recurl.errors import RecurlError, optional
 from recurl.runs import folder, migrations
 from recurl.storage.files import write_atomically, writing
-from recurl.wording import counted
+from recurl.wording import as_cell, counted
 
 logger = logging.getLogger("recurl")
 
@@ -115,7 +115,7 @@ class _Csv:
 
     def _rewrite(self) -> None:
         header, commas = io.StringIO(), len(self._columns) - 1
-        csv.writer(header).writerow(map(_as_text, self._columns))  # it quotes "\r" and "\n"
+        csv.writer(header).writerow(map(as_cell, self._columns))  # it quotes "\r" and "\n"
         lines = (f"{line}{',' * (commas - line.count(','))}" for line in self._lines)
         data = "\n".join([header.getvalue()[:-2], *lines, ""]).encode(errors="replace")
         try:
@@ -149,11 +149,6 @@ def _stamp(path: Path) -> tuple[int, ...]:
     except FileNotFoundError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _as_text(name: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name
 
 
 class _Events:
