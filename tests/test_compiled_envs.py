@@ -22,8 +22,8 @@ import recurl
 from recurl import RecurlError
 from recurl.envs.compiled import CompiledEnvs, batch, program
 from recurl.envs.maker import EnvMaker
-from recurl.envs.vector.action_log import Journal
 from recurl.envs.vector.serial import SerialEnvs
+from recurl.stateful import CannotRestore
 from recurl.tasks.tmaze import TMaze
 
 SIZE = 5
@@ -85,7 +85,7 @@ def opened(env, size=SIZE, masks=True, **kwargs):
 
 def in_python(env):
     maker = EnvMaker(env, {})
-    return SerialEnvs([maker.make() for _ in range(SIZE)], maker.spaces, True)
+    return SerialEnvs([maker.factory() for _ in range(SIZE)], maker.spaces, True)
 
 
 def play(envs, steps, seed=0, may_wait=False):
@@ -140,17 +140,19 @@ def test_the_python_form_needs_neither_numba_nor_torch():
 def test_threads_step_disjoint_ranges_through_the_native_entry():
     compiled, plain = opened(shop), in_python(shop)
     compiled.reset(0), plain.reset(0)
-    native = compiled.native()
+    native = compiled._current()
     entry = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(native.entry)
     actions = np.array([[1, 0], [0, 1]] * SIZE, np.int8)[:SIZE]
-    assert all(array.flags.c_contiguous for array in (native.actions, *native[4:]))
+    assert all(array.flags.c_contiguous for array in (native.actions, *native[4:8]))
     with ThreadPoolExecutor(2) as pool:
         for _ in range(30):
             native.actions[:] = actions
             assert not any(pool.map(entry, [native.data] * 2, (0, 2), (2, SIZE)))
             step = plain.step(actions)
-            success = [step.success.get(index, -1) for index in range(SIZE)]
-            np.testing.assert_equal(native[3:], (*step[:4], success))
+            success = (
+                [-1] * SIZE if step.report is None else np.nan_to_num(step.report[:, 0], nan=-1)
+            )
+            np.testing.assert_equal(native[3:8], (*step[:4], success))
 
 
 @pytest.mark.parametrize("env", [shop, "recurl/PendulumNoVel-v0", "recurl/Hallway-v0"])
@@ -159,12 +161,12 @@ def test_saved_and_copied_envs_carry_on(env):
     original.reset(1)
     last = play(original, 23)[-1]
     saved, restored = copy.deepcopy(original.state_dict()), opened(env)
-    assert restored.replay(saved, last.observations, np.zeros(SIZE))
+    restored.load_state_dict(saved, last.observations, np.zeros(SIZE))
     copies = [restored, copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
     expected = play(original, 200, seed=1)
     del original
     for other in copies:
-        np.testing.assert_equal(other.native().observations, last.observations)
+        np.testing.assert_equal(other._current().observations, last.observations)
         assert_same(play(other, 200, seed=1), expected)
 
 
@@ -172,19 +174,20 @@ def test_a_state_is_not_put_into_other_envs():
     original = opened(shop)
     first = original.reset(0)
     for other in (opened(shop, gain=3.0), opened(shop, size=2), opened("recurl/TMaze-v0")):
-        assert not other.replay(original.state_dict(), first, np.zeros(SIZE))
+        with pytest.raises(CannotRestore):
+            other.load_state_dict(original.state_dict(), first, np.zeros(SIZE))
 
 
 @pytest.mark.parametrize("env", TASKS)
-def test_a_journal_resumes_in_mid_episode(env):
+def test_an_action_log_resumes_in_mid_episode(env):
     plain = in_python(env)
-    journal, returns = Journal(plain, plain._spaces), np.zeros(SIZE)
-    journal.envs = plain.envs
-    journal.reset(7)
-    for step in (played := play(journal, 55)):
+    returns = np.zeros(SIZE)
+    plain.expect_checkpoints()
+    plain.reset(7)
+    for step in (played := play(plain, 55)):
         returns = np.where(step.terminated | step.truncated, 0, returns + step.reward)
     compiled = opened(env)
-    assert compiled.replay(copy.deepcopy(journal.state_dict()), played[-1].observations, returns)
+    compiled.load_state_dict(copy.deepcopy(plain.state_dict()), played[-1].observations, returns)
     assert_same(play(compiled, 160), play(plain, 160))
 
 
@@ -235,7 +238,7 @@ def test_compiles_again_only_when_what_the_functions_read_has_changed(monkeypatc
     envs.reset(0)
     before = len(program._PROGRAMS)
     monkeypatch.setitem(here, "count", 1)
-    assert opened(lambda: simple(reads_globals)).native().entry == envs.native().entry
+    assert opened(lambda: simple(reads_globals))._current().entry == envs._current().entry
     assert len(program._PROGRAMS) == before
     changes = [(here, "BONUS", 2.0), (SMALL, 0, 1), (LARGE, -1, 1), (vars(settings), "scale", 2)]
     for (holder, key, value), reward in zip(changes, (2, 3, 4, 8), strict=True):

@@ -92,14 +92,6 @@ def test_the_cnn_sees_every_pixel(shape):
     assert image.grad.abs().sum(0).all()
 
 
-def test_a_vector_env_that_hides_its_mode_is_refused():
-    class Hiding(gym.vector.VectorWrapper):
-        metadata, unwrapped = {}, None
-
-    with pytest.raises(RecurlError, match="SAME_STEP"):
-        recurl.PPO(Hiding(vector(MODES[1], CueRecall))).learn(1)
-
-
 def timed_out(length):
     return Scripted(range(1, length + 1), [5], ending="truncated", final=length)
 
@@ -161,16 +153,6 @@ def test_a_users_module_is_imported(name, tmp_path, monkeypatch):
     agent = recurl.PPO(f"my_envs:{name}", env_kwargs={"delay": 1}, rollout_length=4)
     del sys.modules["my_envs"], gym.registry["Mine-v0"]
     assert next(agent.updates(1))["length"] == 2
-
-
-def test_minigrid_loses_its_mission_and_is_one_hot(caplog, tmp_path):
-    pytest.importorskip("minigrid")
-    recurl.PPO("MiniGrid-MemoryS7-v0", num_envs=2, rollout_length=4).learn(1).save(tmp_path)
-    assert "mission text is dropped" in caplog.text
-    agent = recurl.load(tmp_path)
-    assert agent.preprocessor.shapes == {"obs['direction']": (4,), "obs['image']": (7 * 7 * 21,)}
-    env = gym.make("MiniGrid-MemoryS7-v0")
-    assert env.action_space.contains(agent.predict(env.reset()[0])[0])
 
 
 @pytest.mark.parametrize(

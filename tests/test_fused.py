@@ -58,7 +58,8 @@ def shaken(agent):
 def assert_same_rollouts(agent):
     readable = copy.deepcopy(agent)
     readable.preprocessor.register_forward_hook(lambda *_: None)  # which takes it to PyTorch
-    agent.collector.advance = masked_mean  # recurl's own, and it fails: the compiled path must run
+    backends = [a.collector.backend(a.policy()).split(",")[0] for a in (agent, readable)]
+    assert backends == ["compiled", "Python"]
     for _ in range(3):
         found, expected = (vars(collect(one)) for one in (agent, readable))
         assert found.pop("stride") == expected.pop("stride")

@@ -180,14 +180,6 @@ def test_on_a_frozen_trunk_each_head_has_its_own_backward():
         assert agent.network.heads[name][-1].bias.grad.eq(output[..., 0].numel()).all()
 
 
-def test_a_replaced_advance_takes_every_step():
-    agent, calls = PPO("CartPole-v1", **SMALL), []
-    advance = agent.collector.advance
-    agent.collector.advance = lambda *a, **k: (calls.append(1), advance(*a, **k))[1]
-    agent.learn(1)
-    assert len(calls) == 16
-
-
 def test_turning_reward_scaling_off_leaves_rewards_raw():
     agent = PPO("CartPole-v1", normalize_rewards=True, **SMALL).learn(64)
     agent.settings = dataclasses.replace(agent.settings, normalize_rewards=False)

@@ -24,8 +24,8 @@ import recurl
 from recurl import RecurlError
 from recurl.cli import main
 from recurl.envs.maker import EnvMaker
-from recurl.envs.vector.action_log import journaled
 from recurl.envs.workers import WorkerEnvs, choice
+from recurl.stateful import CannotRestore
 
 SIZE = 5
 SMALL = dict(num_envs=SIZE, rollout_length=16, hidden_size=8, seed=0)
@@ -80,7 +80,8 @@ def opened(env, workers, trial_episodes=1):
     maker = EnvMaker(env, {})
     envs = maker.open(SIZE, trial_episodes, True, maker.plan_workers(workers, SIZE))
     assert isinstance(envs, WorkerEnvs) == bool(workers)
-    return journaled(envs, maker.spaces)
+    envs.expect_checkpoints()
+    return envs
 
 
 def play(envs, steps, may_wait=False):
@@ -149,15 +150,16 @@ def test_the_weights_are_the_same_for_any_number(name):
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (0, 2), (5, 0)])
-def test_a_journal_passes_between_any_numbers(before, after):
+def test_an_action_log_passes_between_any_numbers(before, after):
     envs, returns = opened(Walk, before), np.zeros(SIZE)
     envs.reset(0)
     for _ in range(25):
         (step,) = play(envs, 1)
         returns = np.where(step.terminated | step.truncated, 0, returns + step.reward)
     saved, other = copy.deepcopy(envs.state_dict()), opened(Walk, after)
-    assert not other.replay(copy.deepcopy(saved), step.observations, returns + (np.arange(5) > 1))
-    assert other.replay(saved, step.observations, returns)
+    with pytest.raises(CannotRestore):
+        other.load_state_dict(copy.deepcopy(saved), step.observations, returns + (np.arange(5) > 1))
+    other.load_state_dict(saved, step.observations, returns)
     np.testing.assert_equal(play(other, 40), play(envs, 40))
 
 

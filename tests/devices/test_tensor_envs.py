@@ -158,7 +158,7 @@ NAN = torch.tensor([0, 0, np.nan, 0])
             lambda o, r, d, e: (o | {"critic": o["critic"] + NAN[:, None]}, r, d, e),
             "Env 2, step 3.*critic",
         ),
-        (lambda o, r, d, e: (o, r.numpy(), d, e), "Step 3: .* the rewards as a torch tensor"),
+        (lambda o, r, d, e: (o, r.numpy(), d, e), "step 3: .* the rewards as a torch tensor"),
         (lambda o, r, d, e: (o, r, d[:2], e), r"the dones must have shape \(4,\)"),
         (lambda o, r, d, e: ({"policy": o["policy"]}, r, d, e), "critic.* is missing"),
         (lambda o, r, d, e: (o, r, d), "must return"),

@@ -24,7 +24,6 @@ from recurl.envs.vector.base import EnvBatch
 from recurl.envs.workers.choice import SharedValues
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
-from recurl.experience.teams import collector_for
 from recurl.settings import Settings
 
 logger = logging.getLogger("recurl")
@@ -70,19 +69,19 @@ class AgentEnvs:
         """A collector on `size` new envs, by default `num_envs`."""
         assert self.maker is not None
         first, workers = self.maker.unopened[:1], int(self._settings.workers)
-        self._batch = self._open(self.maker, size, workers)
+        self._batch = self._open(self.maker, size, workers).for_training(on_device=False)
         if first and workers:
             self._shared = SharedValues(first[0])
         elif first and (self._settings.num_envs == 1 or self.maker.size):
             self._only_env = first[0]
-        return collector_for(self._batch, self._spaces, rng, self._settings.log_info)
+        return Collector(self._batch, self._spaces, rng, self._settings.log_info)
 
     def open_for_playing(
         self, maker: EnvMaker, rng: np.random.Generator, size: int = 0
     ) -> Collector:
         """A collector for `test_policy`, on envs that need only have the actor's inputs."""
         batch = self._open(maker, size, 0)
-        return collector_for(batch, self._actor_spaces, rng, self._settings.log_info)
+        return Collector(batch, self._actor_spaces, rng, self._settings.log_info)
 
     def factory_for(
         self, env: EnvLike | None, kwargs: Mapping[str, Any] | None = None

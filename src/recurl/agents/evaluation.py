@@ -19,7 +19,7 @@ from recurl.envs.layers import package_of
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
-from recurl.experience.collector import Collector, Position
+from recurl.experience.collector import Collector, Transition
 from recurl.experience.source import Episode, means, summed
 from recurl.policy.policy import Policy
 from recurl.settings.fields import Rule, convert
@@ -111,17 +111,17 @@ class EvalRollout:
         size = collector.num_envs
         self.quota = np.bincount(np.arange(episodes) % size, minlength=size)
 
-    def advance(self) -> Position:
+    def advance(self) -> Transition:
         """One step of the envs whose quota is not used up."""
         is_done, has_begun = self.quota <= 0, self.collector.position is not None
-        waiting = is_done.repeat(self.collector.seats) if has_begun and is_done.any() else None
-        position = self.collector.advance(self.policy, None, waiting)
-        if self.collector.running(position)[1][~is_done].max() > self._longest:
+        waiting = is_done if has_begun and is_done.any() else None
+        transition = self.collector.advance(self.policy, waiting)
+        if self.collector.stats.lengths[~is_done].max() > self._longest:
             raise RecurlError(
                 f"An episode has not ended after {self._longest:,} steps. Give the env a time "
                 "limit, such as max_episode_steps in env_kwargs."
             )
-        return position
+        return transition
 
 
 @contextlib.contextmanager

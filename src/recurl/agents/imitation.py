@@ -157,7 +157,7 @@ class _Unavailable(Source):
     def state_dict(self) -> dict[str, Any] | None:
         raise RecurlError(self._reason)
 
-    def load_state_dict(self, saved: dict[str, Any] | None, policy: Policy) -> bool:
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
         raise RecurlError(self._reason)
 
     def close(self) -> None:

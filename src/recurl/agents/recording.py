@@ -1,23 +1,24 @@
 """Whole episodes of an agent, as arrays."""
 
+import copy
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
-from gymnasium.spaces import Dict, Tuple
+from gymnasium import Wrapper
 from numpy import ndarray
 
 from recurl.agents.base import Agent
 from recurl.agents.evaluation import playing
 from recurl.agents.inspection import core_output
-from recurl.envs.adapters.sb3 import adapted
-from recurl.envs.diaries import Diary, Entry, with_diaries
+from recurl.envs.compiled import CompiledEnv
 from recurl.envs.factory import EnvLike
-from recurl.envs.spaces import Spaces
+from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.trials import EPISODE_START, INNER_END
 from recurl.errors import RecurlError
+from recurl.experience.collector import Transition
 
 
 class Recording(dict[str, Any]):
@@ -51,53 +52,85 @@ def record(
 
     With `trial_episodes`, each episode of a trial is a recording of its own.
     """
-    diaries: list[Diary] = []
-    calls: list[Any] = []
-    arguments = agent, env, episodes, deterministic, seed, max_length
-    with playing(*arguments, wrap=lambda env: with_diaries(adapted(env), diaries)) as game:
-        if len(diaries) != len(game.quota):
-            raise RecurlError("record needs a Gymnasium env or vector env.")
-        played: list[Recording] = []
-        memories: list[list[ndarray]] = [[] for _ in diaries]
-        with game.policy.register_forward_pre_hook(lambda _, given: calls.append(given)):
-            while game.quota.any():
-                calls.clear()
-                game.advance()
-                with torch.no_grad():
-                    memory = core_output(game.policy, *calls[0]).numpy(force=True)
-                for index in np.flatnonzero(game.quota):
-                    entry, own = diaries[index][0], memories[index]
-                    if len(own) < len(entry.steps):
-                        own.append(memory[index].copy())
-                    if entry.has_ended and len(own) == len(entry.steps) > 0:
-                        played.append(_recording(game.spaces, entry, own))
-                        game.quota[index] -= 1
-                        own.clear()
-                        entry.steps.clear()
-                    if entry.has_ended and len(diaries[index]) > 1:
-                        del diaries[index][0]
+    played: list[Recording] = []
+    with playing(agent, env, episodes, deterministic, seed, max_length, _in_python) as game:
+        if game.collector.envs.agent_names:
+            raise RecurlError("record needs an env of one agent.")
+        game.collector.envs.gives_infos = True
+        recorders = [EpisodeRecorder(game.spaces, index) for index in range(len(game.quota))]
+        while game.quota.any():
+            transition = game.advance()
+            inputs, state, first = transition.before[:3]
+            tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+            with torch.no_grad():
+                memory = core_output(game.policy, tensors, state, torch.from_numpy(first))
+            for index in np.flatnonzero(transition.flags.valid & (game.quota > 0)):
+                if episode := recorders[index].add(transition, memory.numpy(force=True)):
+                    played.append(episode)
+                    game.quota[index] -= 1
     return played
 
 
-def _recording(spaces: Spaces, entry: Entry, memory: list[ndarray]) -> Recording:
-    actions, rewards, terminations, truncations, infos = zip(*entry.steps, strict=True)
-    return Recording(
-        observations=_stacked(spaces.observation, entry.observations),
-        actions=_stacked(spaces.action, actions),
-        rewards=np.array(rewards),
-        terminations=np.array(terminations),
-        truncations=np.array(truncations),
-        infos=_column(infos),
-        memory=np.array(memory),
-    )
+class EpisodeRecorder:
+    """Takes one env's part of each step in which it played."""
+
+    def __init__(self, spaces: Spaces, env: int) -> None:
+        self._spaces, self._env = spaces, env
+        self._steps: list[tuple[Any, ...]] = []
+
+    def add(self, transition: Transition, memory: ndarray) -> Recording | None:
+        """Returns the episode, if this step ends it."""
+        step, env = transition.step, self._env
+        assert step.infos is not None
+        final = self._own(step.final or step.observations)
+        terminated, truncated, info = step.terminated[env], step.truncated[env], step.infos[env]
+        if INNER_END in info:
+            observation, terminated, truncated, info = info[INNER_END]
+            final = {
+                name: rows[0] for name, rows in self._spaces.flatten(observation, None).items()
+            }
+        info = _copied({key: value for key, value in info.items() if key != EPISODE_START})
+        seen, action = self._own(transition.before.inputs), transition.action[env]
+        self._steps.append(
+            (seen, action, step.reward[env], terminated, truncated, info, memory[env])
+        )
+        return self._finish(final) if terminated or truncated else None
+
+    def _own(self, observations: Arrays) -> Arrays:
+        return {
+            leaf.name: observations[leaf.name][self._env].copy() for leaf in self._spaces.leaves
+        }
+
+    def _finish(self, final: Arrays) -> Recording:
+        seen, actions, rewards, terminations, truncations, infos, memory = zip(
+            *self._steps, strict=True
+        )
+        self._steps = []
+        observations = {
+            leaf.name: np.array([row[leaf.name] for row in (*seen, final)], leaf.space.dtype)
+            for leaf in self._spaces.leaves
+        }
+        return Recording(
+            observations=self._spaces.nest(observations),
+            actions=self._spaces.to_env(np.array(actions)),
+            rewards=np.array(rewards),
+            terminations=np.array(terminations, bool),
+            truncations=np.array(truncations, bool),
+            infos=_column(infos),
+            memory=np.array(memory),
+        )
 
 
-def _stacked(space: Space, values: Sequence[Any]) -> Any:
-    if isinstance(space, Dict):
-        return {key: _stacked(part, [v[key] for v in values]) for key, part in space.items()}
-    if isinstance(space, Tuple):
-        return tuple(_stacked(part, [v[i] for v in values]) for i, part in enumerate(space))
-    return np.array(values, space.dtype)
+def _in_python(env: Any) -> Any:
+    """Compiled code makes no infos, and any wrapper keeps an env out of it."""
+    return Wrapper(env) if isinstance(getattr(env, "unwrapped", None), CompiledEnv) else env
+
+
+def _copied(value: Any) -> Any:
+    """Of containers and arrays only: an info may hold the whole simulator."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return copy.copy(value) if isinstance(value, ndarray | list) else value
 
 
 def _column(values: Sequence[Any]) -> Any:

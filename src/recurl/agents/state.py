@@ -18,6 +18,7 @@ from recurl.agents.growth import MOST_ROWS
 from recurl.envs.factory import EnvLike
 from recurl.settings import changes
 from recurl.settings.fields import fixed_with
+from recurl.stateful import CannotRestore
 from recurl.storage import trees
 from recurl.version import __version__
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("recurl")
 
 AGENT_FILE = "agent.json"
-_LONG_REPLAY = 5_000  # env steps
 _EXPERIENCE = ("recurl.experience", "recurl.envs")  # their objects hold envs, or what was played
 
 Tree = dict[str, Any]
@@ -121,16 +121,15 @@ def restore_process(agent: "Agent", saved: Tree) -> None:
         agent.reward_scale.returns = returns
     if agent.collector is None:
         return
-    if (steps := _steps_to_replay(saved["collector"])) > _LONG_REPLAY:
+    try:
+        if saved["collector"] is None:
+            raise CannotRestore("they keep no state, or were divided otherwise among the ranks")
+        agent.collector.load_state_dict(saved["collector"])
+    except CannotRestore as reason:
         logger.warning(
-            "Bringing the envs back to where they stood takes %s steps: the running episodes are "
-            "played again.",
-            f"{steps:,}",
-        )
-    if not agent.collector.load_state_dict(saved["collector"], agent.policy()):
-        logger.warning(
-            "The envs cannot be brought back to where they stood, so new episodes start. "
-            "All else is restored, but the run will differ from one that never stopped."
+            "The envs cannot be brought back to where they stood, as %s; so new episodes start. "
+            "All else is restored, but the run will differ from one that never stopped.",
+            reason,
         )
 
 
@@ -168,13 +167,6 @@ def _restore_parts(agent: "Agent", saved: Tree, checkpoint_only: bool) -> None:
     for name, part in attributes.parts(agent, checkpoint_only).items():
         if saved.get(name) is not None:
             part.load_state_dict(saved[name])
-
-
-def _steps_to_replay(collector: Tree | None) -> int:
-    envs = (collector or {}).get("envs") or {}
-    if "begins" not in envs or (envs["begins"] < 0).any():
-        return 0
-    return int((len(envs["actions"]) - envs["begins"]).sum())
 
 
 def _label(module: object) -> str:

@@ -1,34 +1,24 @@
 """A rank's own rollouts."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from recurl.agents.metrics import RECENT_EPISODES, Tracker
 from recurl.agents.ranks import Ranks
 from recurl.experience.collector import Collector
-from recurl.experience.source import Episode, Source, Totals, summed
+from recurl.experience.source import Episode, SourceWrapper, Totals, summed
 from recurl.experience.trajectory import Trajectory
 from recurl.policy.policy import Policy
 
 
-class OwnEnvs(Source):
+class OwnEnvs(SourceWrapper):
     """Steps the envs from `offset` on. Its episodes are the newest of all ranks."""
 
     def __init__(self, group: Ranks, own: Collector, offset: int, tracker: Tracker) -> None:
+        super().__init__(own)
         self._group, self._own, self._offset, self._tracker = group, own, offset, tracker
         self._episodes: list[Episode] = []
-
-    def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
-        return self._collected(policy, lambda: self._own.collect(policy, length, stride))
-
-    def collect_episodes(
-        self, policy: Policy, at_least: int, at_most: int, stride: int | None = None
-    ) -> Trajectory:
-        return self._collected(
-            policy, lambda: self._own.collect_episodes(policy, at_least, at_most, stride)
-        )
 
     def take_episodes(self) -> list[Episode]:
         episodes, self._episodes = self._episodes, []
@@ -38,22 +28,7 @@ class OwnEnvs(Source):
         own = self._own.take_info()
         return summed(self._group.gather(own)) if own else own
 
-    def restart(self) -> None:
-        self._own.restart()
-
-    def expect_checkpoints(self) -> None:
-        self._own.expect_checkpoints()
-
-    def state_dict(self) -> dict[str, Any] | None:
-        return self._own.state_dict()
-
-    def load_state_dict(self, saved: dict[str, Any] | None, policy: Policy) -> bool:
-        return self._own.load_state_dict(saved, policy)
-
-    def close(self) -> None:
-        self._own.close()
-
-    def _collected(self, policy: Policy, collect: Callable[[], Trajectory]) -> Trajectory:
+    def around(self, policy: Policy, collect: Callable[[], Trajectory]) -> Trajectory:
         group, shared = self._group, self._own.rng.bit_generator
         if group.size > 1 and (buffers := dict(policy.network.named_buffers())):
             for name, value in group.gather(buffers)[0].items():  # batch norm's would drift apart

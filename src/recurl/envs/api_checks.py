@@ -1,7 +1,9 @@
 """Errors for envs that do not keep to Gymnasium's interface."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from recurl.errors import RecurlError
 
@@ -17,6 +19,29 @@ def check_answer(method: str, answer: Any) -> None:
         raise RecurlError(f"{_rule(method)}, not {described(answer)}.")
     if not isinstance(answer[-1], Mapping):
         raise RecurlError(f"{_rule(method)}, where info is a dict, not {answer[-1]!r:.60}.")
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode | None:
+    """The mode that a vector env names."""
+    # The attribute first: up to Gymnasium 1.3 the metadata is shared by the env's class.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return AutoresetMode(mode) if mode else None
+
+
+def undeclared_reset() -> RecurlError:
+    return RecurlError(
+        "This vector env seems to reset within the step that ends an episode, but does not say so: "
+        "it gives a final observation then, or pays or ends in the next step. Set its "
+        "metadata['autoreset_mode'] to AutoresetMode.SAME_STEP, and give info['final_obs']. If "
+        "that next step only resets, set it to AutoresetMode.NEXT_STEP."
+    )
+
+
+def one_for_all(name: str, values: Sequence[Any]) -> Any:
+    """The value of an attribute for a batch of envs that is one object."""
+    if any(value is not values[0] for value in values):
+        raise RecurlError(f"The envs are one object, so {name!r} takes one value for all.")
+    return values[0]
 
 
 def described(answer: Any) -> str:

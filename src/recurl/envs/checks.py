@@ -1,5 +1,7 @@
 """Catches the values that would ruin training silently."""
 
+from typing import Any
+
 import numpy as np
 from gymnasium.spaces import Box
 from numpy import ndarray
@@ -35,6 +37,18 @@ def check_finite(name: str, values: ndarray) -> None:
         where = np.argwhere(~finite)[0]
         value = values[tuple(where)]
         raise BadValue(f"{name} is {'NaN' if np.isnan(value) else value}", where[0])
+
+
+def scalars(name: str, values: Any, dtype: type) -> ndarray:
+    """One number from each env, as an array [B]."""
+    try:
+        array: ndarray = np.array(values, dtype)
+        return array if array.ndim == 1 else array.reshape(len(values))
+    except (TypeError, ValueError):
+        for index, value in enumerate(values):
+            if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+                raise BadValue(f"{name} must be one number, not {value!r:.80}", index) from None
+        return np.array([np.asarray(value).item() for value in values], dtype)
 
 
 def read_mask(mask: object, spaces: Spaces, may_be_empty: ndarray) -> ndarray:

@@ -1,11 +1,13 @@
 """Meta-learning's trials: several episodes that the agent lives through as one."""
 
+import copy
 from typing import Any
 
 import gymnasium as gym
 
 EPISODE_START = "recurl/episode_start"
 LAST_STEP = "recurl/last_step"  # at a joint, where the info is the reset's: that of the step
+INNER_END = "recurl/inner_end"  # as an episode ends: its observation, two flags and info
 
 
 class Trials(gym.Wrapper):
@@ -23,17 +25,15 @@ class Trials(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._left -= bool(terminated or truncated)
-        if (terminated or truncated) and isinstance(episode := info.get("episode"), dict):
+        if not (terminated or truncated):
+            return observation, reward, terminated, truncated, {**info, EPISODE_START: False}
+        self._left -= 1
+        end = {INNER_END: (copy.deepcopy(observation), terminated, truncated, info)}
+        if isinstance(episode := info.get("episode"), dict):
             self._returns += [episode["r"]] if "r" in episode else []
             info = {**info, "episode": {"r": sum(self._returns)}} if self._returns else info
-        if (terminated or truncated) and self._left:
-            observation, fresh = self.env.reset()
-            return (
-                observation,
-                reward,
-                False,
-                False,
-                {**fresh, EPISODE_START: True, LAST_STEP: info},
-            )
-        return observation, reward, terminated, truncated, {**info, EPISODE_START: False}
+        if not self._left:
+            return observation, reward, terminated, truncated, {**info, **end, EPISODE_START: False}
+        observation, fresh = self.env.reset()
+        fresh = {**fresh, **end, EPISODE_START: True, LAST_STEP: info}
+        return observation, reward, False, False, fresh

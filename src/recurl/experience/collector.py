@@ -1,37 +1,45 @@
-"""The source that steps envs."""
+"""The source that steps envs. `_advance` defines a step; `compiled.py` is held to it by tests."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 
 from recurl.cores.base import State, shapes, to_device
+from recurl.envs.adapters.tensor.values import to_numpy
 from recurl.envs.checks import ValueChecker, check_finite, check_observed_mask, read_mask
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.vector.action_log import journaled
 from recurl.envs.vector.base import EnvBatch, Step
 from recurl.errors import BadValue, RecurlError
-from recurl.experience.figures import Figures
-from recurl.experience.fused import FusedRollout
-from recurl.experience.position import Position
-from recurl.experience.recorder import Recorder, Row
+from recurl.experience import compiled
+from recurl.experience.boundaries import Boundaries, Position, boundaries
+from recurl.experience.buffer import RolloutBuffer, Row
+from recurl.experience.episode_stats import EpisodeStats, outcome_of, over_time
 from recurl.experience.source import Episode, Source, Totals
+from recurl.experience.stepping import InArrays, InTensors
 from recurl.experience.trajectory import Trajectory
-from recurl.ops import rollout as compiled
-from recurl.ops.program import is_stock
 from recurl.policy.policy import Policy
+from recurl.stateful import CannotRestore
 
 logger = logging.getLogger("recurl")
 
 
+class Transition(NamedTuple):
+    """One step of all columns."""
+
+    before: Position
+    action: ndarray
+    step: Step
+    flags: Boundaries
+    after: Position
+
+
 class Collector(Source):
     """Steps a batch of envs with a policy; episodes and memory carry on from call to call."""
-
-    seats = 1  # columns that each env takes
 
     def __init__(
         self,
@@ -43,202 +51,235 @@ class Collector(Source):
         self.envs, self.spaces = envs, spaces
         self.rng = rng  # seeds the envs
         self.position: Position | None = None
-        self._episodes: list[Episode] = []
-        self._figures = Figures(log_info, envs.size)
+        self.num_agents = len(envs.agent_names) or 1  # the columns that each env takes
+        self.num_envs = envs.size // self.num_agents
+        self.stats = EpisodeStats(self.num_envs, log_info)
         self.steps = 0  # of each env
-        self._checker = ValueChecker(spaces)
-        self._none = np.zeros(envs.size, bool)
+        self._checker, self._is_restored = ValueChecker(spaces), False
 
     def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
-        if rollout := self._collect_fused(policy, length, stride):
-            return rollout
-        recorder = Recorder(self.envs.size, length + 1, stride)
-        for _ in range(length):
-            position = self.advance(policy, recorder)
-        last = self._glance(policy, position.inputs, position.state, position.first)
-        return recorder.finish(last)
+        corrections, steps = self.envs.corrections, length * self.envs.steps_per_action
+        with self._stepping(policy, steps) as (loop, now):
+            if kernel := compiled.rollout(policy, self.envs, self.spaces, now):
+                try:
+                    rollout, outcomes, now = kernel.run(steps, stride)
+                finally:
+                    self.steps += kernel.steps
+            else:
+                buffer, each = RolloutBuffer(stride), []
+                for _ in range(steps):
+                    *_, step, flags, now = self._advance(loop, now, buffer)
+                    each.append(outcome_of(step, flags))
+                rollout = buffer.finish(self._final_row(loop, now.inputs, now.state, now.first))
+                outcomes = over_time(each)
+            if self.envs.has_tensors:
+                self._check_afterwards(rollout, steps)
+            self.stats.add_totals(self.envs.synchronize())
+        if self.envs.corrections != corrections:
+            return Collector.collect(self, policy, length, stride)
+        self.position = now
+        self.stats.add(outcomes)
+        return rollout
 
     def collect_episodes(
         self, policy: Policy, at_least: int, at_most: int, stride: int | None = None
     ) -> Trajectory:
         """No row is there to bootstrap from."""
-        recorder = Recorder(self.envs.size, 2 * at_least, stride)
-        waiting, taken, self.position = self._none, np.zeros(self.num_envs, int), None
-        counted = len(self._episodes)
-        while not waiting.all():
-            position = self.advance(policy, recorder, waiting)
-            for episode in self._episodes[counted:]:
-                taken[episode.env] += episode.length
-            waiting, counted = (taken >= at_least).repeat(self.seats), len(self._episodes)
-            if self.running(position)[1].max() > at_most:
-                raise RecurlError(
-                    f"An episode has not ended after {at_most:,} steps. Give the env a time limit, "
-                    "raise max_episode_length, or use an algorithm that bootstraps, such as PPO."
-                )
-        self.position = None
-        return recorder.finish(self._glance(policy, position.inputs, position.state, waiting))
+        if self.envs.has_tensors:
+            return super().collect_episodes(policy, at_least, at_most, stride)
+        buffer, taken, corrections = (
+            RolloutBuffer(stride),
+            np.zeros(self.num_envs),
+            self.envs.corrections,
+        )
+        self.position, waiting = None, np.zeros(self.envs.size, bool)
+        with self._stepping(policy, 0) as (loop, now):
+            while not waiting.all():
+                *_, step, flags, now = self._advance(loop, now, buffer, waiting)
+                if self.envs.corrections != corrections:
+                    return self.collect_episodes(policy, at_least, at_most, stride)
+                for episode in self.stats.add(over_time([outcome_of(step, flags)])):
+                    taken[episode.env] += episode.length
+                waiting = (taken >= at_least * self.envs.steps_per_action).repeat(self.num_agents)
+                if self.stats.lengths.max() > at_most:
+                    raise RecurlError(
+                        f"An episode has not ended after {at_most:,} steps. Give the env a time "
+                        "limit, raise max_episode_length, or use an algorithm that bootstraps, "
+                        "such as PPO."
+                    )
+            return buffer.finish(self._final_row(loop, now.inputs, now.state, waiting))
 
-    def advance(
-        self, policy: Policy, recorder: Recorder | None = None, waiting: ndarray | None = None
-    ) -> Position:
-        """One step of every column that is not `waiting`."""
-        with self._stepping(policy) as position:
-            self.position = self._advance(position, policy, recorder, waiting)
-        return self.position
+    def advance(self, policy: Policy, waiting: ndarray | None = None) -> Transition:
+        """One step, outside a rollout, of every env that is not `waiting` [envs]."""
+        columns = None if waiting is None else waiting.repeat(self.num_agents)
+        with self._stepping(policy, 1) as (loop, now):
+            transition = self._advance(loop, now, None, columns)
+        self.position = transition.after
+        self.stats.add(over_time([outcome_of(transition.step, transition.flags)]))
+        return transition
 
-    @property
-    def num_envs(self) -> int:
-        return self.envs.size // self.seats
-
-    def running(self, position: Position) -> tuple[ndarray, ndarray]:
-        """The return and the length so far of each env's episode."""
-        return position.reward, position.length
+    def backend(self, policy: Policy) -> str:
+        if reason := compiled.obstacle(policy, self.envs, self.spaces):
+            return f"Python, as {reason}"
+        return "compiled" if self.envs.is_compiled else "compiled, between the envs' steps"
 
     def take_episodes(self) -> list[Episode]:
-        episodes, self._episodes = self._episodes, []
-        return episodes
+        return self.stats.take_episodes()
 
     def take_info(self) -> Totals:
-        return self._figures.take()
+        return self.stats.take_info()
 
     def restart(self) -> None:
         self.position = None
 
     def expect_checkpoints(self) -> None:
-        if self.position is None:
-            self.envs = journaled(self.envs, self.spaces)
+        self.envs.expect_checkpoints()
 
     def state_dict(self) -> dict[str, Any] | None:
         if self.position is None:  # the next rollout begins with a seeded reset anyway
             return {"steps": self.steps, "position": None, "envs": None}
-        if not hasattr(self.envs, "state_dict") or (envs := self.envs.state_dict()) is None:
+        if (envs := self.envs.state_dict()) is None:
             return None
-        return {"steps": self.steps, "position": self.position._asdict(), "envs": envs}
+        position = {k: v for k, v in self.position._asdict().items() if v is not None}
+        position |= {"reward": self.stats.returns.copy(), "length": self.stats.lengths.astype(int)}
+        return {"steps": self.steps, "position": position, "envs": envs}
 
-    def load_state_dict(self, saved: dict[str, Any] | None, policy: Policy) -> bool:
-        if saved is None:
-            return False
-        self.steps = saved["steps"]
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.steps, self.position = saved["steps"], None
         if saved["position"] is None:
-            return True
-        position = Position(**saved["position"])
-        fits = shapes(position.state) == shapes(policy.initial_state(self.envs.size))
-        if not (fits and hasattr(self.envs, "replay") and len(position.first) == self.envs.size):
-            return False
+            return
+        fields = dict(saved["position"])
+        returns, lengths = fields.pop("reward"), fields.pop("length")
+        if (len(fields["first"]), len(returns)) != (self.envs.size, self.num_envs):
+            raise CannotRestore("their number has changed")
         try:
-            if not self.envs.replay(saved["envs"], position.inputs, position.reward):
-                return False
+            self.envs.load_state_dict(saved["envs"], fields["inputs"], returns)
+        except CannotRestore:
+            raise
         except Exception as error:  # an env that has gone elsewhere may well refuse the old actions
-            logger.debug("Replaying the episodes failed: %r", error)
-            return False
-        self.position = position._replace(state=to_device(position.state, policy.network.device))
-        return True
+            raise CannotRestore(f"playing their episodes again raised {error!r:.200}") from error
+        self.stats.restart(None)
+        self.stats.returns[:], self.stats.lengths[:] = returns, lengths
+        self.position, self._is_restored = Position(**fields), True
 
     def close(self) -> None:
         self.envs.close()
 
+    def _advance(
+        self,
+        loop: InArrays,
+        now: Position,
+        buffer: RolloutBuffer | None,
+        waiting: ndarray | None = None,
+    ) -> Transition:
+        """Reads the observations, acts, steps the envs, and notes what came of it."""
+        outputs, state = loop.read(now.inputs, now.state, now.first)
+        action = loop.choose(outputs)
+        self.steps += 1
+        step = loop.send(action, waiting)
+        flags = boundaries(now.ended, step, waiting)
+        reward = loop.float32(loop.where(flags.valid, step.reward, 0))
+        self._check(
+            step.observations, flags.ended if waiting is None else flags.ended | waiting, reward
+        )
+        previous = self._history(loop, action, reward)
+
+        if buffer is not None:
+            row = Row(now.inputs, outputs, now.first, action, reward, *flags[1:3], flags.valid)
+            buffer.add(row, now.state, None if waiting is None else ~waiting)
+            if step.restarted is not None:
+                # A termination needs no value. In tensors, its row is not worth a wider rollout.
+                present = flags.truncated if self.envs.has_tensors else flags.done & step.restarted
+                buffer.add(self._row_of_restart(loop, row, step, previous, state), state, present)
+        if step.restarted is not None:  # or the last episode's reward would enter the statistics
+            previous = self._history(loop, action, loop.where(flags.first, 0, reward))
+        after = Position(step.observations | previous, state, flags.first, flags.ended)
+        return Transition(now, action, step, flags, after)
+
+    def _row_of_restart(
+        self, loop: InArrays, row: Row, step: Step, previous: Arrays, state: State
+    ) -> Row:
+        """The final observations. Where the env gave none, those before them stand in."""
+        none, action, reward = self._blank
+        if step.final is None:
+            return Row(row.inputs, row.outputs, none, action, reward, none, none, none)
+        self._check(step.final, ~none)
+        return self._final_row(loop, step.final | previous, state, none)
+
+    def _final_row(self, loop: InArrays, inputs: Arrays, state: State, first: ndarray) -> Row:
+        """For observations that are read but not acted on; the state after them is dropped."""
+        none, action, reward = self._blank
+        return Row(
+            inputs, loop.read(inputs, state, first)[0], first, action, reward, none, none, none
+        )
+
+    def _history(self, loop: InArrays, action: ndarray, reward: ndarray) -> Arrays:
+        return loop.policy.history.inputs(action, reward, self.spaces.is_unit_box)
+
     @contextlib.contextmanager
-    def _stepping(self, policy: Policy) -> Iterator[Position]:
+    def _stepping(self, policy: Policy, steps: int) -> Iterator[tuple[InArrays, Position]]:
         """Takes the position away: after an error or Ctrl-C the envs must start anew."""
         position, self.position = self.position, None
+        envs, spaces = self.envs, self.spaces
+        loop = (
+            InTensors(policy, envs, spaces, steps)
+            if envs.has_tensors
+            else InArrays(policy, envs, spaces)
+        )
+        if position is None or self._is_restored:
+            blank = np.zeros(envs.size, bool), spaces.no_action(envs.size)
+            self._blank = loop.own((*blank, np.zeros(envs.size, np.float32)))
+            position, self._is_restored = position and self._fitted(position, policy), False
         try:
-            yield position or self._start(policy)
+            yield loop, position or self._start(loop)
         except BadValue as error:
-            raise RecurlError(f"{self._name(error.index)}, step {self.steps}: {error}.") from None
+            env, agent = divmod(int(error.index), self.num_agents)
+            name = f", {envs.agent_names[agent]}" if envs.agent_names else ""
+            raise RecurlError(f"Env {env}{name}, step {self.steps}: {error}.") from None
 
-    def _name(self, column: int) -> str:
-        return f"Env {column}"
-
-    def _add_episodes(self, episodes: list[Episode]) -> None:
-        self._episodes += episodes
-
-    def _collect_fused(self, policy: Policy, length: int, stride: int | None) -> Trajectory | None:
-        is_usual = self.envs.resets_next_step and is_stock(self, "advance")
-        if not (is_usual and (frozen := policy.frozen(self.envs.size))):
-            return None
-        with self._stepping(policy) as position:
-            if not compiled.accepts(frozen, self.spaces, position.inputs):
-                self.position = position
-                return None
-            fused = FusedRollout(frozen, self.envs, self.spaces, position, length, stride)
-            try:
-                rollout = fused.run(self._figures)
-            finally:
-                self.steps += fused.steps
-        self.position = fused.position()
-        self._add_episodes(fused.episodes())
-        return rollout
-
-    def _start(self, policy: Policy) -> Position:
-        size = self.envs.size
-        observations = self.envs.reset(int(self.rng.integers(2**30)))
-        self._check(observations, self._none)
-        self._figures.restart()
-        inputs = observations | self._history(policy, self.spaces.no_action(size), np.zeros(size))
+    def _start(self, loop: InArrays) -> Position:
+        observations = loop.own(self.envs.reset(int(self.rng.integers(2**30))))
+        none, action, reward = self._blank
+        self._check(observations, none)
+        self.stats.restart(self.envs.under_way)
         with torch.no_grad():
-            state = {name: value.clone() for name, value in policy.initial_state(size).items()}
-        return Position(inputs, state, ~self._none, self._none, np.zeros(size), np.zeros(size, int))
+            state = {k: v.clone() for k, v in loop.policy.initial_state(self.envs.size).items()}
+        return Position(observations | self._history(loop, action, reward), state, ~none, none)
 
-    def _advance(
-        self, now: Position, policy: Policy, recorder: Recorder | None, waiting: ndarray | None
-    ) -> Position:
-        outputs, state = policy.read(now.inputs, now.state, now.first)
-        action = policy.choose(outputs)
-        self.steps += 1
-        step = self.envs.step(self.spaces.packed(action), waiting)
-        if step.absent is not None:
-            now = now._replace(ended=now.ended | step.absent)
+    def _fitted(self, restored: Position, policy: Policy) -> Position | None:
+        if shapes(restored.state) == shapes(policy.initial_state(self.envs.size)):
+            return restored._replace(state=to_device(restored.state, policy.network.device))
+        logger.warning("The saved memory does not fit this network, so new episodes start.")
+        return None
 
-        valid = ~now.ended if waiting is None else ~(now.ended | waiting)
-        terminated, truncated = step.terminated & valid, step.truncated & valid
-        reward, done = np.where(valid, step.reward, 0), terminated | truncated
-        first, ended = (now.ended, done) if self.envs.resets_next_step else (done, self._none)
-        check_finite("the reward", reward32 := reward.astype(np.float32))
-        self._check(step.observations, ended if waiting is None else ended | waiting)
-        previous = self._history(policy, action, reward)
-
-        if recorder is not None:
-            row = Row(
-                now.inputs, outputs, now.first, action, reward32, terminated, truncated, valid
-            )
-            recorder.add(row, now.state, None if waiting is None else ~waiting)
-            if step.final is not None:
-                self._check(step.final, ~self._none)
-                recorder.add(
-                    self._glance(policy, step.final | previous, state, self._none), state, done
-                )
-
-        totals = self._count(step, valid, done, now.reward + reward, now.length + valid)
-        if step.final is not None:  # or the last episode's reward would enter the statistics
-            previous = self._history(policy, action, np.where(done, 0, reward))
-        return Position(step.observations | previous, state, first, ended, *totals)
-
-    def _glance(self, policy: Policy, inputs: Arrays, state: State, first: ndarray) -> Row:
-        """A row for observations that are read but not acted on; the state after it is dropped."""
-        outputs, _ = policy.read(inputs, state, first)
-        size, none = self.envs.size, self._none
-        action, reward = self.spaces.no_action(size), np.zeros(size, np.float32)
-        return Row(inputs, outputs, first, action, reward, none, none, none)
-
-    def _history(self, policy: Policy, action: ndarray, reward: ndarray) -> Arrays:
-        return policy.history.inputs(action, reward.astype(np.float32), self.spaces.is_unit_box)
-
-    def _check(self, observations: Arrays, unused: ndarray) -> None:
+    def _check(self, observations: Arrays, unused: ndarray, reward: ndarray | None = None) -> None:
+        """Nobody acts in the `unused` columns. Tensors are left to `_check_afterwards`."""
+        if not isinstance(unused, ndarray):
+            return
+        if reward is not None:
+            check_finite("the reward", reward)
         self._checker.check(observations)
-        if "action_mask" in observations:
-            observations["action_mask"] = read_mask(
-                observations["action_mask"], self.spaces, unused
-            )
+        if (mask := observations.get("action_mask")) is not None:
+            observations["action_mask"] = read_mask(mask, self.spaces, unused)
         check_observed_mask(observations, self.spaces, unused)
 
-    def _count(
-        self, step: Step, valid: ndarray, done: ndarray, reward: ndarray, length: ndarray
-    ) -> tuple[ndarray, ndarray]:
-        own = self._figures.add(step, valid) if step.has_figures else {}
-        episodes = []
-        for env in done.nonzero()[0].tolist():
-            episode = Episode(env, float(reward[env]), int(length[env]), step.success.get(env))
-            episodes.append(episode._replace(**own[env]) if own else episode)
-            reward[env] = length[env] = 0
-        self._add_episodes(episodes)
-        return reward, length
+    def _check_afterwards(self, rollout: Trajectory, steps: int) -> None:
+        """The host sees the values only if one is not finite, or the spaces restrict them."""
+        spaces, inputs = self.spaces, rollout.inputs
+        sums = [rollout.reward.sum(), *(inputs[leaf.name].sum() for leaf in spaces.leaves)]
+        has_masks = spaces.mask_leaves or "action_mask" in inputs
+        is_restricted = has_masks or any(leaf.dtype.kind == "i" for leaf in spaces.leaves)
+        if not is_restricted and torch.stack(sums).isfinite().all():
+            return
+        flat = rollout.map(lambda value: value.flatten(0, 1))
+        # Row t shows the answer to step t, but for the final observations that were put in.
+        is_put_in = rollout.truncated.roll(1, 0) & (not self.envs.resets_next_step)
+        late = 1
+        try:
+            check_finite("the reward", to_numpy(flat.reward))
+            late = 0
+            self._check(to_numpy(flat.inputs), to_numpy(~flat.valid))
+        except BadValue as error:
+            t, error.index = divmod(int(error.index), self.envs.size)
+            self.steps += min(0, t + late - int(is_put_in[:t, error.index].sum()) - steps)
+            raise

@@ -1,5 +1,6 @@
 """The source in which a student acts on envs, and a teacher labels its steps."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,22 @@ from recurl.envs import masks
 from recurl.envs.spaces import Spaces
 from recurl.errors import BadValue, RecurlError
 from recurl.experience.demonstrations import check_allowed
-from recurl.experience.source import Episode, Source, Totals
+from recurl.experience.source import Source, SourceWrapper
 from recurl.experience.teachers import Teacher
 from recurl.experience.trajectory import Trajectory
 from recurl.policy.policy import Policy
+from recurl.stateful import CannotRestore
 
 
-class Labelled(Source):
+class Labelled(SourceWrapper):
     """The rollouts of `source`, with the teacher's actions as the extra "label" [T, B, K]."""
 
     def __init__(self, source: Source, teacher: Teacher, spaces: Spaces) -> None:
-        self._source, self._teacher, self._spaces = source, teacher, spaces
+        super().__init__(source)
+        self._teacher, self._spaces = teacher, spaces
 
-    def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
-        rollout = self._source.collect(policy, length, stride)
+    def around(self, policy: Policy, collect: Callable[[], Trajectory]) -> Trajectory:
+        rollout = collect()
         try:
             with torch.no_grad():
                 label = self._teacher.label(rollout)
@@ -36,30 +39,15 @@ class Labelled(Source):
         extra = torch.from_numpy(label).to(rollout.action.device)
         return rollout.with_extras(**rollout.extras, label=extra)
 
-    def take_episodes(self) -> list[Episode]:
-        return self._source.take_episodes()
-
-    def take_info(self) -> Totals:
-        return self._source.take_info()
-
-    def restart(self) -> None:
-        self._source.restart()
-
-    def expect_checkpoints(self) -> None:
-        self._source.expect_checkpoints()
-
     def state_dict(self) -> dict[str, Any] | None:
-        saved = self._source.state_dict()
+        saved = self.source.state_dict()
         return saved and saved | {"teacher": self._teacher.state_dict()}
 
-    def load_state_dict(self, saved: dict[str, Any] | None, policy: Policy) -> bool:
-        has_begun = saved and saved.get("position") is not None
-        if saved and has_begun and not self._teacher.load_state_dict(saved.get("teacher")):
-            return False
-        return self._source.load_state_dict(saved, policy)
-
-    def close(self) -> None:
-        self._source.close()
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        has_begun = saved.get("position") is not None
+        if has_begun and not self._teacher.load_state_dict(saved.get("teacher")):
+            raise CannotRestore("the teacher's memory was not saved")
+        self.source.load_state_dict(saved)
 
     def _check_masks(self, label: np.ndarray, rollout: Trajectory) -> None:
         leaves = self._spaces.mask_leaves

@@ -6,12 +6,13 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.vector.base import Step
+from recurl.envs.vector.base import EnvBatch, Step
 from recurl.experience.collector import Collector
 from recurl.experience.demonstrations import Demonstrations
 from recurl.experience.source import Episode, Source
 from recurl.experience.trajectory import Trajectory
 from recurl.policy.policy import Policy
+from recurl.stateful import CannotRestore
 
 
 class Playback(Collector):
@@ -46,10 +47,8 @@ class Playback(Collector):
             self._idle.close()
 
 
-class _Players:
+class _Players(EnvBatch):
     """A batch of envs that ignore their actions. Each pass takes the episodes in a new order."""
-
-    resets_next_step = True
 
     def __init__(self, data: Demonstrations, episodes: ndarray, size: int) -> None:
         self.data, self.size, self._episodes = data, size, episodes
@@ -69,24 +68,17 @@ class _Players:
         reward = self.data.reward[self.rows] * goes_on
         self.rows = self.rows + 1
         self._begin(np.flatnonzero(~goes_on))
-        return Step(
-            self._observe(), reward, self.rows == self._lasts, np.zeros(self.size, bool), {}
-        )
+        return Step(self._observe(), reward, self.rows == self._lasts, np.zeros(self.size, bool))
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"seed": self._seed, "drawn": self._drawn, "checksum": self.data.checksum}
         return saved | {"rows": self.rows, "lasts": self._lasts, "order": self._order}
 
-    def replay(self, saved: dict[str, Any], observations: Arrays, returns: ndarray) -> bool:
-        """Goes back to a `state_dict`; false if that was of other episodes."""
+    def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
         if saved.get("checksum") != self.data.checksum or set(saved["order"]) != set(self._order):
-            return False
+            raise CannotRestore("the data are other episodes")
         self._seed, self._drawn, self._order = saved["seed"], saved["drawn"], saved["order"]
         self.rows, self._lasts = saved["rows"], saved["lasts"]
-        return True
-
-    def close(self) -> None:
-        pass
 
     def _begin(self, columns: ndarray) -> None:
         for column in columns:

@@ -1,14 +1,13 @@
 """Where rollouts come from. Nothing that learns knows which source it has."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from recurl.envs.vector.base import Totals
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.policy.policy import Policy
-
-Totals = dict[str, tuple[float, int]]
-"""For each key of `log_info`: the sum of its values, and the number of steps that had one."""
+from recurl.stateful import CannotRestore
 
 
 class Episode(NamedTuple):
@@ -34,7 +33,10 @@ def means(totals: Totals) -> dict[str, float]:
 
 
 class Source:
-    """Gives rollouts for a policy. They may differ in length, and are the caller's to keep."""
+    """Gives rollouts for a policy. They may differ in length, and are the caller's to keep.
+
+    It is `Stateful`. A subclass must write `collect`; the rest has defaults.
+    """
 
     def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
         """About `length` steps in every column, with the state stored every `stride` rows."""
@@ -46,9 +48,13 @@ class Source:
         """Whole episodes only, of `at_most` steps each, until every column has `at_least` steps."""
         raise RecurlError(f"{type(self).__name__} cannot give whole episodes.")
 
+    def backend(self, policy: Policy) -> str:
+        """How `collect` runs with this policy: "compiled", or "Python" and why."""
+        return "Python"
+
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call."""
-        raise NotImplementedError
+        return []
 
     def take_info(self) -> Totals:
         """Of the steps since the last call."""
@@ -56,18 +62,58 @@ class Source:
 
     def restart(self) -> None:
         """The next rollout begins new episodes."""
-        raise NotImplementedError
 
     def expect_checkpoints(self) -> None:
         """From now on, notes whatever `state_dict` needs."""
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Where it stands; None if it could not be brought back there."""
-        raise NotImplementedError
+        return None
 
-    def load_state_dict(self, saved: dict[str, Any] | None, policy: Policy) -> bool:
-        """Goes back to where it stood, for this `policy`. If false, new episodes will begin."""
-        raise NotImplementedError
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        raise CannotRestore("their source keeps no state")
 
     def close(self) -> None:
-        raise NotImplementedError
+        pass
+
+
+class SourceWrapper(Source):
+    """Passes all on to `source`. A subclass changes the rollouts in `around`."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def around(self, policy: Policy, collect: Callable[[], Trajectory]) -> Trajectory:
+        return collect()
+
+    def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
+        return self.around(policy, lambda: self.source.collect(policy, length, stride))
+
+    def collect_episodes(
+        self, policy: Policy, at_least: int, at_most: int, stride: int | None = None
+    ) -> Trajectory:
+        arguments = policy, at_least, at_most, stride
+        return self.around(policy, lambda: self.source.collect_episodes(*arguments))
+
+    def backend(self, policy: Policy) -> str:
+        return self.source.backend(policy)
+
+    def take_episodes(self) -> list[Episode]:
+        return self.source.take_episodes()
+
+    def take_info(self) -> Totals:
+        return self.source.take_info()
+
+    def restart(self) -> None:
+        self.source.restart()
+
+    def expect_checkpoints(self) -> None:
+        self.source.expect_checkpoints()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return self.source.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.source.load_state_dict(saved)
+
+    def close(self) -> None:
+        self.source.close()

@@ -46,16 +46,16 @@ class FrozenPolicy(NamedTuple):
     noise: Callable[..., ndarray]  # (*shape) -> [*shape, numbers for one draw]
 
 
-def accepts(policy: FrozenPolicy, spaces: Spaces, inputs: Arrays) -> bool:
-    """Whether the kernel takes these inputs and actions."""
+def obstacle(policy: FrozenPolicy, spaces: Spaces) -> str | None:
+    """Why the kernel does not take these observations and actions, as a clause."""
+    for dtype in (*(leaf.dtype for leaf in spaces.leaves), spaces.action.dtype):
+        if str(dtype) not in DTYPES:
+            return f"the kernel has no {dtype}"
     size = spaces.action_size * (2 if policy.sampling.kind == SQUASHED_GAUSSIAN else 1)
-    return (
-        _takes(policy.frozen, inputs)
-        and str(spaces.action.dtype) in DTYPES
-        and (spaces.choices is None) == (policy.sampling.kind >= GAUSSIAN)
-        and policy.frozen.network.layout.outputs.get("action")
-        == (size if spaces.choices is None else spaces.choices.sum())
-    )
+    size = size if spaces.choices is None else int(spaces.choices.sum())
+    fits = policy.frozen.network.layout.outputs.get("action") == size
+    fits = fits and (spaces.choices is None) == (policy.sampling.kind >= GAUSSIAN)
+    return None if fits else "the action head is not that of its distribution"
 
 
 def collecting(*arguments: Any) -> Any:

@@ -57,9 +57,9 @@ def play(
                 caption = f"episode {ended} ended after {counted(episode.length, 'step')}, "
                 caption += f"return {episode.reward:.4g}"
             else:
-                (total,), (time,) = collector.running(before) if before else ([0], [0])
-                caption = f"episode {ended + 1}, step {time}, return {total:.4g}"
-            state = collector.advance(policy).state
+                (total,), (time,) = collector.stats.returns, collector.stats.lengths
+                caption = f"episode {ended + 1}, step {time:.0f}, return {total:.4g}"
+            state = collector.advance(policy).after.state
             flat = np.concatenate([[], *(v.numpy(force=True).ravel() for v in state.values())])
             first = before is None or bool(before.first.all())
             moments.append(Moment(scene, flat[:: 1 + len(flat) // _KEPT].copy(), first, caption))

@@ -7,6 +7,8 @@ an older file lacks declares its value itself, as `when_absent`.
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from recurl import credentials
 from recurl.runs import folder, sheets
 
@@ -53,6 +55,18 @@ def metrics(run: Path) -> list[dict[str, float]]:
 
 def _process(saved: Tree) -> Tree:
     return saved | {
+        "collector": saved["collector"] and _collector(saved["collector"]),
         "values": {k: v for k, v in saved["values"].items() if k not in _DROPPED_VALUES},
         "generators": {_RENAMED_GENERATORS.get(k, k): v for k, v in saved["generators"].items()},
     }
+
+
+def _collector(saved: Tree) -> Tree:
+    """A team's running return and length were kept for each agent, and are now the env's."""
+    envs, position = saved.get("envs"), saved.get("position")
+    if not (
+        envs and position and "latest" in envs and len(position["reward"]) != len(envs["ended"])
+    ):
+        return saved
+    totals = np.where(np.array(envs["ended"])[:, None], 0, envs["latest"]["obs['totals']"])
+    return saved | {"position": position | {"reward": totals[:, 0], "length": totals[:, 1]}}

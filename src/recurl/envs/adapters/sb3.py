@@ -1,21 +1,16 @@
 """Stable-Baselines3's `VecEnv` as a Gymnasium vector env. That library is never imported here."""
 
 import copy
-import logging
 import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, iterate
 
 from recurl.envs.adapters.tensor import on_host
 from recurl.errors import BadValue
-
-logger = logging.getLogger("recurl")
-
-_READ = ("action_mask", "is_success")  # of an info, recurl reads no more
 
 
 def adapted(env: Any) -> Any:
@@ -44,17 +39,17 @@ class FromVecEnv(VectorEnv):
         self.observation_space = batch_space(env.observation_space, env.num_envs)
         self.action_space = batch_space(env.action_space, env.num_envs)
         self.metadata = {"autoreset_mode": self.autoreset_mode}
+        vec_env = sys.modules["stable_baselines3.common.vec_env"].VecEnv
+        # SuperSuit's is a wrapper round a batch that has no `seed`, `has_attr` or `reset_infos`.
+        self._is_bridge = not isinstance(layers(env)[-1], vec_env)
         self._resets = 0
         self._reset_info: object = None
-        if any("ret_rms" in vars(layer) for layer in layers(env)):
-            logger.warning(
-                "The env has a VecNormalize: its statistics are not saved with the agent, and "
-                "returns are reported as it scales them. Leave it out; recurl normalises by itself."
-            )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None:
+        if seed is not None and not self._is_bridge:
             self.env.seed(seed)
+        elif seed is not None and isinstance(inner := layers(self.env)[-1], VectorEnv):
+            inner.reset(seed=seed)  # its generators run on through the next reset
         observations = self.env.reset()
         return observations, _joined(self._reset_infos())
 
@@ -63,23 +58,32 @@ class FromVecEnv(VectorEnv):
         ended, truncated = np.array(dones, bool), np.zeros(self.num_envs, bool)
         if not ended.any():
             return observations, rewards, ended, truncated, _joined(infos)
-        finals, current, after_reset = {}, list(infos), self._reset_infos()
+        finals: list[Any] = [None] * self.num_envs
+        lasts: list[dict[str, Any]] = [{}] * self.num_envs
+        # SuperSuit's step has the reset's info over its own.
+        after_reset, current = infos if self._is_bridge else self._reset_infos(), list(infos)
         for index in np.flatnonzero(ended).tolist():
+            last = {k: v for k, v in infos[index].items() if k != "terminal_observation"}
+            lasts[index] = {"final_info": last}
             truncated[index] = infos[index].get("TimeLimit.truncated", False)
             finals[index] = infos[index].get("terminal_observation")
             if finals[index] is None and truncated[index]:
                 raise BadValue("a time limit came without info['terminal_observation']", index)
             if finals[index] is None:  # nothing bootstraps from it, so any will do
-                finals[index] = _row(observations, index)
+                finals[index] = list(iterate(self.observation_space, observations))[index]
             current[index] = after_reset[index]
-        info = _joined(current) | {"final_obs": finals, "final_info": _joined(infos)}
-        return observations, rewards, ended & ~truncated, truncated, info
+        info = _joined(current) | _joined(lasts)
+        return observations, rewards, ended & ~truncated, truncated, info | {"final_obs": finals}
 
-    def call(self, name: str, *arguments: Any) -> Sequence[Any]:
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> Sequence[Any]:
         """What each env's method answers, as in Gymnasium's own vector envs."""
         if name == "has_wrapper_attr":
-            return [self.env.has_attr(*arguments)] * self.num_envs
-        return self.env.env_method(name, *arguments)
+            return [not self._is_bridge and self.env.has_attr(*arguments)] * self.num_envs
+        return self.env.env_method(name, *arguments, **keywords)
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        for index, value in enumerate(values):  # its own would set it on the outermost wrapper
+            self.env.env_method("set_wrapper_attr", name, value, indices=[index])
 
     def close_extras(self, **kwargs: Any) -> None:
         self.env.close()
@@ -91,7 +95,8 @@ class FromVecEnv(VectorEnv):
         return self._resets
 
     def _reset_infos(self) -> Sequence[dict[str, Any]]:
-        return layers(self.env)[-1].reset_infos  # a wrapper's own list stays empty
+        innermost = layers(self.env)[-2 if self._is_bridge else -1]  # wrappers' lists stay empty
+        return innermost.reset_infos or [{}] * self.num_envs
 
     def __del__(self) -> None:
         """Gymnasium 1.1 would close the env here, which is the user's."""
@@ -108,12 +113,9 @@ class FromVecEnv(VectorEnv):
 
 
 def _joined(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Each key's value for every env; None where an env gave none."""
-    keys = [key for key in _READ if any(key in info for info in infos)]
-    return {key: [info.get(key) for info in infos] for key in keys}
-
-
-def _row(batch: Any, index: int) -> Any:
-    if isinstance(batch, dict):
-        return {key: _row(part, index) for key, part in batch.items()}
-    return tuple(_row(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
+    """As a vector env's info: each key's value for every env, and under "_key" which gave one."""
+    joined: dict[str, Any] = {}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        joined[key] = [info.get(key) for info in infos]
+        joined[f"_{key}"] = [key in info for info in infos]
+    return joined

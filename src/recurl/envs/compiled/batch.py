@@ -1,9 +1,10 @@
 """Many compiled envs behind one call."""
 
+import contextlib
 import functools
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import gymnasium as gym
@@ -15,11 +16,12 @@ from numpy import ndarray
 from recurl.envs.compiled.env import CompiledEnv
 from recurl.envs.compiled.layout import LINE, Array, Layout, Number, RowVariables, numbers
 from recurl.envs.compiled.sources import Sources
+from recurl.envs.infos import native_report
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.vector.action_log import Journal
-from recurl.envs.vector.base import Native, Step
+from recurl.envs.vector.base import EnvBatch, Native, Step
 from recurl.envs.vector.serial import SerialEnvs
 from recurl.errors import RecurlError
+from recurl.stateful import CannotRestore
 
 if TYPE_CHECKING:
     from recurl.envs.compiled.program import Program
@@ -39,13 +41,13 @@ def can_compile(envs: Sequence[gym.Env], spaces: Spaces, log_info: Sequence[str]
     return obstacle is None
 
 
-class CompiledEnvs:
+class CompiledEnvs(EnvBatch):
     """Steps envs as `SerialEnvs` would, in machine code. Each has a row in one table of words.
 
     The envs' attributes become views of their rows, so they can still be read, set and rendered.
     """
 
-    resets_next_step = True
+    is_compiled = True
     autoreset_mode = AutoresetMode.NEXT_STEP  # as a vector env tells it, for the audit
 
     def __init__(self, envs: Sequence[gym.Env], spaces: Spaces, use_masks: bool) -> None:
@@ -67,7 +69,7 @@ class CompiledEnvs:
         if row["action_mask"].shape != (0,):
             observations["action_mask"] = self._rows(row["action_mask"])
         actions = self._rows(row["given_action"]).reshape(self.size, *spaces.action.shape or ())
-        answers = (self._rows(row[name])[:, 0] for name in Native._fields[4:])
+        answers = (self._rows(row[name])[:, 0] for name in Native._fields[4:8])
         self._native = Native(0, self._table.ctypes.data, actions, observations, *answers)
         self._wide_actions = self._rows(row["wide_action"])  # kept alive for the kernel
         self._adopt_generators()
@@ -81,7 +83,7 @@ class CompiledEnvs:
         return self.step(self._native.actions).observations
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
-        native = self.native()
+        native = self._current()
         native.actions[...] = actions
         if waiting is not None:
             self._column("waiting")[:] = waiting
@@ -91,20 +93,25 @@ class CompiledEnvs:
         finally:
             if waiting is not None:
                 self._column("waiting")[:] = False
-        reported = (native.success >= 0).nonzero()[0].tolist()
         return Step(
             {name: array.copy() for name, array in native.observations.items()},
             native.reward.copy(),
             native.terminated.copy(),
             native.truncated.copy(),
-            {index: bool(native.success[index]) for index in reported},
+            native_report(native.success),
         )
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
-    def native(self) -> Native:
+    @contextlib.contextmanager
+    def native(self, length: int) -> Iterator[Native]:
+        yield self._current()
+        if self._column("failure").any():
+            self.explain_failure()
+
+    def _current(self) -> Native:
         if self._sources.have_changed():
             self._compile()
         return self._native
@@ -128,12 +135,11 @@ class CompiledEnvs:
             "ended": self._column("ended").copy(),
         }
 
-    def replay(self, saved: dict[str, Any], observations: Arrays, returns: ndarray) -> bool:
-        """Puts the envs where `state_dict` found them; false if these are other envs."""
+    def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
+        """Puts the envs where `state_dict` found them."""
         if "actions" in saved:  # a journal, of the same envs stepped in Python
             serial = SerialEnvs(self.envs, self._spaces, self._use_masks)
-            if not Journal(serial, self._spaces).replay(saved, observations, returns):
-                return False
+            serial.load_state_dict(saved, inputs, returns)
             elapsed = len(saved["actions"]) - saved["begins"]
         elif saved["definition"] == self._definition():
             elapsed = saved["elapsed"]
@@ -145,12 +151,11 @@ class CompiledEnvs:
             for core, words in zip(self._cores, saved["generators"].view(np.uint64), strict=True):
                 core.np_random.bit_generator.state = _from_words(*words.tolist())
         else:
-            return False
+            raise CannotRestore("their variables or time limits have changed")
         self._adopt_generators()
         self._column("elapsed")[:], self._column("ended")[:] = elapsed, saved["ended"]
         for name, array in self._native.observations.items():
-            array[...] = observations[name]
-        return True
+            array[...] = inputs[name]
 
     def __getstate__(self) -> tuple[Any, ...]:
         progress = {name: self._column(name) for name in ("elapsed", "ended")}
@@ -163,7 +168,7 @@ class CompiledEnvs:
             self._column(name)[:] = values
         for name, array in self._native.observations.items():
             array[...] = old.observations[name]
-        for array, values in zip(self._native[4:], old[4:], strict=True):
+        for array, values in zip(self._native[4:8], old[4:8], strict=True):
             array[...] = values
 
     def _compile(self) -> None:

@@ -1,103 +1,74 @@
 """Where envs stand, with no pickle: the random state at each reset, and the actions since."""
 
-from typing import Any
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import Env
 from numpy import ndarray
 
-from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.vector.base import EnvBatch, Step
-from recurl.envs.vector.serial import SerialEnvs
+from recurl.envs.spaces import Spaces
+from recurl.stateful import CannotRestore
+
+logger = logging.getLogger("recurl")
 
 LONGEST_EPISODE = 100_000  # steps; a longer one is not kept, and starts anew on resuming
+_LONG_REPLAY = 5_000  # env steps
 _TRIM_EVERY = 256
 
 
-def journaled(batch: EnvBatch, spaces: Spaces) -> EnvBatch:
-    """`batch` in a form whose position can be saved, if we are the ones who step its envs."""
-    return Journal(batch, spaces) if isinstance(batch, SerialEnvs) else batch
+class ActionLog:
+    """Notes enough to bring new copies of `size` envs, reset with `seed`, to the same place."""
 
-
-class Journal:
-    """A batch of envs that notes enough to bring new copies of them to the same place."""
-
-    resets_next_step = True
-
-    def __init__(self, batch: SerialEnvs, spaces: Spaces) -> None:
-        self.batch, self.size, self._spaces = batch, batch.size, spaces
-        self._seed = 0
+    def __init__(self, seed: int, size: int) -> None:
+        self._seed = seed
         self._actions: list[ndarray] = []  # each [B, ...]
-        self._begins = np.zeros(self.size, np.int64)  # each episode's first row of `_actions`
-        self._at_reset: list[Any] = [None] * self.size  # None: the reset was given `_seed`
+        self._begins = np.zeros(size, np.int64)  # each episode's first row of `_actions`
+        self._at_reset: list[Any] = [None] * size  # None: the reset was given `_seed`
 
-    def reset(self, seed: int) -> Arrays:
-        self._seed, self._actions, self._at_reset = seed, [], [None] * self.size
-        self._begins[:] = 0
-        return self.batch.reset(seed)
+    @classmethod
+    def of(cls, saved: dict[str, Any]) -> Self:
+        log = cls(saved["seed"], 0)
+        log._actions, log._begins = list(saved["actions"]), saved["begins"]
+        log._at_reset = saved["random_at_reset"]
+        return log
 
-    def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
+    def add(self, actions: ndarray, envs: Sequence[Env], ended: list[bool]) -> None:
+        """Before a step, which will reset the envs that have `ended`."""
         self._actions.append(actions.copy())  # an env may write to the one it gets
         rows = len(self._actions)
-        if any(self.batch.ended):
-            for index, ended in enumerate(self.batch.ended):
-                if ended:
-                    self._at_reset[index] = _random_state(self.batch.envs[index])
-                    self._begins[index] = rows
+        for index in itertools.compress(range(len(envs)), ended):
+            self._at_reset[index], self._begins[index] = _random_state(envs[index]), rows
         if rows % _TRIM_EVERY == 0:
             self._trim()
-        return self.batch.step(actions, waiting)
 
-    def close(self) -> None:
-        self.batch.close()
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, envs: Sequence[Env], ended: list[bool]) -> dict[str, Any]:
         self._trim()
         return {
             "seed": self._seed,
             "actions": np.array(self._actions),
             "begins": self._begins,
             "random_at_reset": self._at_reset,
-            "random_now": [_random_state(env) for env in self.batch.envs],
-            "ended": self.batch.ended,
+            "random_now": [_random_state(env) for env in envs],
+            "ended": ended,
         }
 
-    def replay(self, saved: dict[str, Any], observations: Arrays, returns: ndarray) -> bool:
-        """Plays each env's episode again. True if all arrive where the saved ones stood.
+    def rewind(self, env: Env, index: int) -> bool:
+        """Sets the generator as it was before the episode's reset; false in the first episode."""
+        if (state := self._at_reset[index]) is not None:
+            env.np_random.bit_generator.state = state  # an error if it could not be noted
+        return state is not None
 
-        Equal `observations` are not enough, as they may hide the state: the episode's rewards, its
-        end and the env's generator must agree too.
-        """
-        if (saved["begins"] < 0).any():
-            return False
-        firsts = self.reset(saved["seed"])
-        self._actions, self._at_reset = list(saved["actions"]), saved["random_at_reset"]
-        self._begins, self.batch.ended = saved["begins"], saved["ended"]
-        for index, env in enumerate(self.batch.envs):
-            observation, total, ended = None, 0.0, False
-            if self._at_reset[index] is not None:
-                if not self._at_reset[index]:
-                    return False
-                env.np_random.bit_generator.state = self._at_reset[index]
-                observation, _ = env.reset()
-            own = saved["actions"][self._begins[index] :, index].copy() if self._actions else None
-            for action in self._spaces.one_by_one(own) if own is not None else ():
-                if ended:
-                    return False
-                observation, reward, terminated, truncated, _ = env.step(action)
-                total, ended = total + np.asarray(reward).item(), bool(terminated or truncated)
-            if observation is None:
-                seen = {leaf.name: firsts[leaf.name][index] for leaf in self._spaces.leaves}
-            else:
-                seen = {k: v[0] for k, v in self._spaces.flatten(observation, None).items()}
-            if not (
-                all(np.array_equal(array, observations[k][index]) for k, array in seen.items())
-                and ended == self.batch.ended[index]
-                and (ended or total == returns[index])
-                and str(_random_state(env)) == str(saved["random_now"][index])
-            ):
-                return False
-        return True
+    def episode(self, index: int, spaces: Spaces) -> Iterable[Any]:
+        """The actions of that env since its reset."""
+        own = [actions[index] for actions in self._actions[self._begins[index] :]]
+        return spaces.one_by_one(np.array(own)) if own else ()
+
+    @staticmethod
+    def stands_at(env: Env, random_state: dict[str, Any]) -> bool:
+        return str(_random_state(env)) == str(random_state)
 
     def _trim(self) -> None:
         """Drops the actions of episodes that are over, or too long; those begin below 0."""
@@ -107,8 +78,22 @@ class Journal:
         begins -= oldest
 
 
+def check_replay(saved: dict[str, Any]) -> None:
+    """Before a `state_dict` is played again."""
+    if "begins" not in saved:
+        raise CannotRestore("they were compiled, and now are not")
+    if (saved["begins"] < 0).any():
+        raise CannotRestore(f"an episode has lasted over {LONGEST_EPISODE:,} steps")
+    if (steps := int((len(saved["actions"]) - saved["begins"]).sum())) > _LONG_REPLAY:
+        logger.warning(
+            "Bringing the envs back to where they stood takes %s steps: the running episodes are "
+            "played again.",
+            f"{steps:,}",
+        )
+
+
 def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """The `state_dict` of one journal, from those of its consecutive shares."""
+    """The `state_dict` of one log, from those of its consecutive shares."""
     rows = max(len(part["actions"]) for part in parts)
     like = next(part["actions"] for part in parts if len(part["actions"]) == rows)
     whole = {

@@ -1,45 +1,41 @@
 """What every batch of envs offers, and what it answers."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
-import numpy as np
 from numpy import ndarray
 
-from recurl.envs.spaces import Arrays
-from recurl.errors import BadValue
+from recurl.envs.leaves import Arrays
+from recurl.errors import RecurlError
+from recurl.stateful import CannotRestore
 
-LATE_MASK = (
-    "The env gives info['action_mask'] from step but not from reset. "
-    "Give it from both, or set action_masks=False."
-)
+Totals = dict[str, tuple[float, int]]
+"""For each logged key: the sum of its values, and the number of steps that had one."""
 
 
 class Step(NamedTuple):
-    """What B envs answered. Every array is new, and the caller's to keep."""
+    """What B columns answered. Every array is new, and the caller's to keep."""
 
     observations: Arrays  # with "action_mask" and "episode_start" where the env has them
     reward: ndarray
     terminated: ndarray
     truncated: ndarray
-    success: dict[int, bool]  # by env, for the episodes that ended with info["is_success"]
-    final: Arrays | None = None  # last observations of the envs that were reset within this step
-    info: ndarray | None = None  # [B, keys of log_info]; NaN where an env gave none
-    env_returns: dict[int, float] | None = None  # by env, for the episodes that ended with one
-    absent: ndarray | None = None  # of teams: the columns with no agent, whose action was ignored
-    teams: "Step | None" = None  # of teams: the same step env by env, with success and info
-
-    @property
-    def has_figures(self) -> bool:
-        return self.info is not None or bool(self.env_returns) or self.teams is not None
+    report: ndarray | None = None  # see `infos.report`
+    restarted: ndarray | None = None  # the columns that have ended, and show a new episode already
+    final: Arrays | None = None  # their last observations, if the env gave them
+    infos: Sequence[Mapping[str, Any]] | None = None  # each env's own, if the batch `gives_infos`
+    # Where the columns are agents:
+    absent: ndarray | None = None  # no agent stood here, so the action was ignored
+    by_env: "Step | None" = None  # the same step for whole envs, with the agents' summed reward
 
 
 class Native(NamedTuple):
     """Envs that compiled code can step, from several threads at once on disjoint ranges.
 
-    It is valid until the batch's next `native`, `reset` or `replay`, and not for a copy of it.
     `entry` is the address of `int64 entry(int64 data, int64 start, int64 stop)`, which steps the
-    envs from `start` to before `stop` as `step` would. If it returns other than 0, call the
-    batch's `explain_failure`. Every array is C-contiguous, and `entry` writes all but `actions`.
+    envs from `start` to before `stop` as `step` would. It returns other than 0 if one
+    has raised. Every array is C-contiguous, and `entry` writes all but `actions`.
     """
 
     entry: int
@@ -50,26 +46,79 @@ class Native(NamedTuple):
     terminated: ndarray  # bool [B]
     truncated: ndarray  # bool [B]
     success: ndarray  # int8 [B]; -1 unless an episode has ended with info["is_success"]
+    info: ndarray | None = None  # float64 [length, B, keys of log_info], NaN where absent
 
 
-class EnvBatch(Protocol):
+class EnvBatch:
+    """Envs that are stepped together. A subclass sets `size`, and writes the first two methods."""
+
     size: int
-    resets_next_step: bool
-    """An ended env spends its next step on a reset, ignoring the action. If false, see `final`."""
+    """The number of columns, B: one for each env, or for each agent of each env."""
+    agent_names: tuple[str, ...] = ()
+    """If an env has several agents: column `env * N + n` is that of the n-th."""
+    resets_next_step = True
+    """An ended env spends its next step on a reset, ignoring the action. Else see `restarted`."""
+    defers_outcomes = False
+    """Whether a column may be `pending`."""
+    steps_per_action = 1
+    """The calls of `step` in which each column acts about once."""
+    is_compiled = False
+    """Whether it has a `native` form."""
+    has_tensors = False
+    """If true, it takes and gives tensors for all arrays, and never reads their values."""
+    gives_infos = False
+    """Set it to get `Step.infos`."""
+    under_way: ndarray | None = None
+    """After `reset`: the envs whose episode had begun before, if there are any."""
+    corrections = 0
+    """How often it has found that it misread its envs. Nothing is to learn from earlier steps."""
 
-    def reset(self, seed: int) -> Arrays: ...
+    def reset(self, seed: int) -> Arrays:
+        raise NotImplementedError
+
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
-        """`actions` are `Spaces.packed`. The answers of the `waiting` envs will not be used."""
+        """`actions` are `Spaces.packed`. The answers of the `waiting` columns will not be used."""
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
 
+    # Reaching into the envs, as in Gymnasium's vector envs. Lists have an entry for each env.
 
-def scalars(name: str, values: Any, dtype: type) -> ndarray:
-    try:
-        array: ndarray = np.array(values, dtype)
-        return array if array.ndim == 1 else array.reshape(len(values))
-    except (TypeError, ValueError):
-        for index, value in enumerate(values):
-            if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
-                raise BadValue(f"{name} must be one number, not {value!r:.80}", index) from None
-        return np.array([np.asarray(value).item() for value in values], dtype)
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        """What each env's method returns; or its attribute, if that cannot be called."""
+        members = self.get_attr(name)
+        return [own(*arguments, **keywords) if callable(own) else own for own in members]
+
+    def get_attr(self, name: str) -> list[Any]:
+        raise RecurlError(f"{type(self).__name__} has no envs in which to look for {name!r}.")
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        raise RecurlError(f"{type(self).__name__} has no envs on which to set {name!r}.")
+
+    # State.
+
+    def expect_checkpoints(self) -> None:
+        """From the next `reset` on, notes whatever `state_dict` needs."""
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Where the envs stand; None if they could not be brought back there."""
+        return None
+
+    def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
+        """Raises `CannotRestore` unless the envs arrive at these observations and returns."""
+        raise CannotRestore("they keep no state")
+
+    # Fast paths.
+
+    def for_training(self, on_device: bool) -> "EnvBatch":
+        """The batch to train on. With `on_device`, one that `has_tensors` if the envs do."""
+        return self
+
+    def synchronize(self) -> Totals:
+        """Makes the checks that would have waited for a device. Returns what the env has logged."""
+        return {}
+
+    def native(self, length: int) -> AbstractContextManager[Native | None]:
+        """For `length` steps, if it `is_compiled`. On leaving, it raises what an env has raised."""
+        return nullcontext()

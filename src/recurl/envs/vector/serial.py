@@ -1,7 +1,5 @@
 """Envs that are stepped in turn, in this process."""
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,18 +7,30 @@ import numpy as np
 from gymnasium import Env
 from numpy import ndarray
 
-from recurl.envs import api_checks, masks, randomness
-from recurl.envs.infos import env_return, logged, mask_key, warn_of_other_masks
+from recurl.envs import api_checks, layers, randomness
+from recurl.envs.checks import scalars
+from recurl.envs.infos import (
+    FINAL_OBSERVATION,
+    TIME_OUT,
+    Infos,
+    MaskReader,
+    first_of,
+    is_time_out,
+    report,
+)
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.trials import EPISODE_START
-from recurl.envs.vector.base import LATE_MASK, Step, scalars
+from recurl.envs.vector.action_log import ActionLog, check_replay
+from recurl.envs.vector.base import EnvBatch, Step
 from recurl.errors import BadValue, RecurlError
+from recurl.stateful import CannotRestore
+
+_ENDING_KEYS = frozenset(FINAL_OBSERVATION + TIME_OUT)
+_DIVERGED = "the same actions did not lead to the same place"
 
 
-class SerialEnvs:
+class SerialEnvs(EnvBatch):
     """Steps envs in turn. Unlike `SyncVectorEnv` it merges no infos and copies only once."""
-
-    resets_next_step = True
 
     def __init__(
         self,
@@ -32,14 +42,14 @@ class SerialEnvs:
     ) -> None:
         self.envs, self.size, self._spaces = envs, len(envs), spaces
         self._first = first  # the index of `envs[0]`, if these are a share of more
-        self.ended = [False] * self.size
-        self._use_masks = use_masks and spaces.choices is not None
-        self._mask_methods: list[Any] = []
-        self._mask_key: str | None = None
-        self._log_info, self._is_new = log_info, True
+        self._ended = [False] * self.size
+        self._masks, self._log_info = MaskReader(spaces, use_masks), log_info
         self._answers: list[tuple[Any, ...]] = []
+        self._log: ActionLog | None = None
+        self._is_new, self._keeps_log = True, False
 
     def reset(self, seed: int) -> Arrays:
+        self._log = ActionLog(seed, self.size) if self._keeps_log else None
         arrays, infos = self._allocate(), []
         for index, env in enumerate(self.envs):
             randomness.seed_env(env, seed + index)
@@ -52,22 +62,20 @@ class SerialEnvs:
             api_checks.check_answer("reset", answer)
             self._write(arrays, index, answer[0])
             infos.append(answer[1])
-        self.ended = [False] * self.size
-        self._mask_key = mask_key(infos[0]) if self._use_masks else None
-        if self._use_masks and self.envs[0].has_wrapper_attr("action_masks"):
-            self._mask_methods = [functools.partial(_own_mask, env) for env in self.envs]
-        elif self._use_masks and not (self._mask_key or self._spaces.mask_leaves):
-            warn_of_other_masks(infos[0], self.envs[0], self._spaces.flags_under())
+        self._ended, first = [False] * self.size, self.envs[0]
+        self._masks.find(infos, first, lambda: first.has_wrapper_attr("action_masks"))
         if self._is_new:
             self._is_new = False
             randomness.warn_of_own_generators(self.envs)
         return arrays | self._signals(infos)
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
+        if self._log:
+            self._log.add(actions, self.envs, self._ended)
         arrays, answers, leaf = self._allocate(), [], self._spaces.leaves[0]
         rows, shape, dtype = arrays[leaf.name], None if leaf.path else leaf.shape, leaf.dtype
         for index, (env, action, ended) in enumerate(
-            zip(self.envs, self._spaces.one_by_one(actions), self.ended, strict=True)
+            zip(self.envs, self._spaces.one_by_one(actions), self._ended, strict=True)
         ):
             try:
                 if waiting is not None and waiting[index]:
@@ -81,8 +89,10 @@ class SerialEnvs:
                 api_checks.explain("reset" if ended else "step", error)
                 error.add_note(f"Raised by env {self._first + index}.")
                 raise
-            if type(answer) is not tuple or len(answer) != 5:
+            if type(answer) is not tuple or len(answer) != 5 or type(answer[4]) is not dict:
                 api_checks.check_answer("step", answer)
+            if answer[4]:
+                answer = _in_gymnasiums_terms(answer)
             value = answer[0]  # copied at once: envs may share one array
             if type(value) is ndarray and value.shape == shape and value.dtype is dtype:
                 rows[index] = value  # the usual case, with no call
@@ -93,25 +103,63 @@ class SerialEnvs:
         _, rewards, terminations, truncations, infos = zip(*answers, strict=True)
         terminated = scalars("terminated", terminations, bool)
         truncated = scalars("truncated", truncations, bool)
-        self.ended = (terminated | truncated).tolist()
-        success, returns = {}, {}
-        if type(infos[0]) is not dict:
-            api_checks.check_answer("step", answers[0])
-        for index in itertools.compress(range(self.size), self.ended):
-            if type(info := infos[index]) is not dict:
-                api_checks.check_answer("step", answers[index])
-            if "is_success" in info:
-                success[index] = bool(info["is_success"])
-            if "episode" in info and (own := env_return(info)) is not None:
-                returns[index] = own
-        reward = scalars("the reward", rewards, float)
-        figures = logged(infos, self._log_info) if self._log_info else None
-        arrays |= self._signals(infos)
-        return Step(arrays, reward, terminated, truncated, success, None, figures, returns or None)
+        self._ended = (terminated | truncated).tolist()
+        return Step(
+            arrays | self._signals(infos),
+            scalars("the reward", rewards, float),
+            terminated,
+            truncated,
+            report(infos, self._ended, self._log_info),
+            infos=infos if self.gives_infos else None,
+        )
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+    def get_attr(self, name: str) -> list[Any]:
+        return [layers.get_attr(env, name) for env in self.envs]
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        for env, value in zip(self.envs, values, strict=True):
+            layers.set_attr(env, name, value)
+
+    def expect_checkpoints(self) -> None:
+        self._keeps_log = True
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return self._log.state_dict(self.envs, self._ended) if self._log else None
+
+    def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
+        check_replay(saved)
+        self.replay(saved, inputs, returns)
+
+    def replay(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
+        """Plays each env's episode again.
+
+        Equal observations are not enough, as they may hide the state: the episode's rewards, its
+        end and the env's generator must agree too.
+        """
+        log, arrays = ActionLog.of(saved), self.reset(saved["seed"])
+        self._log, self._ended = log, saved["ended"]
+        for index, env in enumerate(self.envs):
+            total, ended = 0.0, False
+            if self._log.rewind(env, index):
+                self._write(arrays, index, env.reset()[0])
+            for action in self._log.episode(index, self._spaces):
+                if ended:
+                    raise CannotRestore(_DIVERGED)
+                answer = _in_gymnasiums_terms(env.step(action))
+                self._write(arrays, index, answer[0])
+                total, ended = total + np.asarray(answer[1]).item(), bool(answer[2] or answer[3])
+            names = (leaf.name for leaf in self._spaces.leaves)
+            if not (
+                all(np.array_equal(arrays[k][index], inputs[k][index]) for k in names)
+                and ended == self._ended[index]
+                and (ended or total == returns[index])
+                and ActionLog.stands_at(env, saved["random_now"][index])
+            ):
+                raise CannotRestore(_DIVERGED)
 
     def _allocate(self) -> Arrays:
         leaves = self._spaces.leaves
@@ -127,19 +175,24 @@ class SerialEnvs:
         except RecurlError as error:
             raise BadValue(str(error).rstrip("."), index) from None
 
-    def _signals(self, infos: Sequence[dict[str, Any]]) -> Arrays:
-        signals = {}
+    def _own_masks(self, name: str) -> list[Any]:
+        members = (env.get_wrapper_attr(name) for env in self.envs)  # faster than `call`
+        return [own() if callable(own) else own for own in members]
+
+    def _signals(self, infos: Infos) -> Arrays:
+        signals = self._masks.read(infos, self._own_masks)
         if EPISODE_START in infos[0]:
             signals["episode_start"] = np.array([info[EPISODE_START] for info in infos])
-        if key := self._mask_key:
-            signals["action_mask"] = masks.of_envs([info.get(key) for info in infos], self._spaces)
-        elif methods := self._mask_methods:
-            signals["action_mask"] = masks.of_envs([get() for get in methods], self._spaces)
-        elif self._use_masks and ("action_mask" in infos[0] or "action_masks" in infos[0]):
-            raise RecurlError(LATE_MASK)
         return signals
 
 
-def _own_mask(env: Env) -> Any:
-    own = env.get_wrapper_attr("action_masks")
-    return own() if callable(own) else own
+def _in_gymnasiums_terms(answer: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A step whose info may tell a time limit, or the final observation, as other libraries do."""
+    observation, reward, terminated, truncated, info = answer
+    if _ENDING_KEYS.isdisjoint(info):
+        return answer
+    if is_time_out(info, terminated):
+        terminated, truncated = False, True
+    if (terminated or truncated) and (final := first_of(info, FINAL_OBSERVATION)) is not None:
+        observation = final
+    return observation, reward, terminated, truncated, info

@@ -14,13 +14,12 @@ from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.vector import action_log
-from recurl.envs.vector.base import Step
-from recurl.envs.workers.process import STEP, Board, Parcel, journal_of, serve
+from recurl.envs.vector.base import EnvBatch, Step
+from recurl.envs.workers.process import STEP, Board, Parcel, logged_envs, serve
 from recurl.envs.workers.waiting import Watch, cores
 from recurl.errors import RecurlError
 
@@ -33,15 +32,12 @@ def divide(size: int, workers: int) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
 
-class WorkerEnvs:
-    """Gives the same steps as `SerialEnvs`, and saves the same journal, for any number of workers.
+class WorkerEnvs(EnvBatch):
+    """Gives the same steps and state as `SerialEnvs`, for any number of workers.
 
     `makers[k]()` runs in worker k, and returns the envs of `divide(size, len(makers))[k]`.
     A copy holds copies of the envs, and starts workers of its own when it is first used.
     """
-
-    resets_next_step = True
-    autoreset_mode = AutoresetMode.NEXT_STEP  # as a vector env tells it, for the audit
 
     def __init__(
         self,
@@ -53,7 +49,7 @@ class WorkerEnvs:
     ) -> None:
         self.size, self._spaces, self._shares = size, spaces, divide(size, len(makers))
         self._parcels = [
-            Parcel(partial(journal_of, make, spaces, use_masks, rows.start, log_info))
+            Parcel(partial(logged_envs, make, spaces, use_masks, rows.start, log_info))
             for make, rows in zip(makers, self._shares, strict=True)
         ]
         self._logged = len(log_info)
@@ -72,17 +68,14 @@ class WorkerEnvs:
         arrays["action"][...] = actions
         arrays["waiting"][:] = False if waiting is None else waiting
         crew.step()
-        success, returns = arrays["success"], arrays["env_return"]
-        own = {index: float(returns[index]) for index in np.isfinite(returns).nonzero()[0].tolist()}
         return Step(
             {name: arrays[name].copy() for name in self._names},
             arrays["reward"].copy(),
             arrays["terminated"].copy(),
             arrays["truncated"].copy(),
-            {index: bool(success[index]) for index in (success >= 0).nonzero()[0].tolist()},
-            None,
-            arrays["info"].copy() if self._logged else None,
-            own or None,
+            arrays["report"].copy()
+            if self._logged or not np.isnan(arrays["report"]).all()
+            else None,
         )
 
     def close(self) -> None:
@@ -92,17 +85,18 @@ class WorkerEnvs:
     def state_dict(self) -> dict[str, Any]:
         return action_log.joined(self._in_episodes().ask("state_dict"))
 
-    def replay(self, saved: dict[str, Any], observations: Arrays, returns: ndarray) -> bool:
+    def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
+        action_log.check_replay(saved)
         names = self.reset(saved["seed"])
         shares = [
             (
                 action_log.share(saved, rows),
-                {k: observations[k][rows] for k in names},
+                {k: inputs[k][rows] for k in names},
                 returns[rows],
             )
             for rows in self._shares
         ]
-        return all(self._running().ask_each("replay", shares))
+        self._running().ask_each("replay", shares)
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_crew": None}

@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from recurl.envs.infos import LOGGED
 from recurl.envs.randomness import seed_global_generators
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.vector.action_log import Journal
 from recurl.envs.vector.serial import SerialEnvs
 from recurl.envs.workers.waiting import Watch
 from recurl.errors import BadValue
@@ -41,10 +41,10 @@ Columns = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 class Parcel:
     """Makes a worker's envs. It is pickled only where it must be, and unpickled only there."""
 
-    def __init__(self, content: Callable[[], Journal] | bytes) -> None:
+    def __init__(self, content: Callable[[], SerialEnvs] | bytes) -> None:
         self._content = content
 
-    def open(self) -> Journal:
+    def open(self) -> SerialEnvs:
         content = self._content
         return (pickle.loads(content) if isinstance(content, bytes) else content)()
 
@@ -62,10 +62,8 @@ class Board:
             **{leaf.name: (leaf.shape, leaf.dtype) for leaf in spaces.leaves},
             "action_mask": ((0 if spaces.choices is None else int(spaces.choices.sum()),), flag[1]),
             "action": (action.shape[1:], action.dtype),
-            "info": ((logged,), np.dtype(float)),
-            "env_return": ((), np.dtype(float)),
+            "report": ((LOGGED + logged,), np.dtype(float)),
             "reward": ((), np.dtype(float)),
-            "success": ((), np.dtype(np.int8)),
             **dict.fromkeys(("episode_start", "waiting", "terminated", "truncated"), flag),
         }
         self._size = size
@@ -152,22 +150,16 @@ class _Worker:
         arrays = self._arrays
         step = self._envs.step(arrays["action"].copy(), arrays["waiting"])  # an env may keep it
         self._publish(step.observations)
-        arrays["reward"][:], arrays["success"][:] = step.reward, -1
+        arrays["reward"][:] = step.reward
         arrays["terminated"][:], arrays["truncated"][:] = step.terminated, step.truncated
-        for index, success in step.success.items():
-            arrays["success"][index] = success
-        arrays["env_return"][:] = np.nan
-        for index, own in (step.env_returns or {}).items():
-            arrays["env_return"][index] = own
-        if step.info is not None:
-            arrays["info"][:] = step.info
+        arrays["report"][:] = np.nan if step.report is None else step.report
 
     def state_dict(self) -> dict[str, Any]:
         return self._envs.state_dict()
 
-    def replay(self, saved: dict[str, Any], *position: Any) -> bool:
+    def replay(self, saved: dict[str, Any], *position: Any) -> None:
         seed_global_generators(saved["seed"])
-        return self._envs.replay(saved, *position)
+        self._envs.replay(saved, *position)
 
     def pack(self) -> bytes:
         """The content of a parcel of these envs as they are now."""
@@ -192,14 +184,16 @@ class _Packer(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def journal_of(
+def logged_envs(
     envs: Callable[[], list[Any]],
     spaces: Spaces,
     masks: bool,
     first: int,
     log_info: tuple[str, ...],
-) -> Journal:
-    return Journal(SerialEnvs(envs(), spaces, masks, first, log_info), spaces)
+) -> SerialEnvs:
+    batch = SerialEnvs(envs(), spaces, masks, first, log_info)
+    batch.expect_checkpoints()
+    return batch
 
 
 def _exit_with_parent(parent_id: int) -> None:

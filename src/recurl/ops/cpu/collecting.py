@@ -22,7 +22,7 @@ _WORK_PER_THREAD = 400_000  # multiply-adds in a call
 class Collecting:
     """A rollout of `length` steps that begins at the collector's `position`.
 
-    `arrays` are [length + 1, B, ...], by the field of a row and the name within it.
+    `arrays` are [length + 1, B, ...], by the fields of the collector's `Row`.
     """
 
     def __init__(
@@ -37,12 +37,11 @@ class Collecting:
         length, B = noise.shape[:2]
         stride = stride or length
         self._policy, self._spaces, self._envs, self._shape = policy, spaces, envs, (length + 1, B)
-        self.arrays: dict[tuple[str, str], ndarray] = {}
+        self.arrays: dict[str, Any] = {"inputs": {}, "outputs": {}}
         for name, array in position.inputs.items():
             self._rows("inputs", name, array.dtype, *array.shape[1:])[0] = array
         self._rows("first", "", bool)[0] = position.first
-        self.returns, self.lengths, self.success = (np.empty(self._shape, t) for t in "dqb")
-        self.returns[0], self.lengths[0] = position.reward, position.length
+        self.exact_reward, self.success = (np.empty(self._shape, t) for t in (float, np.int8))
         self.ended, self.failed = position.ended.copy(), np.zeros(B, np.int64)
         self.state: State = {
             k: v.clone(memory_format=torch.contiguous_format) for k, v in position.state.items()
@@ -53,7 +52,7 @@ class Collecting:
         job, glance = self._jobs(length if envs.entry else 1)
         self._groups, self._record = job.groups, rollout.Rollout.of(job=job, glance=glance)
         record, answers = self._record, self._answers()
-        inputs = {name: rows for (field, name), rows in self.arrays.items() if field == "inputs"}
+        inputs = self.arrays["inputs"]
         record.set(reading=features.reading(job, policy.frozen.features, inputs))
         kept = [
             (v.data_ptr(), self.stored[k].data_ptr(), v[0].numel()) for k, v in self.state.items()
@@ -61,10 +60,10 @@ class Collecting:
         record.set(envs=B, length=length, stride=stride, actions=self._actions(noise))
         record.set(answers=answers, answer_count=len(answers), ended=self.ended, failed=self.failed)
         record.set(kept=rollout.Kept.array(kept), kept_count=len(kept))
-        record.set(returns=self.returns, lengths=self.lengths, success=self.success)
+        record.set(exact_reward=self.exact_reward, success=self.success)
         record.set(step_envs=envs.entry, envs_data=envs.data, success_answer=envs.success)
         record.set(valid=self._rows("valid", "", bool))
-        record.set(previous_reward=self.arrays.get(("inputs", "prev_reward")))
+        record.set(previous_reward=inputs.get("prev_reward"))
         for name, dtype in ("reward", np.float32), ("terminated", bool), ("truncated", bool):
             record.set(**{name: self._rows(name, "", dtype), f"{name}_answer": getattr(envs, name)})
 
@@ -76,14 +75,15 @@ class Collecting:
 
     def _rows(self, field: str, name: str, dtype: Any, *shape: int) -> ndarray:
         """The last row holds no step, and stays 0."""
-        self.arrays[field, name] = array = np.empty((*self._shape, *shape), dtype)
+        array = np.empty((*self._shape, *shape), dtype)
+        (self.arrays[field] if name else self.arrays)[name or field] = array
         array[-1] = 0
         return array
 
     def _answers(self) -> Any:
         spaces, self._owners = {leaf.name: leaf.space for leaf in self._spaces.leaves}, []
         for name in self._envs.observations.keys() - {"action_mask"}:
-            rows, answer = self.arrays["inputs", name], self._envs.observations[name]
+            rows, answer = self.arrays["inputs"][name], self._envs.observations[name]
             assert (answer.dtype, answer.shape) == (rows.dtype, rows.shape[1:])
             record = rollout.Answer.of(answer=as_bytes(answer), rows=as_bytes(rows))
             record.set(
@@ -100,7 +100,7 @@ class Collecting:
 
     def _actions(self, noise: ndarray) -> Any:
         spaces, sampling, for_env = self._spaces, self._policy.sampling, self._envs.actions
-        entries, parameters = spaces.action_size, self.arrays["extras", "action"]
+        entries, parameters = spaces.action_size, self.arrays["outputs"]["action"]
         if isinstance(space := spaces.action, Box):
             kind, to_env = (
                 "numbers",
@@ -116,21 +116,21 @@ class Collecting:
         )
         record.set(for_env=as_bytes(for_env), dtype=DTYPES.index(for_env.dtype.name))
         record.set(to_env=np.stack(to_env, 1).astype(float))
-        record.set(masks=self.arrays.get(("inputs", "action_mask")))
+        record.set(masks=self.arrays["inputs"].get("action_mask"))
         record.set(mask_answer=self._envs.observations.get("action_mask"))
         record.set(**{kind: self._rows("action", "", spaces.no_action(0).dtype, entries)})
-        record.set(**{f"previous_{kind}": self.arrays.get(("inputs", "prev_action"))})
+        record.set(**{f"previous_{kind}": self.arrays["inputs"].get("prev_action")})
         return record
 
     def _jobs(self, steps_per_call: int) -> list[Any]:
         compiled, B = self._policy.frozen.network, self._shape[1]
-        layout, first = compiled.layout, self.arrays["first", ""]
+        layout, first = compiled.layout, self.arrays["first"]
         state = [self.state[name] for name in layout.states]
         initial = [self._policy.frozen.initial[name].contiguous() for name in layout.states]
         x = network.floats(1, B, sum(part.width for part in self._policy.frozen.features.values()))
         network.check(layout, x, [*state, *initial], torch.from_numpy(first[:1]))
         heads = [
-            torch.from_numpy(self._rows("extras", k, np.float32, n))
+            torch.from_numpy(self._rows("outputs", k, np.float32, n))
             for k, n in layout.outputs.items()
         ]
         # Acting treats rows apart, so here the division may follow the number of threads.

@@ -83,8 +83,7 @@ class Rollout(Record):
     terminated: Bytes
     truncated: Bytes
     valid: Bytes
-    returns: Doubles  # [length + 1, envs]: the episode's so far
-    lengths: Integers
+    exact_reward: Doubles  # for the episodes' returns
     success: Bytes
     ended: Bytes  # [envs]
     failed: Integers  # [envs]: the step that raised, negated, or whose answer is bad; else 0
@@ -124,17 +123,13 @@ def _record(rollout: Rollout, t: int, env: int) -> bool:
     """What came of step t; false if the env's answer is bad."""
     row, actions = t * rollout.envs + env, rollout.actions
     valid, after = not rollout.ended[env], row + rollout.envs
-    goes_on = t == 0 or not (
-        rollout.terminated[row - rollout.envs] or rollout.truncated[row - rollout.envs]
-    )
     reward = rollout.reward_answer[env] if valid else 0.0
     rollout.valid[row], rollout.job.first[after] = valid, not valid
-    rollout.reward[row], rollout.success[row] = reward, rollout.success_answer[env]
+    rollout.reward[row], rollout.exact_reward[row] = reward, reward
+    rollout.success[row] = rollout.success_answer[env]
     rollout.terminated[row] = rollout.terminated_answer[env] if valid else 0
     rollout.truncated[row] = rollout.truncated_answer[env] if valid else 0
     rollout.ended[env] = rollout.terminated[row] or rollout.truncated[row]
-    rollout.returns[after] = (rollout.returns[row] if goes_on else 0.0) + reward
-    rollout.lengths[after] = (rollout.lengths[row] if goes_on else 0) + valid
     if rollout.previous_reward:
         rollout.previous_reward[after] = reward
     for k in range(actions.entries):

@@ -1,34 +1,29 @@
 """A batch of teams as a batch of agents."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from recurl.envs.adapters.pettingzoo.parallel import OUTCOMES, TOTALS, team_spaces
+from recurl.envs.adapters.pettingzoo.parallel import OUTCOMES, team_spaces
 from recurl.envs.spaces import Arrays, Spaces
-from recurl.envs.vector.action_log import journaled
 from recurl.envs.vector.base import EnvBatch, Step
 
 
-class MultiAgentEnvs:
-    """Column `env * N + seat` is that env's `possible_agents[seat]`, whether it plays or not.
+class MultiAgentEnvs(EnvBatch):
+    """Column `env * N + n` is that env's `possible_agents[n]`, whether it plays or not.
 
     To the learner, an agent's time from joining to leaving is an episode.
     """
 
-    resets_next_step = True
-
     def __init__(self, teams: EnvBatch, spaces: Spaces) -> None:
         assert spaces.agent_ids is not None
-        self.teams, self.size, self.agents = (
-            teams,
-            teams.size * spaces.seats,
-            spaces.agent_ids.names,
-        )
-        self._spaces, self._whole = spaces, team_spaces(spaces)
-        self._names = {leaf.path[0]: leaf.name for leaf in self._whole.leaves}
-        self._action_dtype = self._whole.packed(self._whole.no_action(1)).dtype
+        self.teams, self.agent_names = teams, spaces.agent_ids.names
+        self.size, self._spaces = teams.size * spaces.seats, spaces
+        whole = team_spaces(spaces)
+        self._names = {leaf.path[0]: leaf.name for leaf in whole.leaves}
+        self._action_dtype = whole.packed(whole.no_action(1)).dtype
         self._latest: Arrays = {}  # as the teams gave them
 
     def reset(self, seed: int) -> Arrays:
@@ -37,29 +32,34 @@ class MultiAgentEnvs:
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
         seats = self._spaces.seats
         step = self.teams.step(self._joined(actions), None if waiting is None else waiting[::seats])
-        outcomes, totals = (step.observations[self._names[key]] for key in (OUTCOMES, TOTALS))
-        reward, *flags = outcomes.reshape(self.size, -1).T
+        reward, *flags = step.observations[self._names[OUTCOMES]].reshape(self.size, -1).T
         terminated, truncated, absent = (flag != 0 for flag in flags)
-        teams = step._replace(observations={"return": totals[:, 0], "length": totals[:, 1]})
         arrays = self._seated(step.observations)
-        return Step(arrays, reward.copy(), terminated, truncated, {}, absent=absent, teams=teams)
+        return Step(arrays, reward.copy(), terminated, truncated, absent=absent, by_env=step)
 
     def close(self) -> None:
         self.teams.close()
 
-    def keep_journal(self) -> None:
-        self.teams = journaled(self.teams, self._whole)
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        return self.teams.call(name, *arguments, **keywords)
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self.teams.get_attr(name)
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        self.teams.set_attr(name, values)
+
+    def expect_checkpoints(self) -> None:
+        self.teams.expect_checkpoints()
 
     def state_dict(self) -> dict[str, Any] | None:
-        if not hasattr(self.teams, "state_dict"):
-            return None
-        return self.teams.state_dict() | {"latest": self._latest}
+        saved = self.teams.state_dict()
+        return saved and saved | {"latest": self._latest}
 
-    def replay(self, saved: dict[str, Any], *_: Any) -> bool:
+    def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
         """The teams' own observations tell more than the agents' do of where they stood."""
         self._latest = saved["latest"]
-        returns = self._latest[self._names[TOTALS]][:, 0]
-        return self.teams.replay(saved, self._latest, returns)  # type: ignore[attr-defined]
+        self.teams.load_state_dict(saved, self._latest, returns)
 
     def _joined(self, actions: ndarray) -> ndarray:
         """Packed actions [envs * N, ...] -> [envs, ...]: all agents' choices, then their floats."""

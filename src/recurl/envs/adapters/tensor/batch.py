@@ -1,255 +1,154 @@
-"""One `step` for the several conventions of tensor envs. It never reads a tensor's values."""
+"""A tensor env as a batch that stays on its device."""
 
-import inspect
-import logging
-import numbers
-import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box
-from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy import ndarray
 
-from recurl.envs.adapters.tensor.values import checked, is_tensor, space_of, tensors_in
+from recurl.envs import api_checks, infos, layers, masks
+from recurl.envs.adapters.tensor.conventions import TensorAdapter, TensorStep
+from recurl.envs.adapters.tensor.values import checked, is_tensor, loaded_torch, to_numpy
 from recurl.envs.spaces import Spaces
-from recurl.errors import RecurlError
+from recurl.envs.vector.base import EnvBatch, Step, Totals
+from recurl.errors import BadValue, RecurlError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-logger = logging.getLogger("recurl")
 
+class TensorEnvs(EnvBatch):
+    """It takes actions [B, K] as the policy gives them. Only `synchronize` waits for the device."""
 
-class TensorStep(NamedTuple):
-    """What B envs answered. The tensors are new, and the caller's to keep; `extras` are not."""
+    has_tensors = True
 
-    observations: dict[str, "Tensor"]  # by the names of the leaves
-    reward: "Tensor"
-    terminated: "Tensor"
-    truncated: "Tensor"  # and not terminated
-    final: dict[str, "Tensor"] | None  # from before the reset; only ended envs' rows count
-    success: "Tensor | None"
-    extras: Mapping[str, Any]
-    log: dict[str, Any]  # what the env asks to have logged
+    def __init__(
+        self, env: TensorAdapter, spaces: Spaces, use_masks: bool, log_info: tuple[str, ...]
+    ) -> None:
+        self.env, self.size, self.resets_next_step = env, env.size, env.resets_next_step
+        self._spaces, self._use_masks, self._log_info = spaces, use_masks, log_info
+        self._has_mask = False
+        self._means: defaultdict[str, list[Tensor]] = defaultdict(list)  # of each step
+        self._numeric_masks: list[Tensor] = []  # which may be no flags at all
+        self._ended: Any = False
+        self._misplaced: Any = False  # which envs paid or ended in what should have been a reset
 
-
-class TensorEnvs:
-    """`step(actions)` of `env` returns one of these, after resetting the envs that have ended:
-
-        observations, rewards, dones, extras                    rsl_rl
-        observations, privileged, rewards, dones, extras        rsl_rl 1 and legged_gym
-        observations, rewards, terminated, truncated, extras    Isaac Lab
-
-    Only a Gymnasium vector env may reset a step later.
-    """
-
-    def __init__(self, env: Any, first: Any) -> None:
-        """`first` is what `observe` gave."""
-        self.env, size = env, attribute(env, "num_envs")
-        if not isinstance(size, numbers.Integral) or int(size) < 1:
-            raise RecurlError(f"The env's num_envs must be a whole number above 0, not {size!r}.")
-        self.size = int(size)
-        observation = space_of(first, self.size)
-        if isinstance(env, VectorEnv):
-            observation = env.single_observation_space
-        self.spaces = Spaces(observation, _action_space(env))
-        if not self.spaces.is_plain:
-            raise RecurlError(
-                "A tensor env's actions must be a float Box, Discrete, MultiDiscrete or "
-                f"MultiBinary, not {self.spaces.action}."
-            )
-        self.device = tensors_in(first)[0].device
-        self.resets_next_step = _resets_next_step(env)
-        self._is_finite = getattr(attribute(env, "cfg"), "is_finite_horizon", False) is True
-        self._has_warned_of_mask = False
-        self._dtypes = {x.name: self.tensor(np.empty(0, x.dtype)).dtype for x in self.spaces.leaves}
-
-    def tensor(self, array: np.ndarray) -> "Tensor":
-        """A copy on the env's device."""
-        return sys.modules["torch"].tensor(array, device=self.device)
-
-    def under_way(self) -> "Tensor | None":
-        """[B]: which envs stand within an episode, if any does and can be joined there."""
-        lengths: Any = getattr(self.env, "episode_length_buf", None)
-        is_readable = is_tensor(lengths) and hasattr(self.env, "get_observations")
-        return lengths > 0 if is_readable and lengths.any() else None
-
-    def current(self) -> dict[str, "Tensor"]:
-        return self._leaves(observe(self.env))
-
-    def reset(self, seed: int) -> dict[str, "Tensor"]:
-        """Begins an episode in every env."""
-        env, reset, answer = self.env, getattr(self.env, "reset", None), None
-        if reset and _takes(reset, seed=seed):
-            answer = reset(seed=seed)
-        else:
-            if _takes(getattr(env, "seed", None), seed):
-                env.seed(seed)
-            if reset and _takes(reset):
-                answer = reset()
-            else:
-                self._run_out_of_time()
-        return self.current() if hasattr(env, "get_observations") else self._leaves(_first(answer))
-
-    def step(self, actions: "Tensor") -> TensorStep:
-        """`actions` [B, *shape] are in the env's own range and dtype."""
-        answer = self.env.step(actions)
-        is_sequence = isinstance(answer, tuple | list)
-        if not (is_sequence and len(answer) in (4, 5) and isinstance(answer[-1], Mapping)):
-            kinds = [type(part).__name__ for part in (answer if is_sequence else [answer])]
-            raise RecurlError(
-                "A tensor env's step must return (observations, rewards, dones, extras) or "
-                "(observations, rewards, terminated, truncated, extras), where extras is a dict; "
-                f"got ({', '.join(kinds):.80})."
-            )
-        observations, *middle, extras = answer
-        if len(middle) == 3 and hasattr(self.env, "get_privileged_observations"):
-            observations = _groups(observations, {"critic": middle.pop(0)})
-        elif len(middle) == 2:
-            observations = _groups(observations, extras.get("observations"))
-        reward = self._each("the rewards", middle[0]).float().clone()
-        final = extras.get("final_obs", extras.get("final_observation"))
-        success = extras.get("is_success")
-        is_gymnasiums = isinstance(self.env, VectorEnv)  # whose "episode" has a row for every env
-        log = extras.get("log", None if is_gymnasiums else extras.get("episode"))
-        self._check_extras(extras, final)
-        return TensorStep(
-            self._leaves(observations),
-            reward,
-            *self._endings(middle[1:], extras),
-            None if final is None else self._leaves(final, "final_"),
-            None if success is None else self._each("extras['is_success']", success) != 0,
-            extras,
-            {str(k).lstrip("/"): v for k, v in log.items()} if isinstance(log, Mapping) else {},
+        self._dtype = env.tensor(np.empty(0, spaces.action.dtype)).dtype
+        self._start = env.tensor(spaces.start)
+        limits = np.stack([spaces.center, spaces.radius, spaces.low, spaces.high])
+        self._limits = (
+            tuple(env.tensor(limits.astype(spaces.action.dtype))) if spaces.floats else ()
         )
+
+    def reset(self, seed: int) -> Any:
+        observations, extras, self.under_way = self.env.reset(seed)
+        self._ended = self._misplaced = False
+        self._has_mask = self._use_masks and infos.mask_key(extras) is not None
+        if self._use_masks and not (self._has_mask or self._spaces.mask_leaves):
+            infos.warn_of_other_masks(extras, self.env.env, self._spaces)
+        return observations | self._mask(extras)
+
+    def step(self, actions: Any, waiting: ndarray | None = None) -> Step:
+        try:
+            own = self.env.step(self._in_envs_terms(actions.to(self.env.device)))
+            mask = self._mask(own.extras)
+            self._note_log(own)
+        except RecurlError as error:
+            raise BadValue(str(error).rstrip(".")) from None
+        if self.resets_next_step != self.env.resets_next_step:
+            self.resets_next_step, self.corrections = False, self.corrections + 1
+        ended = own.terminated | own.truncated
+        if self.env.mode is None:
+            self._misplaced = ((own.reward != 0) | ended) & self._ended | self._misplaced
+            self._ended = ended
+        step: Any = (
+            own.observations | mask,
+            own.reward,
+            own.terminated,
+            own.truncated,
+            self._report(own),
+        )
+        if self.resets_next_step:
+            return Step(*step)
+        final: Any = (
+            own.final
+            and {  # the other envs' rows may hold anything
+                name: rows.where(ended.view(-1, *[1] * (rows.ndim - 1)), own.observations[name])
+                for name, rows in own.final.items()
+            }
+            | mask
+        )
+        return Step(*step)._replace(restarted=ended, final=final)  # type: ignore[arg-type]
+
+    def synchronize(self) -> Totals:
+        if self.env.mode is None and np.any(to_numpy(self._misplaced)):
+            raise api_checks.undeclared_reset()
+        given, self._numeric_masks = self._numeric_masks, []
+        if given:
+            for mask in to_numpy(loaded_torch().stack(given)):
+                masks.of_batch(mask, self._spaces, self.size)
+        totals = {}
+        for key, means in self._means.items():
+            parts = [x for x in means if x.is_cpu], [x for x in means if not x.is_cpu]
+            found = np.array(
+                [x for part in parts if part for x in loaded_torch().stack(part).tolist()]
+            )
+            totals[key] = float(np.nansum(found)), int(np.count_nonzero(~np.isnan(found)))
+        self._means.clear()
+        return totals
 
     def close(self) -> None:
-        getattr(self.env, "close", lambda: None)()
+        self.env.close()
 
-    def _check_extras(self, extras: Mapping[str, Any], final: Any) -> None:
-        if self.resets_next_step and final is not None:
-            raise RecurlError(
-                "This vector env resets within the step that ends an episode, but does not say "
-                "so. Set its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP."
-            )
-        if "action_mask" in extras and not self._has_warned_of_mask:
-            self._has_warned_of_mask = True
-            logger.warning(
-                "A tensor env's extras['action_mask'] is not obeyed. Put the mask into the "
-                "observations, under the key 'action_mask'."
-            )
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        own = layers.get_attr(self.env.env, name)
+        return [own(*arguments, **keywords) if callable(own) else own] * self.size
 
-    def _endings(self, flags: list[Any], extras: Mapping[str, Any]) -> tuple["Tensor", "Tensor"]:
-        if len(flags) == 2:
-            terminated = self._each("terminated", flags[0]) != 0
-            truncated = (self._each("truncated", flags[1]) != 0) & ~terminated
-            done = terminated | truncated
-        else:
-            done = self._each("the dones", flags[0]) != 0
-            flagged = self._each("extras['time_outs']", extras.get("time_outs", done & False))
-            truncated = done & (flagged != 0)  # legged_gym's flags stand until the next reset
-        truncated = truncated & (not self._is_finite)
-        return done & ~truncated, truncated
+    def get_attr(self, name: str) -> list[Any]:
+        return [layers.get_attr(self.env.env, name)] * self.size
 
-    def _each(self, name: str, value: Any) -> "Tensor":
-        if checked(name, value).shape not in ((self.size,), (self.size, 1)):
-            raise RecurlError(f"{name} must have shape ({self.size},), not {tuple(value.shape)}.")
-        return value.detach().reshape(self.size).to(self.device)
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        layers.set_attr(self.env.env, name, api_checks.one_for_all(name, values))
 
-    def _leaves(self, observations: Any, prefix: str = "") -> dict[str, "Tensor"]:
-        """Copies, since envs write into the same buffers at every step."""
-        leaves = {}
-        for leaf in self.spaces.leaves:
-            name, shape = prefix + leaf.name, (self.size, *leaf.shape)
+    def _in_envs_terms(self, action: "Tensor") -> "Tensor":
+        """`Spaces.to_env` in tensors."""
+        if not self._limits:
+            return (action + self._start).to(self._dtype)
+        center, radius, low, high = self._limits
+        return (center + radius * action).clamp(low, high).to(self._dtype)
+
+    def _mask(self, extras: Mapping[str, Any]) -> dict[str, "Tensor"]:
+        key = infos.mask_key(extras) if self._use_masks else None
+        if key and not self._has_mask:
+            raise infos.late_mask()
+        if not self._has_mask:
+            return {}
+        shape = self.size, self._spaces.flags_under()
+        mask = checked(f"extras[{key or 'action_mask'!r}]", extras.get(key or "action_mask"))
+        if mask.shape[:1] != shape[:1] or mask[0].numel() != shape[1]:
+            raise RecurlError(f"extras[{key!r}] must have shape {shape}, not {tuple(mask.shape)}.")
+        mask = mask.detach().reshape(shape).to(self.env.device, copy=True)
+        if mask.dtype is not loaded_torch().bool:
+            self._numeric_masks.append(mask)
+        return {"action_mask": mask != 0}
+
+    def _report(self, step: TensorStep) -> "Tensor | None":
+        """`infos.report` without the logged keys, of which only the means are kept."""
+        episode = step.extras.get("episode")
+        own = episode.get("r") if isinstance(episode, Mapping) else None
+        parts = step.success, own if is_tensor(own) and own.shape == (self.size,) else None  # type: ignore[union-attr]
+        if all(part is None for part in parts):
+            return None
+        none = step.reward.new_full([self.size], np.nan)
+        return loaded_torch().stack([none if x is None else x.to(none) for x in parts], 1)
+
+    def _note_log(self, step: TensorStep) -> None:
+        named = {key: step.extras[key] for key in self._log_info if key in step.extras}
+        for key, value in (step.log | named).items():
             try:
-                value = leaf.pick(observations)
-            except RecurlError:
-                raise RecurlError(f"{name} is missing; the first observations had it.") from None
-            if checked(name, value).shape != shape:
-                raise RecurlError(f"{name} must have shape {shape}, not {tuple(value.shape)}.")
-            leaves[leaf.name] = value.detach().to(self.device, self._dtypes[leaf.name], copy=True)
-        return leaves
-
-    def _run_out_of_time(self) -> None:
-        """rsl_rl's envs need have no `reset`, but they let their episodes' lengths be set."""
-        env, idle = self.env, self.spaces.to_env(self.spaces.no_action(self.size))
-        if hasattr(env, "episode_length_buf") and hasattr(env, "max_episode_length"):
-            if not env.episode_length_buf.any():
-                return
-            for margin in (1, 0):  # an episode ends at the limit, or just past it
-                lengths = env.episode_length_buf * 0 + env.max_episode_length - margin
-                env.episode_length_buf = lengths.to(env.episode_length_buf)
-                step = self.step(self.tensor(idle))
-                if (step.terminated | step.truncated).all():
-                    return
-        logger.warning(
-            "The env has no reset() for all envs, so its first episodes are joined where they "
-            "stand, and their returns may be partial."
-        )
-
-
-def attribute(env: Any, name: str) -> Any:
-    """The env's own, or that of the env inside its Gymnasium wrappers; or None."""
-    find = getattr(env, "get_wrapper_attr", None)
-    try:
-        return find(name) if find else getattr(env, name)
-    except AttributeError:
-        return None
-
-
-def observe(env: Any) -> Any:
-    """A batch of observations as the env gives them. One that cannot just be asked is reset."""
-    if not hasattr(env, "get_observations"):
-        return _first(env.reset())
-    answer = env.get_observations()
-    if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping):
-        return _groups(answer[0], answer[1].get("observations"))
-    privileged = getattr(env, "get_privileged_observations", lambda: None)()
-    return _groups(answer, {"critic": privileged})
-
-
-def _first(answer: Any) -> Any:
-    return answer[0] if isinstance(answer, tuple) and len(answer) == 2 else answer
-
-
-def _groups(observations: Any, others: Mapping[str, Any] | None) -> Any:
-    """Before its version 3, rsl_rl passed the groups other than the policy's on the side."""
-    if isinstance(observations, Mapping) or others is None:
-        return observations
-    given = {name: group for name, group in others.items() if group is not None}
-    return given | {"policy": observations} if given else observations
-
-
-def _action_space(env: Any) -> Space:
-    if isinstance(space := attribute(env, "single_action_space"), Space):
-        return space
-    if not isinstance(count := attribute(env, "num_actions"), numbers.Integral) or int(count) < 1:
-        raise RecurlError(
-            "A tensor env must set num_actions to a whole number above 0, or single_action_space "
-            "to one of gymnasium.spaces."
-        )
-    return Box(-np.inf, np.inf, (int(count),), np.float32)
-
-
-def _resets_next_step(env: Any) -> bool:
-    if not isinstance(env, VectorEnv):
-        return False
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    if mode is None:
-        logger.warning(
-            "This vector env is taken to reset an ended env at the next step, as is Gymnasium's "
-            "default. Say whether it does in its metadata['autoreset_mode']."
-        )
-    if (mode := AutoresetMode(mode or AutoresetMode.NEXT_STEP)) is AutoresetMode.DISABLED:
-        raise RecurlError("A tensor env must reset its ended envs by itself: turn autoreset on.")
-    return mode is AutoresetMode.NEXT_STEP
-
-
-def _takes(method: Any, *arguments: Any, **keywords: Any) -> bool:
-    try:
-        inspect.signature(method).bind(*arguments, **keywords)
-    except (TypeError, ValueError):
-        return False
-    return True
+                self._means[key].append(loaded_torch().as_tensor(value).detach().float().mean())
+            except (TypeError, ValueError, RuntimeError):
+                if key in self._log_info:
+                    problem = f"extras[{key!r}] must be numbers for log_info, not {value!r:.80}."
+                    raise RecurlError(problem) from None

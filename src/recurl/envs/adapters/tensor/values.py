@@ -1,7 +1,7 @@
 """Tensors, alone or in nested dicts and TensorDicts."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,10 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from recurl.errors import RecurlError
+
+
+def loaded_torch() -> Any:
+    return sys.modules["torch"]
 
 
 def is_tensor(value: object) -> bool:
@@ -22,14 +26,23 @@ def tensors_in(value: Any) -> list[Any]:
     return [value] if is_tensor(value) else []
 
 
+def map_tensors(function: Callable[[Any], Any], value: Any, *also: type) -> Any:
+    """`function` of each tensor, or each of the types `also`, in nested mappings and tuples."""
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, part, *also) for key, part in value.items()}
+    if type(value) is tuple:
+        return tuple(map_tensors(function, part, *also) for part in value)
+    return function(value) if isinstance(value, also) or is_tensor(value) else value
+
+
 def to_numpy(value: Any) -> Any:
     """With an array for each tensor, which may share its memory."""
-    if isinstance(value, Mapping):
-        return {key: to_numpy(part) for key, part in value.items()}
-    if not is_tensor(value):
-        return value
-    is_half = value.is_floating_point() and value.element_size() < 4
-    return (value.float() if is_half else value).numpy(force=True)
+    return map_tensors(_array, value)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    is_half = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_half else tensor).numpy(force=True)
 
 
 def space_of(batch: Any, size: int, name: str = "obs") -> Space:

@@ -1,0 +1,138 @@
+"""Episodes' returns and lengths, and the means of what envs report."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from recurl.envs.infos import ENV_RETURN, LOGGED, SUCCESS
+from recurl.envs.vector.base import Step
+from recurl.experience.boundaries import Boundaries
+from recurl.experience.buffer import stacked
+from recurl.experience.source import Episode, Totals, summed
+
+logger = logging.getLogger("recurl")
+
+
+class Outcomes(NamedTuple):
+    """Of T steps, by env and not by agent: each is [T, envs]."""
+
+    reward: ndarray
+    played: ndarray  # the step was no reset
+    done: ndarray
+    report: ndarray | None  # [T, envs, ...], see `infos.report`
+
+
+def outcome_of(step: Step, flags: Boundaries) -> Outcomes:
+    """Of one step, [envs]. An env of several agents has played if any of them has."""
+    if (own := step.by_env) is None:
+        return Outcomes(step.reward, flags.valid, flags.done, step.report)
+    played = flags.valid.reshape(len(own.reward), -1).any(1)
+    return Outcomes(own.reward, played, (own.terminated | own.truncated) & played, own.report)
+
+
+def over_time(steps: Sequence[Outcomes]) -> Outcomes:
+    """Single steps as [T, envs], on the host."""
+    *parts, reports = zip(*steps, strict=True)
+    reward, played, done = map(_on_host, parts)
+    return Outcomes(np.where(played, reward, 0), played, done, reports_over_time(reports))
+
+
+def reports_over_time(reports: Sequence[ndarray | None]) -> ndarray | None:
+    if not (given := [t for t, report in enumerate(reports) if report is not None]):
+        return None
+    values = _on_host([reports[t] for t in given])
+    whole = np.full((len(reports), *values.shape[1:]), np.nan)
+    whole[given] = values
+    return whole
+
+
+def _on_host(rows: Any) -> ndarray:
+    return np.array(rows) if isinstance(rows[0], ndarray) else stacked(rows).numpy(force=True)
+
+
+class EpisodeStats:
+    """Sums over each env's running episode, and over all steps for the keys of `log_info`."""
+
+    def __init__(self, envs: int, keys: tuple[str, ...]) -> None:
+        self._keys, self._unseen, self._has_ended = keys, set(keys), False
+        # The return, the length, each key's sum, and each key's count.
+        self._running = np.zeros((2 + 2 * len(keys), envs))
+        self._is_partial = np.zeros(envs, bool)
+        self._episodes: list[Episode] = []
+        self._totals: Totals = {}
+
+    @property
+    def returns(self) -> ndarray:
+        """[envs], of the running episodes so far. They may be written to, as may the `lengths`."""
+        return self._running[0]
+
+    @property
+    def lengths(self) -> ndarray:
+        return self._running[1]
+
+    def restart(self, under_way: ndarray | None) -> None:
+        """Episodes that are `under_way` will be passed over: a part of a return is no return."""
+        self._running[:], self._is_partial[:] = 0, False if under_way is None else under_way
+
+    def add(self, outcomes: Outcomes) -> list[Episode]:
+        """Returns the episodes that these steps end, in the order of time."""
+        reward, played, done, report = outcomes
+        terms = [reward, played]
+        if report is not None and report.shape[2] > LOGGED:
+            values = np.moveaxis(report[..., LOGGED:], 2, 0)
+            counts = played & ~np.isnan(values)
+            terms += [*(values := np.where(counts, values, 0)), *counts]
+            self.add_totals(self._named(np.r_[values.sum((1, 2)), counts.sum((1, 2))].tolist()))
+        t, env = done.nonzero()
+        if len(done) == 1 and not len(t):
+            for running, term in zip(self._running, terms, strict=False):
+                running += term[0]
+            return []
+
+        # Each step goes into its episode's bin, in order: as exact as adding them one by one.
+        envs, ends = np.arange(done.shape[1]), done.cumsum(0)
+        bins = np.vstack([envs, (ends - done) * len(envs) + envs])
+        sums = np.zeros((len(self._running), (ends[-1].max() + 1) * len(envs)))
+        for row, (running, term) in enumerate(zip(self._running, terms, strict=False)):
+            sums[row] = np.bincount(bins.ravel(), np.vstack([running, term]).ravel(), sums.shape[1])
+        is_whole = ~self._is_partial[env] | (ends[t, env] > 1)
+        self._running = sums[:, ends[-1] * len(envs) + envs]
+        self._is_partial &= ends[-1] == 0
+        t, env = t[is_whole], env[is_whole]
+        episodes = self._listed(env, sums[:, bins[t + 1, env]], report, t)
+        self._episodes += episodes
+        self._has_ended |= bool(episodes)
+        return episodes
+
+    def add_totals(self, totals: Totals) -> None:
+        self._totals = summed([self._totals, totals])
+
+    def take_episodes(self) -> list[Episode]:
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def take_info(self) -> Totals:
+        totals, self._totals = self._totals, {}
+        self._unseen -= {key for key, (_, steps) in totals.items() if steps}
+        while self._unseen and self._has_ended:  # some keys come only with an episode's last step
+            logger.warning("log_info has %r, but no step's info has had it.", self._unseen.pop())
+        return totals
+
+    def _listed(
+        self, env: ndarray, sums: ndarray, report: ndarray | None, t: ndarray
+    ) -> list[Episode]:
+        fields = [env.tolist(), sums[0].tolist(), sums[1].astype(int).tolist()]
+        if report is None:
+            return list(map(Episode, *fields, [None] * len(env)))
+        for column, kind in (SUCCESS, bool), (ENV_RETURN, float):
+            fields.append([kind(x) if x == x else None for x in report[t, env, column].tolist()])
+        if report.shape[2] > LOGGED:
+            fields.append(list(map(self._named, sums[2:].T.tolist())))
+        return list(map(Episode, *fields))
+
+    def _named(self, sums: list[float]) -> Totals:
+        counts = map(int, sums[len(self._keys) :])
+        return dict(zip(self._keys, zip(sums, counts, strict=False), strict=True))
