@@ -12,13 +12,13 @@ from workloads import WIDE, WORKLOADS, masked_cartpole, recurl_agent
 
 import recurl
 from recurl.envs.vector.serial import SerialEnvs
-from recurl.ops.cpu import collecting, minibatches, optim
+from recurl.ops.cpu import collecting, network, optim
 
 UPDATES = 20
 PARTS = {
     "envs in Python": [(SerialEnvs, "step")],
     "the rollout's kernel": [(collecting.Collecting, "advance")],
-    "forward, loss and backward": [(minibatches.ClippedLoss, "__call__")],
+    "forward, loss and backward": [(network.LossPass, "run")],
     "Adam": [(optim, "take_step")],
     "the rest": [(recurl.PPO, "learn")],
 }

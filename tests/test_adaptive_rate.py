@@ -30,23 +30,34 @@ ADAPTIVE = small(learning_rate_schedule="adaptive", epochs=3, desired_kl=1e-4)
 def test_the_rule(rate, kl, expected):
     optimizer = Adam([torch.zeros(1)], rate)
     optimizer.add_param_group({"params": torch.zeros(1), "lr": rate / 10})
-    assert follow_kl(optimizer, kl, 0.01) == pytest.approx(expected)
+    follow_kl(optimizer, kl, 0.01)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(expected)
     assert [g["lr"] for g in optimizer.param_groups] == pytest.approx([expected, expected / 10])
 
 
-class Readable(recurl.PPO):
+class Reading(recurl.PPO):
     def losses(self, batch):
-        return super().losses(batch)
+        losses = super().losses(batch)
+        return losses | dict(losses)
 
 
-class WithoutExtras(recurl.PPO):
-    def losses(self, batch):
-        return dict(super().losses(batch))
+def test_the_first_step_on_a_rollout_leaves_the_rate_alone():
+    agent = recurl.PPO(CARTPOLE, **ADAPTIVE | dict(epochs=2, minibatches=1, desired_kl=1e-12))
+    rate = agent.learn(1).optimizer.param_groups[0]["lr"]
+    assert rate == pytest.approx(agent.settings.learning_rate / 1.5)
 
 
-@pytest.mark.parametrize("algorithm", [Readable, WithoutExtras])
-def test_the_compiled_update_follows_as_the_readable_one_does(algorithm):
-    ours, theirs = (make(CARTPOLE, **ADAPTIVE) for make in (recurl.PPO, algorithm))
+def test_a_loss_without_a_kl_is_refused():
+    class Plain(recurl.PPO):
+        def losses(self, batch):
+            return dict(super().losses(batch))
+
+    with pytest.raises(RecurlError, match=r"Losses\(terms, kl=kl\)"):
+        Plain(CARTPOLE, **ADAPTIVE).learn(1)
+
+
+def test_the_kernel_follows_as_the_definition_does():
+    ours, theirs = (make(CARTPOLE, **ADAPTIVE) for make in (recurl.PPO, Reading))
     rates = [[m["learning_rate"] for m in agent.updates(80)] for agent in (ours, theirs)]
     assert rates[0] == pytest.approx(rates[1])
     assert len(set(rates[0])) > 2

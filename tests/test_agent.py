@@ -131,7 +131,7 @@ def test_ppos_loss_by_hand():
     losses = {name: term.flatten().tolist() for name, term in agent.losses(batch).items()}
     assert losses["policy"] == pytest.approx([-2.4, 3, -1, 1.6])
     assert (losses["value"], losses["entropy"]) == ([2] * 4, pytest.approx([-0.1] * 4))
-    assert agent.tracker.latest("clip_fraction") == 1
+    assert agent.tracker.report()["clip_fraction"] == 1
 
 
 def test_the_kl_stop_ends_an_update_early():

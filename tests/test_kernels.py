@@ -33,7 +33,7 @@ def python(code, cwd=None, **environment):
 
 @torch.no_grad()
 def by_kernel(layer, x, is_packed=True):
-    compiled = network.compile(lambda p, at: p.output("y", p.module(layer, at)), x)
+    compiled = network.compile(lambda m, p, at: p.output("y", p.module(m, at)), [layer], x)
     return cpu.network.forward(compiled.layout, [*compiled.weights, x], None, int(is_packed))[0][0]
 
 
@@ -79,7 +79,7 @@ def test_a_product_writes_only_its_own_vectors(M, K, N):
 )
 def test_tensors_that_do_not_fit_are_refused(change):
     core, x = recurl.cores.GRU(3, 4), torch.zeros(5, 2, 3)
-    compiled = network.compile(lambda p, at: p.output("y", p.module(core, at)), x)
+    compiled = network.compile(lambda m, p, at: p.output("y", p.module(m, at)), [core], x)
     state = core.initial_state(2)
     given = {"x": x, "state": state, "initial": state, "first": x[..., 0].bool()}
     assert compiled(**given)[0]["y"].shape == (5, 2, 4)

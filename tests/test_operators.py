@@ -14,8 +14,9 @@ from recurl.losses import masked_mean
 from recurl.networks.layers import MLP, Dueling
 from recurl.ops import network
 from recurl.ops.categorical import FORBIDDEN, score
+from recurl.ops.fusion import NotFusable
 from recurl.ops.means import masked_means, mean_loss
-from recurl.ops.program import Opaque, Program
+from recurl.ops.program import Program
 
 widths = st.sampled_from([1, 2, 4, 5, 9, 64, 70, 130])
 flags = st.booleans()
@@ -65,9 +66,9 @@ def test_a_layers_gradients_do_not_depend_on_the_thread_count(width):
 def test_a_dueling_head_equals_its_equation(width, size):
     head, x = Dueling(MLP(width, [7], size), width, [5]), torch.randn(9, 5, width).requires_grad_()
     output, plain = (
-        network.compile(lambda p, at: p.output("q", p.module(head, at)), x)(x, {}, {}, None)[0][
-            "q"
-        ],
+        network.compile(lambda m, p, at: p.output("q", p.module(m, at)), [head], x)(
+            x, {}, {}, None
+        )[0]["q"],
         copy.deepcopy(head).double(),
     )
     assert is_compiled(output)
@@ -213,5 +214,5 @@ def test_compiled_activations_equal_torchs_in_float64(activation):
 
 
 def test_an_elu_of_another_alpha_is_left_to_torch():
-    with pytest.raises(Opaque):
+    with pytest.raises(NotFusable):
         Program(2).module(nn.Sequential(nn.Linear(2, 2), nn.ELU(0.5)), 0)

@@ -10,8 +10,6 @@ from gymnasium import spaces
 from torch import nn
 
 import recurl
-from recurl.agents import stock_ppo
-from recurl.agents.stock_sac import StockStep
 from recurl.auditing.compiled import check_compiled
 from recurl.cores import GRU, Memoryless
 from tests.runs.helpers import register, run, small
@@ -77,7 +75,7 @@ def test_the_actor_needs_only_its_own_keys(name, critic_core, tmp_path):
 def test_roles_stay_compiled_and_equal_their_definition(name):
     agent = trained(name, critic_core="none", prev_reward=True)
     assert agent.policy().frozen(1)
-    assert stock_ppo.applies(agent) if name == "ppo" else StockStep.of(agent)
+    assert "loss: compiled" in agent.backend
     assert check_compiled(agent) == []
 
 

@@ -23,7 +23,7 @@ def flat(agent):
 
 
 def readable(algorithm):
-    return type("Readable", (algorithm,), {"losses": lambda s, b: algorithm.losses(s, b)})
+    return type("Readable", (algorithm,), {"losses": lambda s, b: dict(algorithm.losses(s, b))})
 
 
 def follow_into_new_memory(agent):

@@ -97,7 +97,8 @@ def test_a_subclass_overrides_test_policy(action):
     class Stubborn(recurl.PPO):
         def test_policy(self, deterministic, rng):
             policy = super().test_policy(deterministic, rng)
-            return policy._replace(choose=lambda out: np.full((len(out["action"]), 1), action))
+            policy.chooser = lambda out: np.full((len(out["action"]), 1), action)
+            return policy
 
     agent = small(Stubborn, "recurl/TMaze-v0")
     assert agent.predict(np.zeros(2))[0] == agent.actor()(np.zeros(2)) == action
@@ -127,7 +128,7 @@ def test_a_subclass_reads_the_kl_after_the_inherited_losses():
             losses = super().losses(batch)
             log_ratio = (self.evaluate_actions(batch)[0] - batch.extras["log_prob"])[batch.valid]
             kl = (log_ratio.exp() - 1 - log_ratio).mean().item()
-            pairs.append((self.tracker.latest("kl"), kl))
+            pairs.append((self.mean_kl(batch, losses), kl))
             return losses
 
     small(ReadsKL, epochs=3, learning_rate=0.1, target_kl=None).learn(1)

@@ -6,18 +6,19 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from recurl.agents import stock_ppo
 from recurl.agents.base import Agent
-from recurl.agents.fine_tuning import is_warming_up
 from recurl.agents.growth import Span, next_span
+from recurl.agents.learner import Losses
 from recurl.agents.optim import Optimizer, follow_kl
+from recurl.agents.unroll import Unroll
+from recurl.errors import RecurlError
 from recurl.experience.source import Source
 from recurl.experience.tensor_collector import on_device
-from recurl.experience.trajectory import Trajectory
+from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.distributions import policy_distribution
 from recurl.networks.network import SideBySide
 from recurl.returns import gae
-from recurl.settings import ActorCriticSettings, Settings, changes
+from recurl.settings import ActorCriticSettings, PPOSettings, Settings, changes
 
 
 class ActorCritic(Agent):
@@ -48,11 +49,11 @@ class ActorCritic(Agent):
         length = self._grown.length or self.settings.bptt_length
         return length if length and length < self._rollout_length else None
 
-    def evaluate_actions(self, batch: Trajectory) -> tuple[Tensor, Tensor, Tensor]:
+    def evaluate_actions(self, batch: Trajectory) -> Unroll:
         """Log-probability, entropy and value, each [T, B], recomputed through time."""
-        outputs = self.unroll(self.network, batch)
-        log_prob, entropy = self.distribution.score(outputs["action"], batch.action)
-        return log_prob, entropy, outputs["value"].squeeze(-1)
+        unroll = Unroll(self.network, self.distribution, self.features(batch), batch)
+        self._unread.add(unroll)
+        return unroll
 
     def sequences_with_targets(self, rollout: Trajectory) -> Trajectory:
         """The rollout's sequences, with the further extras "log_prob", "advantage", "target".
@@ -74,7 +75,7 @@ class ActorCritic(Agent):
             settings.gamma,
             valid=valid,
         )
-        has_critic = not is_warming_up(self)  # a new one is no guide
+        has_critic = not self.is_warming_up  # a new one is no guide
         advantage = gae_at(settings.gae_lambda if has_critic else 1.0)
         target = advantage + value
         if settings.monte_carlo_weight and has_critic:
@@ -82,7 +83,7 @@ class ActorCritic(Agent):
         self.tracker.add(explained_variance=self.ranks.explained_variance(value, target, valid))
         if settings.normalize_advantages:
             advantage = self.ranks.standardized(advantage, valid)
-        log_prob, _ = self.distribution.score(rollout.extras["action"], rollout.action)
+        log_prob, _ = self.distribution.score(rollout.extras[ACTION_PARAMETERS], rollout.action)
         targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
         return self.ranks.dealt(rollout.with_extras(**rollout.extras | targets).sequences())
 
@@ -94,7 +95,7 @@ class ActorCritic(Agent):
 
     def mean_kl(self, batch: Trajectory, losses: Mapping[str, Tensor]) -> float:
         """The policy's KL from the one that acted: the extra "kl" of `losses`, or computed anew."""
-        if (kl := getattr(losses, "extras", {}).get("kl")) is None:
+        if (kl := Losses(losses).extras.get("kl")) is None:
             with torch.no_grad():
                 log_ratio = self.evaluate_actions(batch)[0] - batch.extras["log_prob"]
             kl = log_ratio.expm1() - log_ratio
@@ -106,23 +107,24 @@ class ActorCritic(Agent):
         valid: Tensor,
         optimizer: Optimizer | None = None,
     ) -> None:
-        """The "adaptive" schedule reads the extra "kl" of `losses`, or else the logged one."""
-        if self.settings.learning_rate_schedule == "adaptive":
-            kl = getattr(losses, "extras", {}).get("kl")
-            mean = self.tracker.latest("kl") if kl is None else self.ranks.mean(kl, valid)
-            self._follow_kl(mean, optimizer or self.optimizer)
+        """The "adaptive" schedule reads the extra "kl" of `losses`."""
+        settings, optimizer = self.settings, optimizer or self.optimizer
+        if isinstance(settings, PPOSettings) and settings.learning_rate_schedule == "adaptive":
+            if (kl := Losses(losses).extras.get("kl")) is None:
+                raise RecurlError(
+                    "The adaptive schedule follows the KL, so losses must return it: "
+                    "Losses(terms, kl=kl), or super().losses(batch) | your terms."
+                )
+            # Until the actor has moved, its KL of 0 says nothing about the rate.
+            if self.optimizers.steps_in_update and not self.is_warming_up:
+                follow_kl(optimizer, self.ranks.mean(kl, valid), settings.desired_kl)
+            self.tracker.add(learning_rate=optimizer.param_groups[0]["lr"])
         super().optimize(losses, valid, optimizer)
 
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         super().apply_settings(old, new, names)
         if "rollout_growth" in changes.between(old, new):
             self._span = self._lead_in = None
-
-    def _follow_kl(self, kl: float, optimizer: Optimizer) -> None:
-        if is_warming_up(self):  # the actor stands still, and its KL of 0 says nothing
-            return
-        desired: float = self.settings.desired_kl  # type: ignore[attr-defined]
-        self.tracker.add(learning_rate=follow_kl(optimizer, kl, desired))
 
     @property
     def _grown(self) -> Span:
@@ -144,7 +146,7 @@ class ActorCritic(Agent):
         pairs = settings.num_envs * self.spaces.seats * settings.sequences_per_env // 2
         return max(count, min(pairs, round(count * span / settings.gradient_reach)))
 
-    def _look_at(self, rollout: Trajectory) -> None:
+    def _after_rollout(self, rollout: Trajectory) -> None:
         settings, recent = self.settings, self.tracker.recent
         if settings.rollout_growth != "none" and settings.core != "none":
             span = next_span(self._grown.length, rollout, self._rollout_length, recent, settings)
@@ -155,7 +157,3 @@ class ActorCritic(Agent):
 
     def _make_source(self) -> Source:
         return on_device(super()._make_source(), self.settings.log_info)
-
-    def _update_on(self, rollout: Trajectory) -> None:
-        if not stock_ppo.update(self, rollout):
-            self.update(rollout)

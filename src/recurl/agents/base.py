@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy import ndarray
 
 from recurl.agents import state as states
 from recurl.agents import warm_start
@@ -25,14 +24,13 @@ from recurl.agents.schedules import default_start
 from recurl.agents.seeding import seeded
 from recurl.cores.base import State
 from recurl.envs.maker import EnvLike
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.experience.source import Source
 from recurl.experience.trajectory import Trajectory
-from recurl.networks.network import Network, SideBySide
+from recurl.networks.network import Network, SideBySide, network_backend
 from recurl.ops import backend
 from recurl.ops.cpu import tuning
-from recurl.ops.program import is_stock
 from recurl.policy.acting import Actor, predict
 from recurl.policy.policy import Choose, History, Policy, Sampler, sent_by_value
 from recurl.settings import changes
@@ -87,22 +85,28 @@ class Agent(Learner):
         """One rollout from the envs, with the weights as they are now."""
         return collector.collect(self.policy(), self.settings.rollout_length, self.stride)
 
-    def explore(self, outputs: Arrays) -> ndarray:
-        """The heads' outputs -> the actions [B, K] taken in training."""
-        return self._stock_sampler()(outputs)
+    @property
+    def explore(self) -> Choose:
+        """`explore(outputs)`: the heads' outputs -> the actions [B, K] taken in training.
 
-    def policy(self, network: Network | SideBySide | None = None, choose: Any = None) -> Policy:
-        """How to act; by default, as in training."""
-        explore = self._stock_sampler() if is_stock(self, "explore") else self.explore
-        return self._policy_of(self.network if network is None else network, choose or explore)
+        Override it as a method. This one draws from the distribution, which a kernel can do too.
+        """
+        return Sampler(self.distribution, self.rng)
+
+    def policy(self, network: Network | SideBySide | None = None) -> Policy:
+        """How to act in training, by `network` if that is given."""
+        network = self.network if network is None else network
+        history = History(*(getattr(self.settings, name) for name in History._fields))
+        only_acts = isinstance(network, Network) and "action" in network.heads
+        spaces = self.actor_spaces if only_acts else self.spaces
+        return Policy(spaces, history, self.preprocessor, network, self.distribution, self.explore)
 
     def test_policy(self, deterministic: bool, rng: np.random.Generator) -> Policy:
         """How to act outside training, which it leaves undisturbed."""
         self.envs.note_play()
-        choose = None if deterministic else Sampler(self.distribution, rng)
-        if is_stock(self, "policy"):
-            return self._policy_of(self.policy_network, choose)
-        return self.policy(self.policy_network, self._policy_of(self.network, choose).choose)
+        policy = self.greedy_policy()
+        policy.chooser = None if deterministic else Sampler(self.distribution, rng)
+        return policy
 
     # What users call.
 
@@ -146,7 +150,7 @@ class Agent(Learner):
             raise RecurlError(
                 "To train a loaded agent, give it an env: recurl.load(path, env=...)."
             )
-        logger.info("%s", self.backend)
+        has_told = False
         while self.steps < end:
             span = self.settings.schedule_steps
             self.progress = min(
@@ -154,6 +158,9 @@ class Agent(Learner):
             )
             with self._thread_choice.for_update(self.network, self.batch_rows):
                 metrics = self._update_once(self.collector, target)
+            if self._loss_backends and not has_told:
+                has_told = True
+                logger.info("%s", self.backend)
             yield metrics
             if self.tracker.has_reached(target):
                 return
@@ -201,18 +208,23 @@ class Agent(Learner):
 
     @property
     def backend(self) -> str:
-        """Which path this agent's learning and acting take, in words."""
-        core = self.policy_network.core
-        compiled = self.device.type == "cpu" and backend.available()
-        acting = "compiled" if compiled else "PyTorch operators"
-        if compiled and (self.settings.encoder is not None or self.settings.has_own_core):
-            acting += ", apart from your own modules"
-        return f"{type(core).__name__} core on {self.device}: {core.backend}; acting: {acting}"
+        """How each part of training runs, and why where that is the slower way.
+
+        The loss's is that of the latest update.
+        """
+        core, policy = self.policy_network.core, self.policy()
+        parts = {
+            f"{type(core).__name__} core on {self.device}": core.backend,
+            "network": network_backend(self.network),
+            "rollout": self.collector.backend(policy) if self.collector else "no env",
+            "predict": self.greedy_policy().backend,
+            "loss": ", and ".join(sorted(self._loss_backends, key=str.lower)) or "not run yet",
+        }
+        return "; ".join(f"{name}: {how}" for name, how in parts.items())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the agent into the folder `path`, atomically, for `recurl.load`."""
         states.save(self, Path(path))
-        self.envs.note_save()
 
     def state(self, full: bool = False) -> dict[str, Any]:
         """What `save` writes; if `full`, also replay, memory and envs, as a checkpoint has them.
@@ -237,11 +249,11 @@ class Agent(Learner):
 
     # The rest of recurl.
 
-    @property
-    def policy_network(self) -> Network:
-        """The network with the "action" head, which is all that `predict` needs."""
-        networks = (module for module in self.network.modules() if isinstance(module, Network))
-        return next(network for network in networks if "action" in network.heads)
+    def greedy_policy(self) -> Policy:
+        """The actor alone, taking the likeliest action."""
+        policy = self.policy(self.policy_network)
+        policy.chooser = None
+        return policy
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get("settings")
@@ -276,15 +288,6 @@ class Agent(Learner):
         """The keywords with which a twin gets what this agent learns from, apart from envs."""
         return {}
 
-    def _stock_sampler(self) -> Sampler:
-        return Sampler(self.distribution, self.rng)
-
-    def _policy_of(self, network: Network | SideBySide, choose: Choose | None) -> Policy:
-        history = History(*(getattr(self.settings, name) for name in History._fields))
-        only_acts = isinstance(network, Network) and "action" in network.heads
-        spaces = self.actor_spaces if only_acts else self.spaces
-        return Policy(spaces, history, self.preprocessor, network, self.distribution, choose)
-
     def _update_once(self, collector: Source, target: float | None) -> Metrics:
         if self.envs.were_stepped_elsewhere():
             logger.warning("The env was used outside training, so new episodes begin.")
@@ -294,11 +297,11 @@ class Agent(Learner):
             self.envs.note_rollout()
             self.tracker.add_episodes(collector.take_episodes())
             self.tracker.add_info(collector.take_info())
-            self._look_at(rollout)
+            self._after_rollout(rollout)
             # Once the target is reached, one more update might spoil these weights.
-            return self._take_in(rollout, holds_weights=self.tracker.has_reached(target))
+            return self.train_step(rollout, holds_weights=self.tracker.has_reached(target))
 
-    def _look_at(self, rollout: Trajectory) -> None:
+    def _after_rollout(self, rollout: Trajectory) -> None:
         """Before the update, once the tracker has the rollout's episodes."""
         reach = self.settings.gradient_reach
         self._late_rewards.look(rollout, self.tracker.recent, self.settings, reach)

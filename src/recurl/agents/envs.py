@@ -137,9 +137,6 @@ class AgentEnvs:
         """The agent acts outside training, perhaps in the very env that it trains on."""
         self._has_played = True
 
-    def note_save(self) -> None:
-        pass
-
     def note_loan(self) -> None:
         self._was_lent = True
 

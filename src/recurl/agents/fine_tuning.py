@@ -3,50 +3,47 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
+from recurl.settings.roles import FineTuningSettings
+
+if TYPE_CHECKING:
+    from recurl.agents.learner import Learner
 
 _MOST_TRIES = 8
 _RAMP_ROLLOUTS = 100
 
 
-def is_warming_up(agent: Any) -> bool:
-    return agent.steps < getattr(agent.settings, "warmup_steps", 0)
-
-
 @contextlib.contextmanager
-def guarding(agent: Any, rollout: Trajectory) -> Iterator[None]:
+def guarding(agent: "Learner", rollout: Trajectory) -> Iterator[None]:
     """Around the update on `rollout`."""
-    if getattr(agent.settings, "warmup_steps", 0):
-        agent.tracker.add(critic_warmup=is_warming_up(agent))
-    if is_warming_up(agent):
-        temperature = [agent.log_alpha] if hasattr(agent, "log_alpha") else []
-        with _frozen(_actor_weights(agent) + [x for x in temperature if x.requires_grad]):
-            yield
-    elif limit := getattr(agent.settings, "max_kl", None):
-        with _within(limit * _ramp(agent) ** 2, agent, rollout):
-            yield
-    else:
+    settings = agent.settings
+    guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if isinstance(settings, FineTuningSettings):
+        if settings.warmup_steps:
+            agent.tracker.add(critic_warmup=agent.is_warming_up)
+        if agent.is_warming_up:
+            guard = _frozen(_actor_weights(agent))
+        elif settings.max_kl:
+            guard = _within(settings.max_kl * _ramp(settings, agent.steps) ** 2, agent, rollout)
+    with guard:
         yield
 
 
-def _ramp(agent: Any) -> float:
+def _ramp(settings: FineTuningSettings, steps: int) -> float:
     """The share of a full step. It starts small, while the new critic has seen few failures."""
-    settings = agent.settings
     if not settings.warm_start:
         return 1.0
-    rollouts = (agent.steps - settings.warmup_steps) / (settings.num_envs * settings.rollout_length)
+    rollouts = (steps - settings.warmup_steps) / (settings.num_envs * settings.rollout_length)
     return float(min(1.0, (rollouts + 1) / _RAMP_ROLLOUTS))
 
 
-def _actor_weights(agent: Any) -> list[Tensor]:
-    network = agent.policy_network
-    parts = network.encoder, network.core, network.heads["action"], agent.distribution
-    return [weight for part in parts for weight in part.parameters() if weight.requires_grad]
+def _actor_weights(agent: "Learner") -> list[Tensor]:
+    return [weight for weight in agent.actor_parameters() if weight.requires_grad]
 
 
 @contextlib.contextmanager
@@ -61,7 +58,7 @@ def _frozen(weights: list[Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _within(limit: float, agent: Any, rollout: Trajectory) -> Iterator[None]:
+def _within(limit: float, agent: "Learner", rollout: Trajectory) -> Iterator[None]:
     """Shortens the actor's step until its KL from the policy that acted is at most `limit`.
 
     The KL is estimated as the mean of log(pi / pi_old)^2 / 2 over the actions taken. A narrow

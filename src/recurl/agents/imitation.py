@@ -129,8 +129,8 @@ class Imitator(Agent):
             raise RecurlError(f"The student needs the teacher's trial_episodes={trials}.")
         return PolicyTeacher(policy, self.spaces, self.settings.teacher_input)
 
-    def _take_in(self, rollout: Trajectory, holds_weights: bool) -> Metrics:
-        before, metrics = self.steps, super()._take_in(rollout, holds_weights)
+    def train_step(self, rollout: Trajectory, holds_weights: bool = False) -> Metrics:
+        before, metrics = self.steps, super().train_step(rollout, holds_weights)
         if self._validation is None:
             return metrics
         if self._validation.is_due(before, self.steps):

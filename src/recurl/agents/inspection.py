@@ -80,7 +80,7 @@ def inspect(
         if "value" in outputs:
             arrays["value"] = outputs["value"][:, 0]
         elif (critic := _critic(agent)) and ((seen := _for_critic(agent, observation)) is not None):
-            features, first = agent._policy_of(critic, None).features(inputs | seen, first)
+            features, first = agent.policy(critic).features(inputs | seen, first)
             arrays["value"], own = _criticize(agent, critic, features, state, first, outputs)
             after = after | own
     for name in arrays.keys() & {"value", "q_values"}:

@@ -1,42 +1,113 @@
 """The learner: turns a rollout into gradient steps. It knows nothing of envs or of files."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from recurl.agents.attributes import untrained
-from recurl.agents.fine_tuning import guarding, is_warming_up
+from recurl.agents.fine_tuning import guarding
+from recurl.agents.fused import FusedLoss
 from recurl.agents.metrics import Metrics, Tracker
 from recurl.agents.optim import Optimizer, descend
 from recurl.agents.optimizers import Optimizers
 from recurl.agents.ranks import Ranks
 from recurl.agents.schedules import scheduled
+from recurl.agents.unroll import Unroll
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import Distribution
+from recurl.networks.encoders import is_frozen
 from recurl.networks.network import Network, SideBySide, make_network
 from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.networks.roles import actor_role, critic_role, needed_to_act
-from recurl.ops.means import Loss, mean_loss
-from recurl.ops.network import forget
+from recurl.ops.means import Loss, added, mean_loss
 from recurl.settings import Settings
+from recurl.settings.on_policy import PolicyGradientSettings
+from recurl.settings.roles import ActorSettings, FineTuningSettings
 
 
-class Losses(dict[str, Tensor]):
-    """The terms of a loss, with `extras` [T, B] that the update needs too. `|` keeps them."""
+class Losses(MutableMapping[str, Tensor]):
+    """A dict of the terms of a loss, with `extras` [T, B] that the update needs too.
 
-    def __init__(self, terms: Mapping[str, Tensor] | Iterable[Any] = (), **extras: Tensor) -> None:
-        super().__init__(terms)
-        self.extras = extras
+    `unroll` is the pass that they come from, if it is shared. `|` keeps both.
+    """
 
-    def __or__(self, other: Any) -> Any:
-        return Losses({**self, **other}, **self.extras)
+    def __init__(
+        self,
+        terms: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | FusedLoss = (),
+        *,
+        unroll: Any = None,
+        **extras: Tensor,
+    ) -> None:
+        self.unroll: Unroll = unroll
+        self._terms: dict[str, Tensor | FusedLoss]
+        self._extras: dict[str, Tensor | FusedLoss] = {}
+        if isinstance(terms, FusedLoss):
+            self._terms = dict.fromkeys(terms.terms, terms)
+            self._extras = dict.fromkeys(terms.extras, terms)
+        elif isinstance(terms, Losses):
+            self._terms, self._extras = dict(terms._terms), dict(terms._extras)
+            self.unroll = unroll or terms.unroll
+        else:
+            self._terms = dict(terms)
+        self._extras |= extras
+
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        for name, value in self._extras.items():
+            self._extras[name] = value.extra(name) if isinstance(value, FusedLoss) else value
+        return self._extras  # type: ignore[return-value]
+
+    def only(self, *names: str) -> "Losses":
+        """These terms, as for one of several optimisers."""
+        part = Losses(self)
+        part._terms = {name: self._terms[name] for name in names}
+        return part
+
+    def fused(self) -> dict[FusedLoss, frozenset[str]]:
+        """The losses that may have a kernel, each with those of its terms that are here."""
+        owners = dict.fromkeys(x for x in self._terms.values() if isinstance(x, FusedLoss))
+        return {one: frozenset(k for k, v in self._terms.items() if v is one) for one in owners}
+
+    def copy(self) -> "Losses":
+        return Losses(self)
+
+    def __getitem__(self, name: str) -> Tensor:
+        term = self._terms[name]
+        return term.term(name) if isinstance(term, FusedLoss) else term
+
+    def __setitem__(self, name: str, term: Tensor) -> None:
+        self._terms[name] = term
+
+    def __delitem__(self, name: str) -> None:
+        del self._terms[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._terms
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._terms)
+
+    def __len__(self) -> int:
+        return len(self._terms)
+
+    def __or__(self, other: Mapping[str, Tensor]) -> "Losses":
+        both, added = Losses(self), Losses(other)
+        both._terms |= added._terms
+        both._extras, both.unroll = added._extras | both._extras, both.unroll or added.unroll
+        return both
+
+    def __ror__(self, other: Mapping[str, Tensor]) -> "Losses":
+        return Losses(other) | self
 
 
 class Learner(nn.Module):
@@ -59,12 +130,16 @@ class Learner(nn.Module):
         self.tracker = Tracker()
         self.ranks = Ranks()  # this process alone, until `distributed.join`
         self.preprocessor = Preprocessor(spaces, settings)
-        if getattr(settings, "warm_start", None):  # new statistics would change that policy
+        if (
+            isinstance(settings, ActorSettings) and settings.warm_start
+        ):  # new statistics would change that policy
             self.preprocessor.hold(self.actor_spaces)
         self.reward_scale = RewardScale(settings.gamma)
         self.optimizers = Optimizers(self)
         self._modules_taken: list[object] = []  # the `encoder` and `core` of each network made
         self._optimizers_seen: set[int] = set()
+        self._unread: weakref.WeakSet[Unroll] = weakref.WeakSet()
+        self._loss_backends: set[str] = set()  # in the latest update that took a gradient step
 
     # What an algorithm writes.
 
@@ -72,7 +147,7 @@ class Learner(nn.Module):
         """Sets `network`, `distribution` and `optimizer`."""
         raise NotImplementedError
 
-    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
+    def losses(self, batch: Trajectory) -> Mapping[str, Tensor]:
         """The weighted terms of the loss, each [T, B] and unreduced, recomputed from `batch`."""
         raise NotImplementedError
 
@@ -81,6 +156,19 @@ class Learner(nn.Module):
         raise NotImplementedError
 
     # What it may change.
+
+    def process_rollout(self, rollout: Trajectory) -> Trajectory:
+        """The place to change rewards, as by `dataclasses.replace(rollout, reward=...)`.
+
+        It comes before they are normalised or stored, and after the logged returns are taken.
+        """
+        return rollout
+
+    def actor_parameters(self) -> list[Tensor]:
+        """Those that `critic_warmup` holds still, and that `max_kl` holds back."""
+        network = self.policy_network
+        parts = network.encoder, network.core, network.heads["action"], self.distribution
+        return [weight for part in parts for weight in part.parameters()]
 
     @property
     def stride(self) -> int | None:
@@ -92,7 +180,7 @@ class Learner(nn.Module):
         """About how many steps one pass learns from, which decides whether threads pay."""
         return self.settings.num_envs * self.spaces.seats * self.settings.rollout_length
 
-    def pass_over(self, rollout: Trajectory) -> None:
+    def store_only(self, rollout: Trajectory) -> None:
         """Called in place of `update` on the rollout that reaches `stop_at_return`."""
 
     # What it builds on.
@@ -151,6 +239,18 @@ class Learner(nn.Module):
 
     # The rest of recurl.
 
+    @property
+    def policy_network(self) -> Network:
+        """The network with the "action" head, which is all that `predict` needs."""
+        networks = (module for module in self.network.modules() if isinstance(module, Network))
+        return next(network for network in networks if "action" in network.heads)
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the actor stands still while a new critic learns."""
+        settings = self.settings
+        return isinstance(settings, FineTuningSettings) and self.steps < settings.warmup_steps
+
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         """Carries the settings `names` into what has a copy of them. The rest is read when used."""
         self.optimizers.follow(old, new, names)
@@ -158,48 +258,81 @@ class Learner(nn.Module):
             self.reward_scale = RewardScale(new.gamma)
         self.reward_scale.gamma = new.gamma
 
-    def _take_in(self, rollout: Trajectory, holds_weights: bool) -> Metrics:
+    def train_step(self, rollout: Trajectory, holds_weights: bool = False) -> Metrics:
         """Takes in a fresh rollout; unless it `holds_weights`, through `update`."""
         steps, pool = self.ranks.count(rollout.valid), self.ranks.pool
+        learned = self.process_rollout(rollout.to(self.device))
         if self.settings.normalize_rewards:
-            self.reward_scale.update(rollout.reward, rollout.first, rollout.valid, pool)
-        self.train()
-        forget()
-        try:
-            if holds_weights:
-                self.pass_over(rollout)
-            elif steps:
-                with guarding(self, on_device := rollout.to(self.device)):
-                    self._update_on(on_device)
-        finally:
-            self.eval()
-            forget()
+            self.reward_scale.update(learned.reward, learned.first, learned.valid, pool)
+        if holds_weights:
+            self.store_only(learned)
+        elif steps:
+            with self._training(learned), guarding(self, learned):
+                self.update(learned)
         # Only now, so that the learner saw the observations exactly as the actor did.
         self.preprocessor.update(rollout.inputs, rollout.valid, pool)
         self.steps += steps
         return {"steps": self.steps, **self.tracker.report()}
 
-    def _update_on(self, rollout: Trajectory) -> None:
-        self.update(rollout)
+    @contextlib.contextmanager
+    def _training(self, rollout: Trajectory) -> Iterator[None]:
+        """A policy gradient is that of the policy that acted, so its network stays in eval mode.
+
+        The statistics of its batch norms then move after the update, as the preprocessor's do.
+        """
+        is_on_policy = isinstance(self.settings, PolicyGradientSettings)
+        self.optimizers.steps_in_update, self.training = 0, True
+        learning = [x for x in self.children() if not (is_on_policy and x is self.network)]
+        try:
+            for module in learning:
+                module.train()
+            yield
+            modules = self.network.modules() if is_on_policy else ()
+            norms = [x for x in modules if isinstance(x, _BatchNorm) and not is_frozen(x)]
+            if norms:
+                learning += [norm.train() for norm in norms]
+                with torch.no_grad():
+                    self.unroll(self.network, rollout)
+        finally:
+            self.training = False
+            for module in learning:
+                module.eval()
 
     def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor, weight: float = 1.0) -> Loss:
-        terms = losses.values() if isinstance(losses, Mapping) else [None]
-        if not all(isinstance(term, Tensor) and term.shape == valid.shape for term in terms):
+        """The mean of the terms' sum, as something with a `backward`. Logs each term's mean."""
+        parts, means, backends = list[Loss](), Metrics(), set[str]()
+        for fused, names in losses.fused().items() if isinstance(losses, Losses) else ():
+            if found := fused.take(names, valid, weight):
+                parts, means = [*parts, found[0]], means | found[1]
+            backends.add("compiled" if found else f"PyTorch, as {fused.obstacle}")
+        is_dict = isinstance(losses, Mapping)
+        terms = {name: losses[name] for name in losses if name not in means} if is_dict else {}
+        if not (terms or parts) or not all(
+            isinstance(term, Tensor) and term.shape == valid.shape for term in terms.values()
+        ):
             raise RecurlError(
                 f"losses must return a dict of unreduced tensors, each [T, B] = {list(valid.shape)}"
                 "; optimize takes their mean. Spread a single number with .expand_as(batch.valid)."
             )
-        loss, means = mean_loss(list(losses.values()), valid, weight)
-        self.tracker.add_means(
-            {f"{name}_loss": x for name, x in zip(losses, means, strict=True)}, valid
+        if terms:
+            loss, found_means = mean_loss(list(terms.values()), valid, weight)
+            if parts or not backends:
+                backends.add(f"PyTorch for {', '.join(terms)}")
+            parts, means = [*parts, loss], means | dict(zip(terms, found_means, strict=True))
+        self.tracker.add_means({f"{name}_loss": means[name] for name in losses}, valid)
+        self._loss_backends = backends | (
+            self._loss_backends if self.optimizers.steps_in_update else set()
         )
-        return loss
+        return added(parts)
 
     def _descend(self, losses: Iterable[Loss], optimizer: Optimizer, valid: Tensor) -> None:
-        if is_warming_up(self) and not any(
+        if self.is_warming_up and not any(
             weight.requires_grad for group in optimizer.param_groups for weight in group["params"]
         ):
             return
+        for unroll in self._unread:
+            unroll.settle()
+        self.optimizers.steps_in_update += 1
         schedule = self.settings.learning_rate_schedule
         fraction = None if schedule == "adaptive" else scheduled(1.0, schedule, self.progress)
         average = self.ranks.averager(valid)

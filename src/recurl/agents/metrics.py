@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from recurl.errors import RecurlError
 from recurl.experience.source import Episode, Totals, means
 from recurl.ops.means import masked_means
 
@@ -39,12 +38,6 @@ class Tracker:
         """Records what are means over the `valid` steps already."""
         for name, mean in means.items():
             self._means[name].append(mean)
-
-    def latest(self, name: str) -> float:
-        """The value last added under `name` in this update."""
-        if name not in self._means:
-            raise RecurlError(f"Nothing has been logged as {name!r} in this update.")
-        return self._means[name][-1]
 
     def add_episodes(self, episodes: Iterable[Episode]) -> None:
         episodes = list(episodes)

@@ -34,9 +34,6 @@ class Muon(Adam):
                 else:
                     _step_blocks(alike, shape, rate, betas[0])
 
-    def repeater(self, max_norm: float | None) -> None:
-        return None
-
 
 def orthogonal(matrices: Tensor) -> Tensor:
     """[N, R, C] with the same singular vectors, and values near 1, by Newton-Schulz iteration."""

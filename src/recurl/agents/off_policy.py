@@ -2,22 +2,18 @@
 
 import copy
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from recurl.agents.base import Agent
-from recurl.agents.stock_sac import StockStep
-from recurl.cores.base import State
 from recurl.envs.maker import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.experience.replay import EpisodeReplay, Replay, WindowReplay
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
-from recurl.ops.program import is_stock
 from recurl.returns import n_step_returns
 from recurl.settings import OffPolicySettings
 from recurl.settings.ram import require_memory
@@ -38,7 +34,7 @@ class Target(nn.Module):
         return self  # no dropout in targets
 
     def follow(self, rate: float) -> None:
-        """Moves the weights `rate` of the way to the original's; buffers are copied."""
+        """Polyak averaging with coefficient `rate`; buffers are copied."""
         with torch.no_grad():
             torch._foreach_lerp_(self._own, self._original, rate)
             for own, original in self._with_buffers:
@@ -71,22 +67,13 @@ class OffPolicy(Agent):
         replay.add(self._for_replay(rollout))
         if replay.transitions < settings.learning_starts:
             return
-        steps = range(before, replay.transitions // settings.train_every)
-        compiled = StockStep.of(self) if steps else None
-        for _ in steps:
-            self._step_with(compiled) if compiled else self.gradient_step()
+        for _ in range(before, replay.transitions // settings.train_every):
+            self.learn_from(replay.sample(settings.batch_size, self.rng).to(self.device))
+            self.gradient_steps.add_(1)
+            if self.gradient_steps.item() % settings.target_interval == 0:
+                self.target.follow(settings.target_rate)
 
-    def gradient_step(self) -> None:
-        self._step_with(self.learn_from)
-
-    def _step_with(self, learn_from: Callable[[Trajectory], None]) -> None:
-        settings = self.settings
-        learn_from(self.replay.sample(settings.batch_size, self.rng).to(self.device))
-        self.gradient_steps += 1
-        if self.gradient_steps.item() % settings.target_interval == 0:
-            self.target.follow(settings.target_rate)
-
-    def pass_over(self, rollout: Trajectory) -> None:
+    def store_only(self, rollout: Trajectory) -> None:
         self.replay.add(self._for_replay(rollout))  # or a later call would find a gap in the stream
 
     # What an algorithm may change.
@@ -130,53 +117,18 @@ class OffPolicy(Agent):
 
     def remember(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
         """The core's output [T, B, H] over a sample; no gradient reaches the burn-in rows."""
-        return self._after_burn_in(network.remember, network, batch, features)
+        return burned_in(features, batch, self.replay.burn_in, network)
 
-    def _after_burn_in(
-        self,
-        unroll: Callable[..., tuple[Tensor, State]],
-        network: Network,
-        batch: Trajectory,
-        features: Tensors,
-    ) -> Tensor:
-        columns, burn_in = batch.first.shape[1], self.replay.burn_in
-        state: State = batch.state or network.initial_state(columns)
-        if not burn_in:
-            return unroll(features, state, batch.first)[0]
-        early = {name: value[: burn_in * columns] for name, value in features.items()}
-        late = {name: value[burn_in * columns :] for name, value in features.items()}
-        with torch.no_grad():
-            warm_up, state = unroll(early, state, batch.first[:burn_in])
-        return torch.cat([warm_up, unroll(late, state, batch.first[burn_in:])[0]])
-
-    def action_outputs(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
+    def action_values(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
         """The "action" head's output [T, B, size] over a sample: `remember`, and then the head."""
-        if not is_stock(self, "remember"):
-            return network.read(self.remember(network, batch, features), features)["action"]
-
-        def unroll(*arguments: Any) -> tuple[Tensor, State]:
-            outputs, state = network(*arguments)
-            return outputs["action"], state
-
-        return self._after_burn_in(unroll, network, batch, features)
+        return network.read(self.remember(network, batch, features), features)["action"]
 
     def returns(self, batch: Trajectory, value: Tensor, bonus: Tensor | None = None) -> Tensor:
         """n-step returns of the scaled rewards, given each row's `value` [T, B].
 
         A row's `bonus` is earned on reaching it, unless the episode has terminated.
         """
-        reward = self.reward_scale(batch.reward)
-        if bonus is not None:
-            reward += torch.where(batch.terminated, 0, self.settings.gamma * bonus.roll(-1, 0))
-        return n_step_returns(
-            reward,
-            value.roll(-1, 0),  # the next row; the last is never valid
-            batch.terminated,
-            batch.truncated,
-            self.settings.gamma,
-            self.settings.n_step,
-            batch.valid,
-        )
+        return bootstrapped(batch, self.reward_scale(batch.reward), value, self.settings, bonus)
 
     def _for_replay(self, rollout: Trajectory) -> Trajectory:
         """The extras that an algorithm has added are kept. The heads' outputs soon go stale."""
@@ -199,3 +151,35 @@ class OffPolicy(Agent):
             f"A batch of {self.settings.batch_size:,} sequences of {window:,} steps",
             "Lower batch_size, bptt_length or burn_in.",
         )
+
+
+def split_burn_in(features: Tensors, batch: Trajectory, burn_in: int) -> tuple[Tensors, Tensors]:
+    """The features [T * B, ...] of the first `burn_in` steps, and those of the others."""
+    rows = burn_in * batch.first.shape[1]
+    return {k: v[:rows] for k, v in features.items()}, {k: v[rows:] for k, v in features.items()}
+
+
+def burned_in(features: Tensors, batch: Trajectory, burn_in: int, network: Network) -> Tensor:
+    """`OffPolicy.remember`."""
+    state = batch.state or network.initial_state(batch.first.shape[1])
+    if not burn_in:
+        return network.remember(features, state, batch.first)[0]
+    early, late = split_burn_in(features, batch, burn_in)
+    with torch.no_grad():
+        warm_up, state = network.remember(early, state, batch.first[:burn_in])
+    return torch.cat([warm_up, network.remember(late, state, batch.first[burn_in:])[0]])
+
+
+def bootstrapped(
+    batch: Trajectory,
+    reward: Tensor,
+    value: Tensor,
+    settings: OffPolicySettings,
+    bonus: Tensor | None,
+) -> Tensor:
+    """`OffPolicy.returns`, of this `reward`."""
+    if bonus is not None:
+        reward = reward + torch.where(batch.terminated, 0, settings.gamma * bonus.roll(-1, 0))
+    next_value = value.roll(-1, 0)  # the next row's; the last is never valid
+    ends = batch.terminated, batch.truncated
+    return n_step_returns(reward, next_value, *ends, settings.gamma, settings.n_step, batch.valid)

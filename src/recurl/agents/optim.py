@@ -53,14 +53,6 @@ class Adam:
         for group in self._groups():
             descent.adam(*group)
 
-    def repeater(self, max_norm: float | None) -> Callable[[], float] | None:
-        """What clips, steps and returns the norm, while each `grad` stays the same tensor.
-
-        It checks nothing anew, and so is quicker. None if it would not be.
-        """
-        step = descent.repeater(list(self._groups()), max_norm or math.inf)
-        return step and (lambda: _finite(step()))
-
     def _groups(self) -> Iterator[tuple[list[Any], float, Any, float]]:
         for group in self.param_groups:
             _check_options(group)
@@ -149,10 +141,10 @@ def schedule(optimizer: Optimizer, fraction: float) -> None:
         group["lr"] = group["scheduled_lr"] = group["initial_lr"] * fraction
 
 
-def follow_kl(optimizer: Optimizer, kl: float, desired: float) -> float:
+def follow_kl(optimizer: Optimizer, kl: float, desired: float) -> None:
     """Lowers the rate if `kl` is over twice the `desired`, and raises it if under half.
 
-    Returns the first group's rate. The other groups keep their ratio to it.
+    That is the first group's rate. The other groups keep their ratio to it.
     """
     first = optimizer.param_groups[0]
     rate = float(first["lr"])
@@ -162,4 +154,3 @@ def follow_kl(optimizer: Optimizer, kl: float, desired: float) -> float:
     elif kl < desired / 2 and rate < _ADAPTIVE_MOST:
         rate = min(rate * _ADAPTIVE_STEP, _ADAPTIVE_MOST)
     schedule(optimizer, rate / full if full else 1.0)
-    return rate

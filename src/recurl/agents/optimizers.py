@@ -38,6 +38,7 @@ class Optimizers:
 
     def __init__(self, agent: nn.Module) -> None:
         self._agent, self._links = agent, list[_Link]()
+        self.steps_in_update = 0  # of any of them
 
     def make(
         self,

@@ -12,8 +12,7 @@ from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import EpsilonGreedy
 from recurl.networks.network import Network
-from recurl.networks.preprocessing import Tensors
-from recurl.policy.policy import Sampler
+from recurl.policy.policy import Choose, Sampler
 from recurl.settings import QLearningSettings
 
 
@@ -47,16 +46,13 @@ class QLearning(OffPolicy):
         """The chance of a random action in training: one number, or one for each env."""
         raise NotImplementedError
 
-    def _stock_sampler(self) -> Sampler:
+    @property
+    def explore(self) -> Choose:
         return Sampler(self.distribution, self.rng, self.epsilon)
 
     def update(self, rollout: Trajectory) -> None:
         self.tracker.add(epsilon=float(np.mean(self.epsilon)))
         super().update(rollout)
-
-    def action_values(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
-        """`network`'s values [T, B, size], from an unroll of its own."""
-        return self.action_outputs(network, batch, features)
 
     def taken(self, q: Tensor, batch: Trajectory) -> Tensor:
         """The value [T, B] of each action taken; 0 where none was, as that one may be masked."""

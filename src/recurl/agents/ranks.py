@@ -33,10 +33,6 @@ class Ranks:
         """`sequences`, whose `minibatches` are this rank's parts of groups over all ranks."""
         return sequences
 
-    def share(self, batch: Trajectory) -> Trajectory:
-        """For copies of the first release's algorithms: a batch is this rank's share already."""
-        return batch
-
     def count(self, valid: Tensor) -> int:
         """All ranks' `valid` steps."""
         return int(valid.sum())

@@ -55,8 +55,8 @@ def _played(agent: Any, head: nn.Module, distribution: Any) -> Tensor:
         raise RecurlError("A warm start to or from SAC needs an env.")
     network = copy.deepcopy(agent.policy_network)
     network.heads = nn.ModuleDict({"action": head})
-    policy = agent._policy_of(network, Sampler(distribution, agent.rng))
-    policy.distribution = distribution
+    policy = agent.policy(network)
+    policy.distribution, policy.chooser = distribution, Sampler(distribution, agent.rng)
     rollout = collector.collect(policy, max(_LEAST_LENGTH, _STEPS // agent.settings.num_envs))
     collector.take_episodes(), collector.take_info(), collector.restart()
     rollout = rollout.to(agent.device)

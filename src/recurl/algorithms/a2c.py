@@ -1,8 +1,7 @@
 """Advantage actor-critic (Mnih et al. 2016), synchronous, with memory."""
 
-from torch import Tensor
-
 from recurl.agents.actor_critic import ActorCritic
+from recurl.agents.learner import Losses
 from recurl.experience.trajectory import Trajectory
 from recurl.settings import A2CSettings
 
@@ -22,11 +21,12 @@ class A2C(ActorCritic):
         (batch,) = self.minibatches_of(self.sequences_with_targets(rollout), 1, 1)
         self.optimize(self.losses(batch), batch.valid)
 
-    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
-        log_prob, entropy, value = self.evaluate_actions(batch)
+    def losses(self, batch: Trajectory) -> Losses:
+        log_prob, entropy, value = unroll = self.evaluate_actions(batch)
         self.tracker.add(batch.valid, entropy=entropy)
-        return {
+        terms = {
             "policy": -batch.extras["advantage"] * log_prob,
             "value": self.settings.value_coef * (value - batch.extras["target"]).square(),
             "entropy": -self.settings.entropy_coef * entropy,
         }
+        return Losses(terms, unroll=unroll)

@@ -1,12 +1,10 @@
 """Proximal policy optimisation (Schulman et al. 2017), with memory."""
 
-import torch
-from torch import Tensor
-
 from recurl.agents.actor_critic import ActorCritic
 from recurl.agents.learner import Losses
 from recurl.agents.schedules import scheduled
 from recurl.experience.trajectory import Trajectory
+from recurl.objectives.ppo import ppo_loss
 from recurl.settings import PPOSettings
 
 
@@ -16,6 +14,8 @@ class PPO(ActorCritic):
     With r = pi(a | history) / pi_old(a | history) and advantage A, a step's loss is
 
         -min(r A, clip(r, 1 - e, 1 + e) A) + value_coef (V - target)^2 - entropy_coef H(pi)
+
+    Add to it with `|`. To change it, paste the dozen lines of `definition` in objectives/ppo.py.
     """
 
     settings_class = PPOSettings
@@ -34,23 +34,9 @@ class PPO(ActorCritic):
                 break
             self.optimize(losses, batch.valid)
 
-    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
+    def losses(self, batch: Trajectory) -> Losses:
         settings = self.settings
         clip = scheduled(settings.clip_range, settings.clip_range_schedule, self.progress)
         bonus = scheduled(settings.entropy_coef, settings.entropy_coef_schedule, self.progress)
-        log_prob, entropy, value = self.evaluate_actions(batch)
-
-        # Masked before exp: a row with no action has no ratio, and might overflow.
-        log_ratio = torch.where(batch.valid, log_prob - batch.extras["log_prob"], 0)
-        ratio, advantage = log_ratio.exp(), batch.extras["advantage"]
-        surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-
-        with torch.no_grad():
-            kl, clipped = ratio - 1 - log_ratio, (ratio - 1).abs() > clip
-            self.tracker.add(batch.valid, kl=kl, clip_fraction=clipped, entropy=entropy)
-        terms = {
-            "policy": -surrogate,
-            "value": settings.value_coef * (value - batch.extras["target"]).square(),
-            "entropy": -bonus * entropy,
-        }
-        return Losses(terms, kl=kl)
+        scores = self.evaluate_actions(batch)
+        return ppo_loss(scores, batch, clip, settings.value_coef, bonus, self.tracker)

@@ -52,7 +52,7 @@ class R2D2(QLearning):
 
     def learn_from(self, batch: Trajectory) -> None:
         losses = self.losses(batch)
-        if (error := getattr(losses, "extras", {}).get("error")) is None:  # under another loss
+        if (error := Losses(losses).extras.get("error")) is None:  # under another loss
             with torch.no_grad():
                 error = self.td_error(batch)
         self.optimize(losses, batch.valid)
@@ -61,7 +61,7 @@ class R2D2(QLearning):
         mean, mix = error.sum(0) / batch.valid.sum(0).clamp(min=1), self.settings.priority_mix
         self.replay.prioritize(batch, mix * error.amax(0) + (1 - mix) * mean)
 
-    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
+    def losses(self, batch: Trajectory) -> Losses:
         error, weight = self.td_error(batch), self._weight(batch)
         return Losses({"q": weight * error.square() / 2}, error=error)
 

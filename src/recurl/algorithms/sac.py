@@ -4,31 +4,15 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
+from recurl.agents.learner import Losses
 from recurl.agents.off_policy import OffPolicy, Target
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
-from recurl.networks.layers import MLP, Ensemble
-from recurl.networks.network import Network
+from recurl.networks.network import Critic, Network
+from recurl.objectives.sac import SoftModel, sac_loss
 from recurl.settings import SACSettings
-
-
-class Critic(nn.Module):
-    """One encoder and core, and twin heads that read its memory beside an action."""
-
-    def __init__(
-        self, network: Network, action_size: int, sizes: tuple[int, ...], activation: str = "relu"
-    ) -> None:
-        super().__init__()
-        self.network = network
-        width = network.memory_size + action_size
-        self.twins = Ensemble(MLP(width, sizes, 1, activation=activation) for _ in "12")
-
-    def forward(self, memory: Tensor, action: Tensor) -> Tensor:
-        """[T, B, H], [T, B, K] -> both values [2, T, B]."""
-        return self.twins(torch.cat([memory, action], -1)).squeeze(-1)
 
 
 class SAC(OffPolicy):
@@ -77,35 +61,21 @@ class SAC(OffPolicy):
             [self.log_alpha], lr="temperature_learning_rate"
         )
 
+    def actor_parameters(self) -> list[Tensor]:
+        return [*super().actor_parameters(), self.log_alpha]
+
     def learn_from(self, batch: Trajectory) -> None:
-        losses = self.losses(batch)
+        losses = Losses(self.losses(batch))
         for name, optimizer in (  # the actor first: its graph holds the critic's present weights
             ("actor", self.optimizer),
             ("critic", self.critic_optimizer),
             ("temperature", self.temperature_optimizer),
         ):
-            self.optimize({name: losses[name]}, batch.valid, optimizer)
+            self.optimize(losses.only(name), batch.valid, optimizer)
 
-    def losses(self, batch: Trajectory) -> dict[str, Tensor]:
-        features, alpha = self.features(batch), self.log_alpha.detach().exp()
-        policy = self.action_outputs(self.network, batch, features)
-        action, log_prob = self.distribution.rsample(policy)
-
-        with torch.no_grad():
-            target = self.target.module
-            target_q = target(self.remember(target.network, batch, features), action).amin(0)
-            returns = self.returns(batch, target_q, bonus=-alpha * log_prob)
-        memory = self.remember(self.critic.network, batch, features)
-        q = self.critic(memory, batch.action)
-        fixed = {k: v.detach() for k, v in self.critic.twins.named_parameters("twins")}
-        policy_q = functional_call(self.critic, fixed, (memory.detach(), action)).amin(0)
-
-        entropy = -log_prob.detach()
-        wanted = self.settings.target_entropy * self.spaces.action_size
-        self.tracker.add(batch.valid, q=q[0], entropy=entropy)
-        self.tracker.add(temperature=alpha)
-        return {
-            "critic": (q - returns).square().sum(0) / 2,
-            "actor": alpha * log_prob - policy_q,
-            "temperature": self.log_alpha * (entropy - wanted),
-        }
+    def losses(self, batch: Trajectory) -> Losses:
+        networks = self.network, self.critic, self.target.module
+        model = SoftModel(*networks, self.distribution, self.log_alpha)
+        features, reward = self.features(batch), self.reward_scale(batch.reward)
+        burn_in = self.replay.burn_in
+        return sac_loss(model, features, batch, reward, burn_in, self.settings, self.tracker)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from recurl.errors import RecurlError
-from recurl.ops.program import Opaque, Program, is_stock
+from recurl.ops.fusion import fusable, why_changed
+from recurl.ops.program import Program
 from recurl.ops.state import State as State
 from recurl.ops.state import reset as reset
 
@@ -62,6 +63,7 @@ class Core(nn.Module):
         return "step loop" if type(self).unroll is Core.unroll else "its own unroll"
 
 
+@fusable("initial_state", "step", "unroll", "forward", "as_layers")
 class Memoryless(Core):
     """No memory: the output is the input, and the state is empty."""
 
@@ -72,14 +74,12 @@ class Memoryless(Core):
         return x, state
 
     def unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
-        if not is_stock(self, "step"):
+        if why_changed(self, but=["unroll"]):
             return super().unroll(x, state, first)
         self.prepare(x, state, first)
         return x, state
 
     def as_layers(self, program: Program, x: int) -> int:
-        if not is_stock(self, "initial_state", "step", "unroll"):
-            raise Opaque
         return x
 
     @property

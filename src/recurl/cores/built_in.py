@@ -6,13 +6,19 @@ from recurl.cores.base import Core, State
 from recurl.errors import RecurlError
 from recurl.ops import network
 from recurl.ops.backend import Operator, is_traced
-from recurl.ops.program import Opaque, Program, is_stock
+from recurl.ops.fusion import fusable, why_changed
+from recurl.ops.program import Program
+
+_ROUND_THE_EQUATIONS = "initial_state", "unroll", "forward", "as_layers"
 
 
+@fusable(*_ROUND_THE_EQUATIONS)
 class BuiltIn(Core):
-    """A core of known sizes. Beside `step`, it has its equations over a sequence, and as layers."""
+    """A core of known sizes. Beside `step`, it has its equations over a sequence, and as layers.
 
-    _equations: tuple[str, ...] = ("step",)  # whoever overrides one gets the loop over `step`
+    A subclass declares with `fusable` the methods that hold its equations. Whoever overrides one of
+    those gets the loop over `step`.
+    """
 
     def __init__(self, input_size: int, hidden_size: int, num_layers: int) -> None:
         super().__init__()
@@ -21,7 +27,7 @@ class BuiltIn(Core):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
 
     def unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
-        if is_traced() or not is_stock(self, *self._equations):
+        if is_traced() or why_changed(self, but=_ROUND_THE_EQUATIONS):
             return super().unroll(x, state, first)
         first, initial = self.prepare(x, state, first)
         if compiled := self._compiled(x, *state.values(), *initial.values()):
@@ -30,16 +36,14 @@ class BuiltIn(Core):
         return self._over_time(x, state, initial, first)
 
     def as_layers(self, program: Program, x: int) -> int:
-        if not is_stock(self, "unroll", *self._equations):
-            raise Opaque
         return self._layers(program, x)
 
     @property
     def backend(self) -> str:
-        if not is_stock(self, "unroll"):
+        if type(self).unroll is not BuiltIn.unroll:
             return super().backend
-        if not is_stock(self, *self._equations):
-            return "step loop"
+        if reason := why_changed(self, but=_ROUND_THE_EQUATIONS):
+            return f"step loop, as {reason}"
         like = next(self.parameters()).new_empty(0, self.input_size)
         if self._compiled(like):
             return "compiled kernels"
@@ -49,9 +53,7 @@ class BuiltIn(Core):
         return "PyTorch operators" + f", with a kernel for {' and '.join(names)}" * bool(names)
 
     def _compiled(self, *tensors: Tensor) -> network.Compiled | None:
-        if not is_stock(self, *self._equations):
-            return None
-        return network.compile(self._alone, *tensors, even_if_watched=True)
+        return network.compile(BuiltIn._alone, [self], *tensors, even_if_watched=True)
 
     def _alone(self, program: Program, x: int) -> None:
         program.output("memory", self._layers(program, x))

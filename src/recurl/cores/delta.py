@@ -9,7 +9,8 @@ from recurl.cores.base import State
 from recurl.cores.stack import Memory, Stack, linear
 from recurl.errors import RecurlError
 from recurl.ops.delta import delta_scan, delta_step
-from recurl.ops.program import Carried, Layer, Opaque, Program
+from recurl.ops.fusion import NotFusable
+from recurl.ops.program import Carried, Layer, Program
 
 _SPANS = 30, 1000  # steps over which the fastest and the slowest head start out forgetting
 
@@ -89,7 +90,7 @@ class Associations(Memory):
             program.module(self.gates, x),
         )
         if list(map(program.width, inputs)) != [2 * size, size, 2 * self.heads] or x in inputs:
-            raise Opaque
+            raise NotFusable("a layer of the core was replaced")
         matrix = Carried(f"matrix{suffix}", cells, 0, cells)
         return program.add(Layer("delta", inputs, size, (), (matrix,), self.heads))
 

@@ -13,6 +13,7 @@ from recurl.cores.built_in import BuiltIn
 from recurl.errors import RecurlError
 from recurl.ops import program
 from recurl.ops.backend import Operator
+from recurl.ops.fusion import fusable
 from recurl.ops.noise import Initializing
 from recurl.ops.program import Carried, Layer, Program
 from recurl.ops.rnn import rnn_scan
@@ -26,12 +27,12 @@ _CELLS = {
 }
 
 
+@fusable("step")
 class Recurrent(BuiltIn):
     """A stack of one cell. Each part of the state is [B, num_layers, hidden_size]."""
 
     torch_class: ClassVar[type[nn.GRU | nn.LSTM | nn.RNN]]
     parts: ClassVar[tuple[str, ...]] = ("h",)
-    _equations = ("step", "_cell")
 
     def __init__(
         self,
@@ -115,6 +116,7 @@ class Recurrent(BuiltIn):
         raise NotImplementedError
 
 
+@fusable("_cell")
 class GRU(Recurrent):
     """PyTorch's GRU, with resets:
 
@@ -131,6 +133,7 @@ class GRU(Recurrent):
         return (n + torch.sigmoid(x_z + h_z) * (state[0] - n),)
 
 
+@fusable("_cell")
 class LSTM(Recurrent):
     """PyTorch's LSTM, with resets:
 
@@ -155,6 +158,7 @@ class LSTM(Recurrent):
         return torch.sigmoid(o) * torch.tanh(c), c
 
 
+@fusable("_cell")
 class RNN(Recurrent):
     """PyTorch's RNN, with resets:
 

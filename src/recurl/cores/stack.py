@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from recurl.cores.base import State
 from recurl.cores.built_in import BuiltIn
 from recurl.ops.backend import Operator
+from recurl.ops.fusion import fusable
 from recurl.ops.program import Program
 
 
@@ -84,6 +85,7 @@ class Block(nn.Module):
         return x
 
 
+@fusable("step")
 class Stack(BuiltIn):
     """`num_layers` blocks and a normalisation. State keys end in their layer: "h_0", "h_1"."""
 

@@ -9,7 +9,8 @@ from recurl.cores.base import State
 from recurl.cores.stack import Memory, Stack, linear
 from recurl.errors import RecurlError
 from recurl.ops.attention import attend, steps_since_start
-from recurl.ops.program import Carried, Layer, Opaque, Program
+from recurl.ops.fusion import NotFusable
+from recurl.ops.program import Carried, Layer, Program
 
 
 class Transformer(Stack):
@@ -92,7 +93,7 @@ class _Attention(Memory):
     def as_layers(self, program: Program, x: int, suffix: str) -> int:
         x, size = program.module(self.write, x), 2 * self.size * self.cached
         if program.width(x) != 3 * self.size or program.layers[x].option:
-            raise Opaque
+            raise NotFusable("a layer of the core was replaced")
         states = Carried(f"cache{suffix}", size, 0, size), Carried(f"length{suffix}", 1, 0, 1)
         shapes = ((self.size, self.cached + 1),)
         layer = Layer("attention", (x,), self.size, shapes, states, self.heads)

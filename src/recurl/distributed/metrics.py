@@ -23,9 +23,6 @@ class SharedTracker(Tracker):
             self._steps[name].append(steps)
         super().add_means(means, valid)
 
-    def latest(self, name: str) -> float:
-        return self._agree(self._means[name][-1:], self._steps[name][-1:])[0]
-
     def report(self) -> Metrics:
         means, steps = ([x for xs in d.values() for x in xs] for d in (self._means, self._steps))
         agreed = iter(self._agree(means, steps))

@@ -18,6 +18,7 @@ from recurl.experience.buffer import Row, as_trajectory
 from recurl.experience.episode_stats import Outcomes, outcome_of, over_time, reports_over_time
 from recurl.experience.trajectory import Trajectory
 from recurl.ops import rollout as kernels
+from recurl.ops.fusion import NotFusable
 from recurl.policy.policy import Policy
 
 _CARRIED = ("prev_action", "prev_reward")
@@ -43,8 +44,10 @@ def _frozen(policy: Policy, envs: EnvBatch, spaces: Spaces) -> kernels.FrozenPol
         return "the envs do not use next-step autoreset"
     if envs.defers_outcomes:
         return "the agents' rewards come after others have acted"
-    if not (frozen := policy.frozen(envs.size)):
-        return "the policy is not compiled"
+    try:
+        frozen = policy.frozen(envs.size)
+    except NotFusable as reason:
+        return str(reason)
     return kernels.obstacle(frozen, spaces) or frozen
 
 

@@ -1,5 +1,6 @@
 """The source that plays logged episodes back, so that memory is carried just as on envs."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,8 @@ class Playback(Collector):
         self._idle = idle
 
     def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
-        logged = policy._replace(choose=lambda _: self.envs.data.action[self.envs.rows])
+        logged = copy.copy(policy)
+        logged.chooser = lambda _: self.envs.data.action[self.envs.rows]
         rollout = super().collect(logged, length, stride)
         return rollout.with_extras(**rollout.extras, label=rollout.action)
 

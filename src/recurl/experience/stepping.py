@@ -1,5 +1,6 @@
 """All that the collector's loop does otherwise for arrays than for tensors."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from recurl.envs.adapters.tensor.values import map_tensors, to_numpy
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.vector.base import EnvBatch, Step
 from recurl.networks.distributions import Categorical, Gaussian
+from recurl.ops.fusion import NotFusable
 from recurl.ops.network import holding_weights
-from recurl.ops.program import is_stock
-from recurl.policy.policy import Policy, Sampler
+from recurl.policy.policy import Policy
 
 
 class InArrays:
@@ -51,14 +52,9 @@ class InTensors(InArrays):
         self._device, self._length = policy.network.device, length
         self._held: dict[Any, Any] = {}
         self._noise: Any = None  # a row for each step that is left
-        sampler = policy.chooser
-        self._draws_here = (
-            isinstance(sampler, Sampler)
-            and type(sampler.distribution) in (Categorical, Gaussian)
-            and is_stock(sampler.distribution, "sample")
-            and is_stock(sampler, "__call__")
-            and is_stock(policy, "choose")
-        )
+        self._draws_here = False
+        with contextlib.suppress(NotFusable):
+            self._draws_here = type(policy.sampler().distribution) in (Categorical, Gaussian)
 
     def own(self, arrays: Any) -> Any:
         return map_tensors(lambda x: torch.as_tensor(x, device=self._device), arrays, ndarray)

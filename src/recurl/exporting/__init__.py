@@ -52,7 +52,7 @@ def export(
         _require_free(path, onnx.is_exported)
     _require_usual_acting(agent)
 
-    policy, spaces = agent._policy_of(agent.policy_network, None), agent.actor_spaces
+    policy, spaces = agent.greedy_policy(), agent.actor_spaces
     played = played_steps(agent, env) if env is not None or _has_env(agent) else None
     if action_mask is None:
         is_offered = played is not None and "action_mask" in played.inputs

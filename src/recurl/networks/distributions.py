@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from recurl.envs.spaces import Spaces
 from recurl.ops import categorical
 from recurl.ops.categorical import FORBIDDEN, by_choice
+from recurl.ops.fusion import fusable
 from recurl.ops.noise import normal_like
 from recurl.ops.rollout import CATEGORICAL, EPSILON_GREEDY, GAUSSIAN, SQUASHED_GAUSSIAN, Sampling
-from recurl.ops.soft_loss import LOG_STD
+from recurl.ops.sac_loss import LOG_STD
 
 
 class Distribution(nn.Module):
@@ -42,6 +43,7 @@ class Distribution(nn.Module):
         raise NotImplementedError
 
 
+@fusable("sample", "score")
 class Categorical(Distribution):
     """Independent choices, the k-th among `counts[k]` values; the parameters are logits."""
 
@@ -77,6 +79,7 @@ class Categorical(Distribution):
         return np.stack([part.argmax(1) for part in parts], 1)
 
 
+@fusable("sample", "score")
 class EpsilonGreedy(Categorical):
     """The parameters are action values: the best action, or with chance epsilon any allowed."""
 
@@ -120,6 +123,7 @@ class EpsilonGreedy(Categorical):
         return hot.scatter_(-1, action + self._offsets.to(action), 1.0)
 
 
+@fusable("sample", "score")
 class Gaussian(Distribution):
     """The parameters are the mean; the standard deviation is learned, and state-independent.
 
@@ -156,6 +160,7 @@ class Gaussian(Distribution):
         )
 
 
+@fusable("sample", "score", "rsample")
 class SquashedGaussian(Distribution):
     """tanh of a Gaussian. The parameters are its mean, then its log std, for each entry."""
 

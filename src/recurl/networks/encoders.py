@@ -13,8 +13,10 @@ from recurl.networks import images
 from recurl.networks.layers import MLP, initialized
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.backend import is_traced
+from recurl.ops.fusion import fusable
 
 
+@fusable("forward", "joined")
 class Encoder(nn.Module):
     """A CNN for each image; their outputs and all other features, joined, go through an MLP."""
 
@@ -47,6 +49,7 @@ class Encoder(nn.Module):
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
+@fusable("forward")
 class UserEncoder(nn.Module):
     """The user's module, on features nested as the observation is; then history and an MLP."""
 
@@ -90,11 +93,14 @@ class UserEncoder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """A part whose weights are all frozen keeps its batch statistics, and drops nothing."""
         super().train(mode)
-        for part in self.module.modules() if mode else ():
-            trainable = [parameter.requires_grad for parameter in part.parameters()]
-            if trainable and not any(trainable):
-                part.eval()
+        for part in filter(is_frozen, self.module.modules() if mode else ()):
+            part.eval()
         return self
+
+
+def is_frozen(module: nn.Module) -> bool:
+    """Whether it has weights, and none of them learns."""
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
 
 class CNN(nn.Module):

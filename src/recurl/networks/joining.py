@@ -9,22 +9,20 @@ from torch import Tensor, nn
 
 from recurl.networks.encoders import Encoder
 from recurl.networks.preprocessing import Tensors
+from recurl.ops.fusion import NotFusable
 from recurl.ops.program import Layer, Program
 
 
 class Joined:
     """All the features that some encoders read, side by side."""
 
-    def __init__(self, encoders: list[Encoder]) -> None:
-        self.widths = {name: width for one in encoders for name, width in one.widths.items()}
-        self.vectors, self.joined_size = list(self.widths), sum(self.widths.values())
-
-    @classmethod
-    def of(cls, *networks: nn.Module) -> "Joined | None":
-        """None unless their encoders only join features, with no weight on the way."""
-        encoders = [getattr(one, "encoder", None) for one in networks]
+    def __init__(self, *encoders: nn.Module) -> None:
+        """`NotFusable` unless they only join features, with no weight on the way."""
         plain = [one for one in encoders if type(one) is Encoder and not one.images]
-        return cls(plain) if len(plain) == len(networks) else None
+        if len(plain) < len(encoders):
+            raise NotFusable("images and your own encoder run in PyTorch")
+        self.widths = {name: width for one in plain for name, width in one.widths.items()}
+        self.vectors, self.joined_size = list(self.widths), sum(self.widths.values())
 
     def joined(self, features: Tensors) -> Tensor:
         """The program's input [N, joined_size]."""

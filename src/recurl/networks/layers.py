@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from recurl.ops.fusion import NotFusable, fusable
 from recurl.ops.network import feed_forward
-from recurl.ops.program import Layer, Opaque, Program
+from recurl.ops.program import Layer, Program
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
@@ -19,6 +20,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
+@fusable("forward", "as_layers")
 class MLP(nn.Sequential):
     """Linear + activation for each of `sizes`, then a plain Linear if there is an `output_size`."""
 
@@ -39,7 +41,7 @@ class MLP(nn.Sequential):
         self.output_size = output_size or input_size
 
     def forward(self, input: Tensor) -> Tensor:
-        outputs = feed_forward(self._alone, input) if len(self) else None
+        outputs = feed_forward(MLP._alone, self, input) if len(self) else None
         return outputs["y"] if outputs else super().forward(input)
 
     def as_layers(self, program: Program, x: int) -> int:
@@ -49,12 +51,13 @@ class MLP(nn.Sequential):
         program.output("y", program.sequence(self, x))
 
 
+@fusable("forward")
 class Ensemble(nn.ModuleList):
     """Modules of one output size, side by side on the same input."""
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., D] -> [len(self), ..., size]."""
-        outputs = feed_forward(self._alone, x)
+        outputs = feed_forward(Ensemble._alone, self, x)
         return torch.stack(list(outputs.values()) if outputs else [member(x) for member in self])
 
     def _alone(self, program: Program, x: int) -> None:
@@ -62,6 +65,7 @@ class Ensemble(nn.ModuleList):
             program.output(str(index), program.module(member, x))
 
 
+@fusable("forward", "as_layers")
 class Dueling(nn.Module):
     """Q = V + A - mean(A) (Wang et al. 2016): the head `advantage`, and a new one for V."""
 
@@ -78,7 +82,7 @@ class Dueling(nn.Module):
     def as_layers(self, program: Program, x: int) -> int:
         inputs = program.module(self.advantage, x), program.module(self.value, x)
         if program.width(inputs[1]) != 1:
-            raise Opaque
+            raise NotFusable("the value stream has several outputs")
         return program.add(Layer("dueling", inputs, program.width(inputs[0])))
 
 

@@ -14,20 +14,22 @@ from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.encoders import Encoder, UserEncoder
 from recurl.networks.joining import Joined
-from recurl.networks.layers import MLP
+from recurl.networks.layers import MLP, Ensemble
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops import network
 from recurl.ops.backend import is_traced
 from recurl.ops.categorical import FORBIDDEN
-from recurl.ops.program import Opaque, Program, has_hooks, is_stock
+from recurl.ops.fusion import NotFusable, fusable, require, why_changed, why_hooked, why_not_fusable
+from recurl.ops.program import Program
 from recurl.ops.state import reset
 from recurl.settings import Settings
 
 
+@fusable("forward", "step", "remember", "read", "as_layers")
 class Network(nn.Module):
     """Each head reads the core's output. The one named "action" obeys the action mask.
 
-    A network of stock parts runs in one compiled call. Otherwise each part runs by itself, and
+    A network of built-in parts runs in one compiled call. Otherwise each part runs by itself, and
     only the user's own are slow.
     """
 
@@ -38,12 +40,22 @@ class Network(nn.Module):
         self.to(device).eval()
         self.memory_size = self._probe()
 
+    @property
+    def parts(self) -> "dict[str, Network]":
+        """Each network with a memory of its own, by the prefix of its keys in the state."""
+        return {"": self}
+
+    @property
+    def program_input(self) -> Encoder | UserEncoder:
+        """Its `joined` features are what `as_layers` starts from."""
+        return self.encoder
+
     def initial_state(self, batch: int) -> State:
         return to_device(self.core.initial_state(batch), self.device)
 
     def remember(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensor, State]:
         """features [T * B, ...], first [T, B] -> the core's output [T, B, H] and last state."""
-        if found := self._in_one_call(self._memory_layers, features, state, first):
+        if found := self._in_one_call(Network._memory_layers, features, state, first):
             return found[0]["memory"], found[1]
         return self._unroll(self.encoder(features).unflatten(0, first.shape), state, first)
 
@@ -51,43 +63,50 @@ class Network(nn.Module):
         """The core's output [T, B, H] -> each head's output [T, B, size]."""
         are_apart = torch.is_grad_enabled() and not memory.requires_grad  # as on a frozen trunk
         is_one_call = self.heads and not are_apart
-        outputs = network.feed_forward(self._head_layers, memory) if is_one_call else None
+        outputs = (
+            network.feed_forward(Network.heads_as_layers, self, memory) if is_one_call else None
+        )
         return _masked(
             outputs or {name: head(memory) for name, head in self.heads.items()}, features
         )
 
     def forward(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
-        if found := self._in_one_call(self.as_layers, features, state, first):
+        if found := self._in_one_call(Network._whole_layers, features, state, first):
             return _masked(found[0], features), found[1]
         memory, state = self.remember(features, state, first)
         return self.read(memory, features), state
 
     def step(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
         """features [B, ...], first [B] -> each head's output [B, size], and the next state."""
-        if found := self._in_one_call(self.as_layers, features, state, first[None]):
+        if found := self._in_one_call(Network._whole_layers, features, state, first[None]):
             outputs, state = _masked(found[0], features), found[1]
         else:
             memory, state = self._step(self.encoder(features), state, first)
             outputs = self.read(memory[None], features)
         return {name: output[0] for name, output in outputs.items()}, state
 
-    def as_layers(self, program: Program, x: int) -> None:
-        """From the encoder's `joined` features to an output for each head, before the mask."""
-        if not (self.heads and is_stock(self, "remember", "read")):
-            raise Opaque
-        self._head_layers(program, self.memory_as_layers(program, x))
+    def as_layers(self, program: Program, x: int, heads: Collection[str] | None = None) -> None:
+        """From the `program_input` to an output for each of these heads, before the mask."""
+        self.heads_as_layers(program, self.memory_as_layers(program, x), heads)
 
     def memory_as_layers(self, program: Program, x: int) -> int:
-        if has_hooks(self.encoder) or not is_stock(self.encoder, "forward"):
-            raise Opaque
+        require(why_not_fusable(self.encoder))
         return program.module(self.core, program.module(self.encoder.mlp, x))
+
+    def heads_as_layers(
+        self, program: Program, x: int, heads: Collection[str] | None = None
+    ) -> None:
+        if not (names := [name for name in self.heads if heads is None or name in heads]):
+            raise NotFusable("a network has no head")
+        for name in names:
+            program.output(name, program.module(self.heads[name], x))
+
+    def _whole_layers(self, program: Program, x: int) -> None:
+        require(why_changed(self, but=["forward", "step"]))  # which are calling
+        self.as_layers(program, x)
 
     def _memory_layers(self, program: Program, x: int) -> None:
         program.output("memory", self.memory_as_layers(program, x))
-
-    def _head_layers(self, program: Program, x: int) -> None:
-        for name, head in self.heads.items():
-            program.output(name, program.module(head, x))
 
     def _in_one_call(
         self,
@@ -97,7 +116,7 @@ class Network(nn.Module):
         first: Tensor,
     ) -> tuple[Tensors, State] | None:
         like = torch.empty(0, getattr(self.encoder, "joined_size", 0), device=self.device)
-        compiled = network.recall(describe, like, *state.values())
+        compiled = network.compile(describe, [self], like, *state.values())
         if compiled is None or first.ndim != 2 or first.dtype is not torch.bool:
             return None
         if torch.is_grad_enabled() and not compiled.weights[0].requires_grad:
@@ -111,11 +130,12 @@ class Network(nn.Module):
 
     def _unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
         """Through the module's call, so that hooks fire, unless `forward` means something else."""
-        return (self.core if is_stock(self.core, "forward") else self.core.unroll)(x, state, first)
+        is_usual = type(self.core).forward is Core.forward and "forward" not in vars(self.core)
+        return (self.core if is_usual else self.core.unroll)(x, state, first)
 
     def _step(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
         is_acting = not (is_traced() or torch.is_grad_enabled())
-        if has_hooks(self.core) or (is_acting and x.is_cpu and isinstance(self.core, BuiltIn)):
+        if why_hooked(self.core) or (is_acting and x.is_cpu and isinstance(self.core, BuiltIn)):
             memory, state = self._unroll(x[None], state, first[None])  # which may be a kernel
             return memory[0], state
         initial = network.held(self.initial_state, len(x)) if is_acting else self.initial_state(1)
@@ -158,17 +178,26 @@ def _masked(outputs: Tensors, features: Tensors) -> Tensors:
     )
 
 
+@fusable("forward", "step", "as_layers")
 class SideBySide(nn.ModuleDict):
     """Networks with memories of their own, run as one. State keys are "<network>/<key>"."""
 
     @property
+    def parts(self) -> dict[str, Network]:
+        return {f"{name}/": part for name, part in self.items()}  # type: ignore[misc]
+
+    @property
+    def program_input(self) -> Joined:
+        return Joined(*(part.encoder for part in self.parts.values()))
+
+    @property
     def device(self) -> torch.device:
-        return self._networks()[0][1].device
+        return next(iter(self.parts.values())).device
 
     def initial_state(self, batch: int) -> State:
         return {
-            f"{name}/{key}": value
-            for name, part in self._networks()
+            prefix + key: value
+            for prefix, part in self.parts.items()
             for key, value in part.initial_state(batch).items()
         }
 
@@ -178,42 +207,66 @@ class SideBySide(nn.ModuleDict):
     def step(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
         return self._run_all("step", features, state, first)
 
-    def as_layers(self, program: Program, x: int) -> None:
-        """From the features of all the networks, `Joined`."""
-        if not (joined := Joined.of(*self.values())):
-            raise Opaque
-        for name, part in self._networks():
-            program.prefix = f"{name}/"
-            program.module(part, joined.select(program, x, part.encoder))
+    def as_layers(self, program: Program, x: int, heads: Collection[str] | None = None) -> None:
+        require(why_not_fusable(*self.values()))
+        joined = self.program_input
+        for program.prefix, part in self.parts.items():
+            part.as_layers(program, joined.select(program, x, part.encoder), heads)
 
     def _run_all(
         self, method: str, features: Tensors, state: State, first: Tensor
     ) -> tuple[Tensors, State]:
         outputs: Tensors = {}
         after: State = {}
-        for name, part in self.items():
-            prefix = f"{name}/"
-            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            own_outputs, own = getattr(part, method)(features, own, first)
+        for prefix, part in self.parts.items():
+            own_outputs, own = getattr(part, method)(features, own_state(state, prefix), first)
             outputs |= own_outputs
             after |= {prefix + key: value for key, value in own.items()}
         return outputs, after
 
-    def _networks(self) -> list[tuple[str, Network]]:
-        return list(self.items())  # type: ignore[arg-type]
+
+def own_state(state: State, prefix: str) -> State:
+    """That of one of a network's `parts`."""
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 
-def as_one_program(whole: Network | SideBySide) -> tuple[Joined, network.Compiled] | None:
-    """All of `whole` as data, and what joins the features that are its input.
+def as_one_program(whole: Network | SideBySide) -> network.Compiled:
+    """All of `whole` after its `program_input`; or `NotFusable`."""
+    like = torch.empty(0, whole.program_input.joined_size, device=whole.device)
+    return network.require(_all_layers, [whole], like)
 
-    None unless it has only stock parts, and no weight before that input.
-    """
-    parts = list(whole.values()) if isinstance(whole, SideBySide) else [whole]
-    if not ((joined := Joined.of(*parts)) and is_stock(whole, "step")):
-        return None
-    like = torch.empty(0, joined.joined_size, device=whole.device)
-    compiled = network.compile(lambda program, x: program.module(whole, x), like)
-    return (joined, compiled) if compiled else None
+
+def _all_layers(whole: Network | SideBySide, program: Program, x: int) -> None:
+    program.module(whole, x)
+
+
+def network_backend(whole: Network | SideBySide) -> str:
+    """How a pass over sequences runs, in words."""
+    try:
+        for part in whole.parts.values():
+            as_one_program(part)
+    except NotFusable as reason:
+        return f"part by part, as {reason}"
+    encoders = (part.encoder for part in whole.parts.values())
+    has_more = any(type(one) is not Encoder or one.images for one in encoders)
+    return "compiled" + " after its convolutions or your encoder" * has_more
+
+
+@fusable("forward")
+class Critic(nn.Module):
+    """One encoder and core, and twin heads that read its memory beside an action."""
+
+    def __init__(
+        self, network: Network, action_size: int, sizes: tuple[int, ...], activation: str = "relu"
+    ) -> None:
+        super().__init__()
+        self.network = network
+        width = network.memory_size + action_size
+        self.twins = Ensemble(MLP(width, sizes, 1, activation=activation) for _ in "12")
+
+    def forward(self, memory: Tensor, action: Tensor) -> Tensor:
+        """[T, B, H], [T, B, K] -> both values [2, T, B]."""
+        return self.twins(torch.cat([memory, action], -1)).squeeze(-1)
 
 
 def make_network(

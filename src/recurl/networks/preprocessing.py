@@ -17,7 +17,7 @@ from recurl.envs.spaces import Leaf, Spaces, codes
 from recurl.networks.images import Image, as_image
 from recurl.networks.normalization import Moments, Pool
 from recurl.ops.backend import is_traced
-from recurl.ops.program import Opaque, has_hooks, is_stock
+from recurl.ops.fusion import NotFusable, fusable, require, why_not_fusable
 from recurl.ops.rollout import ONE_HOT, SCALED, STANDARDIZED, Feature
 from recurl.ops.standardize import standardize
 from recurl.settings import Settings
@@ -27,6 +27,7 @@ Tensors = dict[str, Tensor]
 _PIXELS_PER_UPDATE = 1_000_000  # enough to know a channel's mean and deviation
 
 
+@fusable("forward")
 class Preprocessor(nn.Module):
     """inputs [N, ...], first [N] -> a feature per leaf, "history" [N, D], and "action_mask".
 
@@ -68,16 +69,13 @@ class Preprocessor(nn.Module):
         """Of the features of these spaces' leaves."""
         return {leaf.name: self.shapes[leaf.name] for leaf in spaces.leaves}
 
-    def is_stock(self) -> bool:
-        """Whether no hook or code of the user's takes part."""
-        return all(is_stock(m, "forward") and not has_hooks(m) for m in (self, *self.steps))
-
     def as_features(self, names: list[str]) -> dict[str, Feature]:
         """How the features `names` are made, input by input."""
         steps = dict(self._by_name())
         inputs = [one for name in names for one in (self.history if name == "history" else [name])]
-        if not self.is_stock() or self.mask_names or (self._floats and self._choices is not None):
-            raise Opaque
+        if self.mask_names or (self._floats and self._choices is not None):
+            raise NotFusable("masks in the observation and mixed actions have no kernel")
+        require(why_not_fusable(self, *(steps[name] for name in inputs)))
         return {name: steps[name].as_feature() for name in inputs}
 
     def update(self, inputs: Tensors, valid: Tensor, pool: Pool | None = None) -> None:
@@ -116,9 +114,10 @@ class _Step(nn.Module):
     shape: tuple[int, ...]
 
     def as_feature(self) -> Feature:
-        raise Opaque
+        raise NotFusable(f"{type(self).__name__} has no kernel")
 
 
+@fusable("forward")
 class _Cast(_Step):
     def __init__(self, shape: tuple[int, ...], scale: float = 1.0) -> None:
         super().__init__()
@@ -131,6 +130,7 @@ class _Cast(_Step):
         return Feature(SCALED, math.prod(self.shape), divisor=1 / self.scale)
 
 
+@fusable("forward")
 class _Standardize(_Step):
     """(x - mean) / deviation, with statistics for each entry, or shared along `pooled` axes."""
 
@@ -176,6 +176,7 @@ class _Standardize(_Step):
         return mean.to(self.dtype, copy=True), deviation.to(self.dtype)
 
 
+@fusable("forward")
 class _OneHot(_Step):
     """Each entry's one-hot code, side by side."""
 

@@ -1,7 +1,7 @@
 """Gradient clipping and Adam's step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -43,28 +43,6 @@ def adam(rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], 
             eps=eps,
             maximize=False,
         )
-
-
-def repeater(groups: Sequence[Sequence[Any]], max_norm: float) -> Callable[[], float] | None:
-    """`clip_norm`, and `adam` if the norm is finite, while these tensors stay where they are.
-
-    Each group is the arguments of `adam`.
-    """
-    steps = [_compiled(*group) for group in groups]
-    if not (steps and all(steps)):
-        return None
-    rows = [row for group in groups for row in group[0]]
-    weights = [row[1] for row in rows]
-    gradients = cpu.optim.Trained.array([(row[0].numel(), row[0].data_ptr()) for row in rows])
-
-    def repeat() -> float:
-        if math.isfinite(norm := cpu.optim.clip_norm(gradients, len(rows), max_norm)):
-            for step in steps:
-                cpu.optim.take_step(step)
-            torch.autograd.graph.increment_version(weights)
-        return norm
-
-    return repeat
 
 
 def _compiled(

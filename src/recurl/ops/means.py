@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,21 +13,33 @@ from recurl.ops import cpu
 from recurl.ops.backend import can_use_kernel, in_memory
 
 
-class Loss(Protocol):
-    """A scalar tensor, or something that stands in for one."""
+class Gradient(NamedTuple):
+    """It stands in for a loss: tensors, each with the loss's gradient with respect to it."""
 
-    def backward(self) -> None: ...
-
-
-class _Weighted(NamedTuple):
-    """The sum of `shares` * term over `terms`. Its value is never computed, only its gradient."""
-
-    terms: Sequence[Tensor]
-    shares: Tensor
+    pairs: Sequence[tuple[Tensor, Tensor]]
 
     def backward(self) -> None:
-        terms = [term for term in self.terms if term.requires_grad] or self.terms
-        torch.autograd.backward(terms, [self.shares] * len(terms))
+        by_autograd = []
+        for tensor, gradient in self.pairs:
+            is_hooked = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+            if tensor.is_leaf and tensor.requires_grad and tensor.grad is None and not is_hooked:
+                tensor.grad = gradient
+            else:
+                by_autograd.append((tensor, gradient))
+        if by_autograd:
+            tensors, gradients = zip(*by_autograd, strict=True)
+            torch.autograd.backward(tensors, gradients)
+
+
+Loss = Tensor | Gradient
+
+
+def added(losses: Sequence[Loss]) -> Loss:
+    """Their sum, which goes back through each shared part of a graph once."""
+    if len(losses) == 1:
+        return losses[0]
+    parts = (x.pairs if isinstance(x, Gradient) else [(x, torch.ones_like(x))] for x in losses)
+    return Gradient([pair for pairs in parts for pair in pairs if pair[0].requires_grad])
 
 
 def masked_means(values: Sequence[Tensor], valid: Tensor) -> list[float]:
@@ -46,7 +58,11 @@ def mean_loss(
     """`weight` times the mean of the sum of `terms` over the `valid` steps; and each one's mean."""
     if _suit_kernel(terms, valid):
         means, shares = _by_kernel(terms, valid)
-        return _Weighted(terms, shares if weight == 1 else shares * weight), means
+        shares = shares if weight == 1 else shares * weight
+        learned = [term for term in terms if term.requires_grad] or terms  # which is an error
+        return Gradient(
+            [(term, shares.clone() if term.is_leaf else shares) for term in learned]
+        ), means
     loss = masked_mean(functools.reduce(torch.add, terms), valid)
     return loss if weight == 1 else loss * weight, masked_means(terms, valid)
 

@@ -7,20 +7,21 @@ returns None.
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recurl.errors import RecurlError
 from recurl.ops import backend, cpu
-from recurl.ops.program import ELU, RELU, SIGMOID, TANH, Layer, Opaque, Program
-from recurl.ops.watch import Watch
+from recurl.ops.fusion import NotFusable, Watch
+from recurl.ops.program import ELU, RELU, SIGMOID, TANH, Layer, Program
 
 Tensors = dict[str, Tensor]
-Describe = Callable[[Program, int], object]
-"""Adds layers and outputs to a program, from the position of its input."""
+Describe = Callable[..., object]
+"""(*modules, program, x): adds layers and outputs to a program, from the position of its input."""
 
 _ACTIVATIONS = {
     RELU: torch.relu,
@@ -29,11 +30,13 @@ _ACTIVATIONS = {
     ELU: torch.nn.functional.elu,
 }
 _LEAST_ROWS = 32  # for fewer, PyTorch runs a few dense layers as quickly
-_MOST_RECALLED = 32
+_WRONG_TENSORS = "the kernels take plain float32 tensors on the CPU"
 FEW_ROWS = 4  # for no more, laying the weights out costs more than using them
 
 _held: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("held", default=None)
-_recalled: dict[Any, tuple[Watch, "Compiled"]] = {}
+# For each module: its programs, or why it has none, for as long as their `Watch` sees no change.
+_programs: weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple[Watch, "Compiled | str"]]]
+_programs = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -61,94 +64,99 @@ def held(make: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def compile(
-    describe: Describe, *tensors: Tensor, even_if_watched: bool = False
+    describe: Describe,
+    modules: Sequence[nn.Module],
+    *tensors: Tensor,
+    even_if_watched: bool = False,
 ) -> "Compiled | None":
     """What `describe` describes, for an input and states like `tensors`; None if no kernel may."""
-    if not backend.accepts(*tensors) or (not even_if_watched and backend.is_watched()):
-        return None
-    return held(_described, describe, tensors[0].shape[-1])
+    found = _found(describe, modules, tensors, even_if_watched)
+    return None if isinstance(found, str) else found
 
 
-def recall(describe: Describe, *tensors: Tensor) -> "Compiled | None":
-    """`compile` for a method of a module that is called again and again, as in an update.
-
-    Until `forget`, the module is described anew only if a part, a hook or a weight was replaced.
-    """
-    if is_holding_weights() or backend.is_watched() or not backend.accepts(*tensors):
-        return compile(describe, *tensors)
-    watch, compiled = _recalled.get(key := (describe, tensors[0].shape[-1]), (None, None))
-    if watch and watch.is_current():
-        return compiled
-    if len(_recalled) > _MOST_RECALLED:
-        forget()
-    if compiled := _described(*key):
-        watch = Watch(describe.__self__)  # type: ignore[attr-defined]
-        if watch.holds(compiled.weights):  # none is computed from the others
-            compiled.keeps_weights, _recalled[key] = False, (watch, compiled)
-    return compiled
+def require(describe: Describe, modules: Sequence[nn.Module], *tensors: Tensor) -> "Compiled":
+    """`compile`, but `NotFusable` says why not."""
+    if isinstance(found := _found(describe, modules, tensors, False), str):
+        raise NotFusable(found)
+    return found
 
 
-def forget() -> None:
-    _recalled.clear()
-
-
-def feed_forward(describe: Describe, x: Tensor) -> dict[str, Tensor] | None:
-    """The outputs [..., size] of a module without memory on x [..., D]; None as for `recall`."""
+def feed_forward(describe: Describe, module: nn.Module, x: Tensor) -> dict[str, Tensor] | None:
+    """The outputs [..., size] of a module without memory on x [..., D]; None as for `compile`."""
     if (
         backend.is_traced()
         or x.shape[:-1].numel() < _LEAST_ROWS
-        or not (compiled := recall(describe, x))
+        or not (compiled := compile(describe, [module], x))
     ):
         return None
     if x.requires_grad and not all(weight.requires_grad for weight in compiled.weights[:1]):
         x = x.clone()  # a frozen layer of PyTorch's keeps no input, so the caller may change it
-    return compiled.run(compiled.weights, x, [], None)[0]
+    return compiled(x, {}, {}, None)[0]
 
 
-def _described(describe: Describe, width: int) -> "Compiled | None":
+def _found(
+    describe: Describe, modules: Sequence[nn.Module], tensors: Sequence[Tensor], if_watched: bool
+) -> "Compiled | str":
+    if not backend.accepts(*tensors):
+        return _WRONG_TENSORS if backend.available() else "Numba cannot compile here"
+    if not if_watched and backend.is_watched():
+        return "the audit, autocast or a global hook is active"
+    return held(_recalled, describe, tensors[0].shape[-1], *modules)
+
+
+def _recalled(describe: Describe, width: int, *modules: nn.Module) -> "Compiled | str":
+    known = _programs.setdefault(modules[0], {})
+    key = describe, width, *[(type(module), id(vars(module))) for module in modules]
+    if (entry := known.get(key)) and entry[0].is_current():
+        return entry[1] or _described(describe, width, modules)
+    found, watch = _described(describe, width, modules), Watch(*modules)
+    # Weights that are computed from others go stale with each step, so they are described anew.
+    known[key] = watch, found if isinstance(found, str) or watch.holds(found.weights) else ""
+    return found
+
+
+def _described(describe: Describe, width: int, modules: Sequence[nn.Module]) -> "Compiled | str":
     program = Program(width)
     try:
-        describe(program, 0)
-    except Opaque:
-        return None
-    return Compiled(program) if width and backend.accepts(*program.weights) else None
+        describe(*modules, program, 0)
+    except NotFusable as reason:
+        return str(reason)
+    return Compiled(program) if width and backend.accepts(*program.weights) else _WRONG_TENSORS
 
 
 class Compiled:
-    """It is valid until the weights change. Gradients reach them, the input and both states."""
+    """Gradients reach its weights, the input and both states."""
 
     def __init__(self, program: Program) -> None:
         self.layout = cpu.network.lay_out(tuple(program.layers))
         self.weights = [weight.contiguous() for weight in program.weights]
-        self.keeps_weights = True  # once they are packed
-        self._packed: Tensor | None = None
+        self.prefixes = program.prefixes
+
+    def inputs(self, x: Tensor, state: Tensors, initial: Tensors) -> list[Tensor]:
+        """As the kernels take them: the weights, x, the states, and the initial ones."""
+        parts = [states[name] for states in (state, initial) for name in self.layout.states]
+        return [*self.weights, *[part.contiguous() for part in (x, *parts)]]
 
     def __call__(
         self, x: Tensor, state: Tensors, initial: Tensors, first: Tensor | None
     ) -> tuple[Tensors, Tensors]:
-        """x [T, B, D], first [T, B] -> each output [T, B, size], and the last state."""
-        parts = [states[name] for states in (state, initial) for name in self.layout.states]
-        return self.run(self.weights, x, parts, first)
+        """x [T, B, D], first [T, B] -> each output [T, B, size], and the last state.
 
-    def run(
-        self, weights: list[Tensor], x: Tensor, states: list[Tensor], first: Tensor | None
-    ) -> tuple[Tensors, Tensors]:
-        """Without `states`, x may have any leading axes."""
-        layout, inputs = self.layout, [*weights, *[part.contiguous() for part in (x, *states)]]
-        first = first.contiguous() if states and first is not None else None
+        Without memory, x may have any leading axes.
+        """
+        layout, inputs = self.layout, self.inputs(x, state, initial)
+        first = first.contiguous() if layout.states and first is not None else None
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             results = _WithGradient.apply(layout, first, *inputs)
         else:
             packing = int(x.shape[:-1].numel() > FEW_ROWS)
-            packed = self.packed() if packing and self.keeps_weights else None
+            packed = held(self.packed) if packing and is_holding_weights() else None
             results, _ = cpu.network.forward(layout, inputs, first, packing, packed)
         after = dict(zip(layout.states, results, strict=False))
         return dict(zip(layout.outputs, results[len(after) :], strict=True)), after
 
     def packed(self) -> Tensor:
-        if self._packed is None:
-            self._packed = cpu.network.pack(self.layout, self.weights, 1)
-        return self._packed
+        return cpu.network.pack(self.layout, self.weights, 1)
 
 
 class _WithGradient(torch.autograd.Function):

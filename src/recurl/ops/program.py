@@ -1,7 +1,7 @@
 """A network as data: a list of layers and their weights, which one kernel can run.
 
-A module that can be put so has a method `as_layers(program, x) -> y`, where x and y are positions
-in the list. Whatever is not exactly what the kernels compute raises `Opaque`, and runs in PyTorch.
+A `fusable` module has a method `as_layers(program, x) -> y`, where x and y are positions
+in the list. Whatever is not exactly what the kernels compute raises `NotFusable`.
 """
 
 from collections.abc import Sequence
@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from recurl.ops.fusion import NotFusable, require, why_changed, why_hooked
+
 RELU, SIGMOID, TANH, ELU = 1, 2, 3, 4  # a dense layer's option
 LSTM, GRU, RNN_TANH, RNN_RELU = range(4)  # a recurrent layer's
 
 _ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID, nn.Tanh: TANH, nn.ELU: ELU}
-
-
-class Opaque(Exception):
-    """A module has hooks, or a part that is the user's own."""
 
 
 class Carried(NamedTuple):
@@ -46,19 +44,20 @@ class Program:
         self.layers = [Layer("input", (), width)]
         self.weights: list[Tensor] = []
         self.prefix = ""  # of the names of the states that are added
-        self.learns = True  # whether the weights that are added get a gradient
+        self.prefixes: list[str] = []  # under which each weight was added
 
     def width(self, x: int) -> int:
         return self.layers[x].width
 
     def add(self, layer: Layer, weights: Sequence[Tensor] = ()) -> int:
         if tuple(weight.shape for weight in weights) != layer.weights or not layer.width:
-            raise Opaque  # and PyTorch will say what is wrong
+            raise NotFusable(f"a {layer.kind} layer's shapes do not fit")  # PyTorch will say how
         if layer.states and self.prefix:
             states = tuple(part._replace(name=self.prefix + part.name) for part in layer.states)
             layer = layer._replace(states=states)
         self.layers.append(layer)
-        self.weights += weights if self.learns else [weight.detach() for weight in weights]
+        self.weights += weights
+        self.prefixes += [self.prefix] * len(weights)
         return len(self.layers) - 1
 
     def dense(self, x: int, weight: Tensor, bias: Tensor | None) -> int:
@@ -70,7 +69,7 @@ class Program:
     def elementwise(self, kind: str, *inputs: int, states: tuple[Carried, ...] = ()) -> int:
         """A layer with no weights, whose inputs are as wide as its output."""
         if len(widths := {*map(self.width, inputs), *(part.width for part in states)}) > 1:
-            raise Opaque
+            raise NotFusable(f"a {kind} layer's widths differ")
         return self.add(Layer(kind, inputs, widths.pop(), states=states))
 
     def output(self, name: str, x: int) -> None:
@@ -78,8 +77,7 @@ class Program:
 
     def module(self, module: nn.Module, x: int) -> int:
         """Adds the layers of `module(x)`."""
-        if has_hooks(module):
-            raise Opaque
+        require(why_hooked(module))
         kind = type(module)
         if kind is nn.Linear:
             return self.dense(x, *_weight_and_bias(module))
@@ -90,35 +88,22 @@ class Program:
         if type(module) is nn.LayerNorm and module.bias is not None:
             layer = Layer("norm", (x,), self.width(x), ((self.width(x),),) * 2, epsilon=module.eps)
             return self.add(layer, (module.weight, module.bias))
-        if is_stock(module, "as_layers", "forward"):
-            return module.as_layers(self, x)  # type: ignore[operator]
-        raise Opaque
+        require(why_changed(module))
+        if not hasattr(module, "as_layers"):
+            raise NotFusable(f"{kind.__name__} has no kernel in this place")
+        return module.as_layers(self, x)  # type: ignore[operator]
 
     def sequence(self, modules: nn.Sequential, x: int) -> int:
         """An activation becomes part of the dense layer before it."""
         before = None
         for module in modules:
             is_known = type(module) in _ACTIVATIONS and vars(module).get("alpha", 1) == 1
-            if is_known and before is nn.Linear and not has_hooks(module):
+            if is_known and before is nn.Linear and not why_hooked(module):
                 self.layers[x] = self.layers[x]._replace(option=_ACTIVATIONS[type(module)])
             else:
                 x = self.module(module, x)
             before = type(module)
         return x
-
-
-def is_stock(thing: object, *methods: str) -> bool:
-    """Whether all these methods of `thing` are recurl's own: neither overridden nor replaced."""
-    for name in methods:
-        home = getattr(getattr(thing, name, None), "__globals__", None)
-        if home is None or not home.get("__name__", "").startswith("recurl."):
-            return False
-    return True
-
-
-def has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 def _weight_and_bias(module: nn.Module) -> tuple[Any, Any]:

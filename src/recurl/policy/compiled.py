@@ -8,11 +8,11 @@ from numpy import ndarray
 
 from recurl.cores.base import State
 from recurl.envs.spaces import Arrays
+from recurl.networks.joining import Joined
 from recurl.networks.network import Network, SideBySide, as_one_program
 from recurl.networks.preprocessing import Preprocessor
 from recurl.ops import rollout
-from recurl.ops.program import Opaque, is_stock
-from recurl.ops.watch import Watch
+from recurl.ops.fusion import NotFusable, Watch
 
 _latest: weakref.WeakKeyDictionary[Any, tuple[Any, Watch, Any]] = weakref.WeakKeyDictionary()
 
@@ -20,15 +20,11 @@ _latest: weakref.WeakKeyDictionary[Any, tuple[Any, Watch, Any]] = weakref.WeakKe
 @torch.no_grad()
 def freeze(
     preprocessor: Preprocessor, network: Network | SideBySide, batch: int
-) -> rollout.FrozenNetwork | None:
-    """Valid until the weights or the statistics change; None unless all is stock."""
-    if not (whole := as_one_program(network)):
-        return None
-    try:
-        features = preprocessor.as_features(whole[0].vectors)
-    except Opaque:
-        return None
-    return rollout.FrozenNetwork(features, whole[1], network.initial_state(batch))
+) -> rollout.FrozenNetwork:
+    """Valid until the weights or the statistics change; or `NotFusable`."""
+    joined = Joined(*(part.encoder for part in network.parts.values()))
+    compiled, features = as_one_program(network), preprocessor.as_features(joined.vectors)
+    return rollout.FrozenNetwork(features, compiled, network.initial_state(batch))
 
 
 def step(
@@ -43,9 +39,9 @@ def step(
     # Taken out while it is in use, so that another thread makes one of its own.
     known_key, watch, stepper = _latest.pop(network, (None, None, None))
     if not (watch and known_key == key and watch.is_current()):
-        parts = network.values() if isinstance(network, SideBySide) else [network]
-        frozen = freeze(preprocessor, network, len(first))
-        if not (frozen and all(is_stock(part.core, "initial_state") for part in parts)):
+        try:
+            frozen = freeze(preprocessor, network, len(first))
+        except NotFusable:
             return None
         watch, stepper = Watch(preprocessor, network), rollout.stepper(frozen, inputs)
         watch.also_values(but=frozen.network.weights)  # which the kernel reads where they lie

@@ -1,12 +1,12 @@
 """The policy: normalisers, network, distribution, and what is carried from step to step."""
 
-import copy
+import contextlib
 import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +20,8 @@ from recurl.networks.network import Network, SideBySide
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops import rollout
 from recurl.ops.backend import in_float32
+from recurl.ops.fusion import NotFusable, fusable, require, why_changed, why_not_fusable
 from recurl.ops.network import holding_weights
-from recurl.ops.program import has_hooks, is_stock
 from recurl.policy import compiled
 
 PREV_ACTION = "recurl/prev_action"
@@ -47,6 +47,7 @@ class History(NamedTuple):
         return inputs
 
 
+@fusable("__call__")
 @dataclass(frozen=True)
 class Sampler:
     """Chooses by drawing from a distribution. An `epsilon` takes the place of its own."""
@@ -65,6 +66,7 @@ def sent_by_value(cls: type) -> None:
     ForkingPickler.register(cls, lambda thing: (pickle.loads, (pickle.dumps(thing),)))
 
 
+@fusable("forward", "read", "choose")
 class Policy(nn.Module):
     """It shares its modules with the agent, and holds no state. `step` defines how it acts.
 
@@ -146,7 +148,9 @@ class Policy(nn.Module):
     def read(self, inputs: Arrays, memory: State, first: ndarray) -> tuple[Arrays, State]:
         """`forward` on arrays, for many steps in a row: it is valid until the weights change."""
         if (key := ("stepper", len(first))) not in self._laid_out:
-            self._laid_out[key] = rollout.stepper(self._frozen_network(len(first)), inputs)
+            self._laid_out[key] = None
+            with contextlib.suppress(NotFusable):
+                self._laid_out[key] = rollout.stepper(self._frozen_network(len(first)), inputs)
         if (stepper := self._laid_out[key]) and (found := stepper(inputs, memory, first, True)):
             return found
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
@@ -160,30 +164,36 @@ class Policy(nn.Module):
             return self.distribution.mode(torch.from_numpy(outputs["action"])).numpy()
         return self.chooser(outputs)
 
-    def frozen(self, batch: int) -> rollout.FrozenPolicy | None:
-        """As data, for a batch of envs, until the weights change; None unless it is all stock."""
-        sampler = self.chooser
-        if not (isinstance(sampler, Sampler) and is_stock(sampler.distribution, "sample")):
-            return None
-        is_plain = self.spaces.is_plain and is_stock(self, "read", "choose")
-        is_plain = is_plain and is_stock(sampler, "__call__")
-        if not (is_plain and (frozen := self._frozen_network(batch))):
-            return None
-        sampling = sampler.distribution.as_sampling(sampler.epsilon)
-        noise = functools.partial(sampler.distribution.noise, sampler.rng)
-        return sampling and rollout.FrozenPolicy(frozen, sampling, noise)
+    def sampler(self) -> Sampler:
+        """The chooser, if it just draws from a built-in distribution; else `NotFusable`."""
+        if not isinstance(self.chooser, Sampler):
+            raise NotFusable("the actions are chosen by Python code")
+        require(why_changed(self.chooser) or why_changed(self.chooser.distribution))
+        require(why_changed(self, but=["forward", "read"]))
+        return self.chooser
 
-    def _frozen_network(self, batch: int) -> rollout.FrozenNetwork | None:
-        if has_hooks(self) or not is_stock(self, "forward"):
-            return None
+    def frozen(self, batch: int) -> rollout.FrozenPolicy:
+        """As data, for a batch of envs, until the weights change; or `NotFusable`."""
+        frozen, sampler = self._frozen_network(batch), self.sampler()
+        sampling = sampler.distribution.as_sampling(sampler.epsilon)
+        if not (sampling and self.spaces.is_plain):
+            raise NotFusable("the kernel does not draw such actions")
+        noise = functools.partial(sampler.distribution.noise, sampler.rng)
+        return rollout.FrozenPolicy(frozen, sampling, noise)
+
+    @property
+    def backend(self) -> str:
+        """How a step runs, in words."""
+        try:
+            self._frozen_network(1)
+        except NotFusable as reason:
+            return f"PyTorch, as {reason}"
+        return "compiled"
+
+    def _frozen_network(self, batch: int) -> rollout.FrozenNetwork:
+        require(why_not_fusable(self))
         with in_float32(self.network.device):
             return compiled.freeze(self.preprocessor, self.network, batch)
-
-    def _replace(self, *, choose: Choose) -> Self:
-        """The same policy, choosing in another way."""
-        other = copy.copy(self)
-        other.chooser = choose
-        return other
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_laid_out": {}}

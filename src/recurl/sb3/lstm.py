@@ -1,13 +1,12 @@
 """sb3-contrib's loop over an LSTM's steps, as one compiled call forward and one backward."""
 
-import functools
-
 import torch
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from torch import Tensor, nn
 
 from recurl.ops import backend, network
-from recurl.ops.program import LSTM, Carried, Layer, Program, has_hooks
+from recurl.ops.fusion import why_hooked
+from recurl.ops.program import LSTM, Carried, Layer, Program
 
 
 def obstacle(lstm: nn.Module) -> str | None:
@@ -19,7 +18,7 @@ def obstacle(lstm: nn.Module) -> str | None:
             return f"the LSTM has {option}"
     if lstm.training and lstm.dropout and lstm.num_layers > 1:
         return "the LSTM has dropout"
-    if has_hooks(lstm) or backend.is_watched():
+    if why_hooked(lstm) or backend.is_watched():
         return "a hook, autocast or the audit is active"
     if not backend.available():
         return "Numba cannot compile here"
@@ -37,8 +36,7 @@ def process_sequence(
     """
     layers, columns, size = lstm_states[0].shape
     x = features.reshape(columns, -1, lstm.input_size).transpose(0, 1)
-    describe = functools.partial(_as_layers, lstm)
-    compiled = None if obstacle(lstm) else network.compile(describe, x, *lstm_states)
+    compiled = None if obstacle(lstm) else network.compile(_as_layers, [lstm], x, *lstm_states)
     if compiled is None:
         original = RecurrentActorCriticPolicy._process_sequence
         return original(features, lstm_states, episode_starts, lstm)  # type: ignore[return-value]

@@ -20,7 +20,7 @@ from torch import nn
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.layers import ACTIVATIONS
-from recurl.ops.program import has_hooks
+from recurl.ops.fusion import why_hooked
 from recurl.sb3.recurrent_ppo import overrides, replaces_loop
 
 logger = logging.getLogger("recurl")
@@ -102,7 +102,7 @@ def _check_policy(policy: Any) -> None:
         part: Any = getattr(policy, name)
         if type(part) is not kind:
             raise refusal(f"a {type(part).__name__} as {name}")
-        if any(map(has_hooks, getattr(policy, name).modules())):
+        if any(map(why_hooked, getattr(policy, name).modules())):
             raise refusal(f"a hook on {name}")
     for option in ("bidirectional", "proj_size", "batch_first"):
         if getattr(policy.lstm_actor, option):

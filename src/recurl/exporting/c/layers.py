@@ -15,7 +15,8 @@ from recurl.networks.encoders import Encoder
 from recurl.networks.network import Network
 from recurl.ops import program as kinds
 from recurl.ops.delta import EPSILON
-from recurl.ops.program import Layer, Opaque, Program, has_hooks
+from recurl.ops.fusion import NotFusable, why_hooked
+from recurl.ops.program import Layer, Program
 
 _FUSED = {kinds.RELU: "relu", kinds.SIGMOID: "sigmoid", kinds.TANH: "tanh", kinds.ELU: "elu"}
 _ACTIVATIONS = {
@@ -116,7 +117,7 @@ class _Described(Program):
     """Takes every activation that the settings offer, and names a module that it cannot take."""
 
     def module(self, module: nn.Module, x: int) -> int:
-        if has_hooks(module):
+        if why_hooked(module):
             raise unsupported(f"the hook on {type(module).__name__}")
         if type(module).__module__.startswith("torch.") and repr(module) in _ACTIVATIONS:
             return self.add(
@@ -124,7 +125,7 @@ class _Described(Program):
             )
         try:
             return super().module(module, x)
-        except Opaque:
+        except NotFusable:
             raise unsupported(f"the module {_name(module)}") from None
 
 

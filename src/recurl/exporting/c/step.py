@@ -21,7 +21,7 @@ from recurl.exporting.c.layers import (
 )
 from recurl.networks import distributions
 from recurl.networks.network import Network
-from recurl.ops.program import Opaque, has_hooks
+from recurl.ops.fusion import NotFusable, why_hooked
 from recurl.ops.rollout import ONE_HOT, STANDARDIZED
 from recurl.ops.standardize import KNEE, LIMIT, SLOPE
 from recurl.policy.policy import Policy
@@ -42,7 +42,7 @@ def step_code(policy: Policy, takes_mask: bool, macro: str) -> Code:
     assert isinstance(network, Network)
     if type(policy.distribution) not in _DISTRIBUTIONS:
         raise unsupported(f"the distribution {type(policy.distribution).__name__}")
-    if any(map(has_hooks, policy.preprocessor.modules())):
+    if any(map(why_hooked, policy.preprocessor.modules())):
         raise unsupported("a hook on the preprocessor")
     encoder = encoder_of(network)
     starts = itertools.accumulate((math.prod(leaf.shape) for leaf in spaces.leaves), initial=0)
@@ -140,7 +140,7 @@ def _add_feature(code: Code, y: Pointer, x: Pointer, step: nn.Module, space: obj
         return standardize(mean, deviation, float(step.limit), mean.size)
     try:
         feature = step.as_feature()  # type: ignore[operator]
-    except Opaque:
+    except NotFusable:
         raise unsupported(f"the preprocessing step {type(step).__name__}") from None
     if feature.kind == ONE_HOT:
         code.call("one_hot", y, x, *_code_tables(code, *codes(space)))  # type: ignore[arg-type]

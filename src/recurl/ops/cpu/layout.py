@@ -16,7 +16,7 @@ from recurl.ops.cpu.simd import LANES
 # Importing a module compiles its kernels, so that waits until a program has such a layer.
 # A kind that is not listed is in the module of its own name.
 _MODULES = {"input": "dense", "output": "dense", "norm": "blocks", "gated": "blocks"}
-_MODULES |= {"blend": "scans", "rotation": "scans", "squash": "soft"}
+_MODULES |= {"blend": "scans", "rotation": "scans", "squash": "sac_loss"}
 _MODULES |= {"constant": "joining", "join": "joining", "delay": "joining"}
 
 

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from recurl.errors import RecurlError
 from recurl.ops.cpu import passes, tuning
+from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.layout import Layout
 from recurl.ops.cpu.layout import lay_out as lay_out
-from recurl.ops.cpu.records import Job
+from recurl.ops.cpu.pointers import Record
+from recurl.ops.cpu.records import Job, Slot
 from recurl.ops.cpu.simd import LANES
 from recurl.ops.cpu.threads import share_out
 
@@ -114,21 +116,42 @@ def _add_backward(
     return gradients
 
 
-def job_round_a_loss(
-    layout: Layout, inputs: list[Tensor], first: Tensor, steps: int, columns: int
-) -> tuple[Job, list[tuple[Tensor, Tensor]]]:
-    """For a kernel that reads and writes the outputs' slots between forward and backward.
+class LossPass:
+    """For a kernel that reads and writes the outputs' slots between forward and backward."""
 
-    Also returns the `inputs` that get a gradient, each with the tensor that it is left in.
-    """
-    job, states = new_job(layout, steps, columns, 2), inputs[layout.input + 1 :]
-    job.set(values=[*inputs, *map(torch.empty_like, states[: len(layout.states)])], first=first)
-    job.set(layers=layout.trunk, layer_count=len(layout.trunk), keeps_tape=False)
-    job.set(packed=floats(layout.packed_sizes[2]), slots=floats(job.groups, job.slots_size))
-    job.set(scratch=floats(job.groups, job.scratch_size))
-    needs = tuple(tensor.requires_grad for tensor in inputs)
-    gradients = _add_backward(job, layout, [x.shape for x in inputs], needs, None)
-    return job, [(x, d) for x, d in zip(inputs, gradients, strict=True) if d is not None]
+    def __init__(
+        self, layout: Layout, inputs: list[Tensor], needs: Sequence[bool], first: Tensor
+    ) -> None:
+        x, *states = inputs[layout.input :]
+        check(layout, x, states, first := first.contiguous())
+        self.job = job = new_job(layout, x.shape[0], x.shape[1], 2)
+        job.layers, job.layer_count = ctypes.addressof(layout.trunk), len(layout.trunk)
+        job.keeps_tape = False
+        tape = floats(job.groups * (job.slots_size + job.scratch_size) + layout.packed_sizes[2])
+        after = [*map(torch.empty_like, states[: len(layout.states)])]
+        self._kept = tape, _addresses(inputs + after), first, after
+        _place(job, *self._kept[:3])
+        self._gradients = _add_backward(job, layout, [x.shape for x in inputs], tuple(needs), None)
+
+    def run(self, kernel: Kernel, loss: Record) -> list[tuple[int, Tensor]]:
+        """The position of each input that gets a gradient, with that gradient."""
+        share_out(passes.pack, self.job, self.job.shares)
+        share_out(kernel, loss, self.job.groups)
+        share_out(passes.add_up, self.job, self.job.shares)
+        return [pair for pair in enumerate(self._gradients) if pair[1] is not None]  # type: ignore[misc]
+
+
+@functools.cache
+def output_slots(layout: Layout) -> dict[str, Slot]:
+    return {x.name: layout.slots[x.inputs[0]] for x in layout.layers if x.kind == "output"}
+
+
+@functools.cache
+def ends_apart(layout: Layout) -> bool:
+    """Whether each output has a slot of its own, which no other layer reads."""
+    ends = {layer.inputs[0] for layer in layout.layers if layer.kind == "output"}
+    read = {x for layer in layout.layers if layer.kind != "output" for x in layer.inputs}
+    return len(ends - read) == len(layout.outputs)
 
 
 def new_job(layout: Layout, steps: int, columns: int, packing: int, division: Any = None) -> Job:

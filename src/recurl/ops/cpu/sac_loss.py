@@ -1,11 +1,16 @@
 """SAC's losses and their gradients, between the forward and the backward of a shard.
 
-`SAC.losses` is the definition. A policy's parameters are K means and then K log deviations.
+`objectives.sac` has the definition. A policy's parameters are K means and then K log deviations.
 """
 
 from typing import Annotated, Any
 
+import numpy as np
+from torch import Tensor
+
+from recurl.ops.cpu import network
 from recurl.ops.cpu.jit import Kernel, inline
+from recurl.ops.cpu.layout import Layout
 from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
 from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Record
 from recurl.ops.cpu.records import Job, Layer, LayerKind, Shard, Slot, gradients, place, values
@@ -25,10 +30,10 @@ from recurl.ops.cpu.simd import (
     total,
     vector,
 )
-from recurl.ops.soft_loss import LOG_STD
+from recurl.ops.sac_loss import LOG_STD, Steps
 
 POLICY, NOISE, TAKEN, DRAWN, TARGET = 0, 1, 2, 4, 6  # the outputs; each value has its twin next
-Q, ENTROPY, ACTOR, CRITIC, SUMS = 0, 1, 2, 3, 16
+CRITIC, ACTOR, ENTROPY, Q, SUMS = 0, 1, 2, 3, 16
 
 
 class Loss(Record):
@@ -38,6 +43,7 @@ class Loss(Record):
     terminated: Bytes
     truncated: Bytes
     valid: Bytes
+    terms: Floats  # [Q, steps, columns]
     n_step: int
     gamma: float
     alpha: float
@@ -144,6 +150,12 @@ def _returns(loss: Loss, shard: Shard, t: int, b: int, log_probs: Floats) -> flo
     return result
 
 
+@inline
+def _record(loss: Loss, sums: Doubles, term: int, at: int, value: float) -> None:
+    loss.terms[term * loss.job.steps * loss.job.count + at] = value
+    sums[term] += value
+
+
 @Kernel
 def _losses(loss: Loss, shard: Shard, sums: Doubles) -> None:
     log_probs = gradients(shard, loss.outputs + TARGET)  # a slot that no gradient needs
@@ -154,26 +166,28 @@ def _losses(loss: Loss, shard: Shard, sums: Doubles) -> None:
         t, b = row // shard.width, row % shard.width
         for output in range(TAKEN, TARGET):
             clear(gradients(shard, loss.outputs + output) + row * LANES, 1)
+        critic = actor = log_prob = 0.0
         if loss.valid[place(shard, t, b)]:
             returns, log_prob = _returns(loss, shard, t, b, log_probs), log_probs[row * LANES]
             for twin in range(2):
                 error = _value(loss, shard, TAKEN + twin, row) - returns
                 gradients(shard, loss.outputs + (TAKEN + twin))[row * LANES] = loss.weight * error
-                sums[CRITIC] += error * error / 2
+                critic += error * error / 2
                 own, other = (
                     _value(loss, shard, DRAWN + twin, row),
                     _value(loss, shard, DRAWN + 1 - twin, row),
                 )
                 share = 1.0 if own < other else 0.0 if own > other else 0.5
                 gradients(shard, loss.outputs + (DRAWN + twin))[row * LANES] = -loss.weight * share
-                sums[ACTOR] -= share * own
+                actor -= share * own
             sums[Q] += _value(loss, shard, TAKEN, row)
-            sums[ENTROPY] -= log_prob
-            sums[ACTOR] += loss.alpha * log_prob
+        _record(loss, sums, CRITIC, place(shard, t, b), critic)
+        _record(loss, sums, ACTOR, place(shard, t, b), actor + loss.alpha * log_prob)
+        _record(loss, sums, ENTROPY, place(shard, t, b), -log_prob)
 
 
 @Kernel
-def gradient(loss: Loss, group: int, thread: int) -> None:
+def _gradient(loss: Loss, group: int, thread: int) -> None:
     """Forward, the losses and backward, for a group's shards."""
     job, shard = loss.job, new_shard()
     start, stop = shards_of(job, group)
@@ -186,3 +200,17 @@ def gradient(loss: Loss, group: int, thread: int) -> None:
 
 
 KINDS = {"squash": LayerKind(squash_forward, squash_backward)}
+
+
+def run(
+    work: network.LossPass, layout: Layout, steps: Steps, *settings: float
+) -> tuple[Tensor, list[float], list[tuple[int, Tensor]]]:
+    """See `ops.sac_loss.run`, which has checked the steps. The `settings` end with alpha."""
+    given = [part.contiguous() for part in steps]
+    outputs = Slot.array([*network.output_slots(layout).values()])
+    terms, sums = network.floats(Q, *steps.valid.shape), np.zeros((work.job.groups, SUMS))
+    weight = 1 / max(1, np.count_nonzero(steps.valid.numpy()))
+    found = work.run(
+        _gradient, Loss.in_order(work.job, outputs, *given, terms, *settings, weight, sums)
+    )
+    return terms, (sums.sum(0)[: Q + 1] * weight).tolist(), found

@@ -1,0 +1,83 @@
+"""A policy's pass over a batch, which all the terms of a loss share."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from recurl.experience.trajectory import Trajectory
+from recurl.networks.distributions import Distribution
+from recurl.networks.network import Network, SideBySide, own_state
+from recurl.networks.preprocessing import Tensors
+from recurl.ops.fusion import why_not_fusable
+
+
+class Unroll:
+    """Unpacks as the log-probability, the entropy and the value, each [T, B].
+
+    Each part is computed when it is first read, and only once. So `ppo_loss` can hand the whole
+    pass to one kernel if nothing else needs it, and the heads alone if the `memory` was read.
+    """
+
+    def __init__(
+        self,
+        network: Network | SideBySide,
+        distribution: Distribution,
+        features: Tensors,
+        batch: Trajectory,
+    ) -> None:
+        self.network, self.distribution = network, distribution
+        self.features, self.batch = features, batch
+        self.is_fused = False  # whether a kernel has stood in for it
+        self._has_graph = torch.is_grad_enabled()
+        if not self._has_graph:
+            self.settle()
+
+    @property
+    def memory(self) -> Tensor:
+        """The output [T, B, H] of the actor's core."""
+        return next(memory for part, memory in self._memories if "action" in part.heads)
+
+    @cached_property
+    def outputs(self) -> Tensors:
+        """Each head's output [T, B, size]."""
+        with torch.set_grad_enabled(self._has_graph):
+            if why_not_fusable(self.network, *self.network.parts.values()):  # its forward counts
+                return self.network(self.features, self.batch.state, self.batch.first)[0]
+            heads = (part.read(memory, self.features) for part, memory in self._memories)
+            return {name: output for outputs in heads for name, output in outputs.items()}
+
+    @property
+    def has_memory(self) -> bool:
+        return "_memories" in vars(self)
+
+    @property
+    def has_outputs(self) -> bool:
+        return "outputs" in vars(self)
+
+    def settle(self) -> None:
+        """Computes what may still be read, before the weights move."""
+        if not self.is_fused:
+            iter(self)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._scores)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self._scores[index]
+
+    @cached_property
+    def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
+        with torch.set_grad_enabled(self._has_graph):
+            log_prob, entropy = self.distribution.score(self.outputs["action"], self.batch.action)
+            return log_prob, entropy, self.outputs["value"].squeeze(-1)
+
+    @cached_property
+    def _memories(self) -> list[tuple[Network, Tensor]]:
+        state, first = self.batch.state, self.batch.first
+        with torch.set_grad_enabled(self._has_graph):
+            return [
+                (part, part.remember(self.features, own_state(state, prefix), first)[0])
+                for prefix, part in self.network.parts.items()
+            ]

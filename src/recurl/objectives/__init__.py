@@ -1,0 +1,1 @@
+"""Losses that algorithms call. Each is an equation in PyTorch, with a kernel that mirrors it."""

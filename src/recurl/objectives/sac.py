@@ -1,0 +1,154 @@
+"""SAC's losses."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from recurl.agents.fused import Computed, FusedLoss
+from recurl.agents.learner import Losses
+from recurl.agents.metrics import Tracker
+from recurl.agents.off_policy import bootstrapped, burned_in, split_burn_in
+from recurl.cores.base import State
+from recurl.experience.trajectory import Trajectory
+from recurl.networks.distributions import SquashedGaussian
+from recurl.networks.joining import Joined
+from recurl.networks.network import Critic, Network
+from recurl.networks.preprocessing import Tensors
+from recurl.ops import network
+from recurl.ops import sac_loss as op
+from recurl.ops.fusion import NotFusable, require, why_changed, why_not_fusable
+from recurl.ops.means import Gradient
+from recurl.ops.noise import normal_like
+from recurl.ops.program import Program
+from recurl.settings import SACSettings
+
+
+class SoftModel(NamedTuple):
+    actor: Network
+    critic: Critic
+    target: Critic
+    distribution: SquashedGaussian
+    log_alpha: Tensor
+
+
+def sac_loss(
+    model: SoftModel,
+    features: Tensors,
+    batch: Trajectory,
+    reward: Tensor,
+    burn_in: int,
+    settings: SACSettings,
+    tracker: Tracker | None = None,
+) -> Losses:
+    """With a' drawn from the policy and V = min Q'(h', a') - alpha log pi(a'), the terms [T, B]
+
+        critic        (Q_i(h[t], a[t]) - r[t] - gamma V[t + 1])^2 / 2, summed over the twins
+        actor         alpha log pi(a') - min Q(h[t], a')
+        temperature   log alpha (-log pi(a') - target entropy)
+
+    Each reaches only its own weights. `reward` is r, scaled, and the target has `n_step` of them.
+    """
+    return Losses(_Loss(model, features, batch, reward, burn_in, settings, tracker))
+
+
+class _Loss(FusedLoss):
+    terms = "critic", "actor", "temperature"
+
+    def __init__(
+        self,
+        model: SoftModel,
+        features: Tensors,
+        batch: Trajectory,
+        reward: Tensor,
+        burn_in: int,
+        settings: SACSettings,
+        tracker: Tracker | None,
+    ) -> None:
+        super().__init__(batch.valid, tracker)
+        self.model, self.features, self.batch, self.reward = model, features, batch, reward
+        self.burn_in, self.settings = burn_in, settings
+        self.wanted = settings.target_entropy * model.distribution.entries
+
+    def definition(self) -> dict[str, Tensor]:
+        (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
+        remember = functools.partial(burned_in, self.features, batch, self.burn_in)
+        alpha = log_alpha.detach().exp()
+        policy = actor.read(remember(actor), self.features)["action"]
+        action, log_prob = distribution.rsample(policy)
+
+        with torch.no_grad():
+            target_q = target(remember(target.network), action).amin(0)
+            returns = bootstrapped(batch, self.reward, target_q, self.settings, -alpha * log_prob)
+        memory = remember(critic.network)
+        q = critic(memory, batch.action)
+        fixed = {k: v.detach() for k, v in critic.twins.named_parameters("twins")}
+        policy_q = functional_call(critic, fixed, (memory.detach(), action)).amin(0)
+
+        entropy = -log_prob.detach()
+        self.tracker.add(batch.valid, q=q[0], entropy=entropy)
+        self.tracker.add(temperature=alpha)
+        return {
+            "critic": (q - returns).square().sum(0) / 2,
+            "actor": alpha * log_prob - policy_q,
+            "temperature": log_alpha * (entropy - self.wanted),
+        }
+
+    def kernel(self) -> Computed:
+        (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
+        require(why_changed(distribution))
+        if batch.state:
+            raise NotFusable("it has no kernel for stored states")
+        networks = dict(zip(op.PREFIXES, (actor, critic.network, target.network), strict=True))
+        joined = Joined(*(one.encoder for one in networks.values()))
+        like = self.reward.new_empty(0, joined.joined_size + 2 * distribution.entries)
+        compiled = network.require(_describe, (actor, critic, target), like)
+
+        (early, _), burn_in = split_burn_in(self.features, batch, self.burn_in), self.burn_in
+        state, initial = State(), State()
+        for prefix, one in networks.items():
+            own = one.initial_state(batch.first.shape[1])
+            initial |= {prefix + name: value for name, value in own.items()}
+            if burn_in:
+                with torch.no_grad():
+                    _, own = one.remember(early, own, batch.first[:burn_in])
+            state |= {prefix + name: value for name, value in own.items()}
+
+        features = joined.joined(self.features).unflatten(0, batch.first.shape)
+        x = torch.cat([features, normal_like(batch.action), batch.action], -1)
+        steps = self.reward, batch.terminated, batch.truncated, batch.valid
+        alpha = math.exp(log_value := log_alpha.item())
+        terms, (critic_loss, actor_loss, entropy, q), d_actor, d_critic = op.run(
+            *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
+            op.Steps(*(part[burn_in:] for part in steps)),
+            *(self.settings.n_step, self.settings.gamma, alpha),
+        )
+        terms[2].sub_(self.wanted).mul_(log_value)
+        excess = entropy - self.wanted if batch.valid.any() else 0.0
+        d_alpha = [(log_alpha, torch.full_like(log_alpha, excess))] * log_alpha.requires_grad
+        gradients = d_critic, d_actor, Gradient(d_alpha)
+        return Computed(
+            torch.nn.functional.pad(terms, (0, 0, burn_in, 0)) if burn_in else terms,
+            dict(zip(self.terms, (critic_loss, actor_loss, log_value * excess), strict=True)),
+            {"q": q, "entropy": entropy, "temperature": alpha},
+            {frozenset([name]): d for name, d in zip(self.terms, gradients, strict=True)},
+        )
+
+
+def _describe(actor: Network, critic: Critic, target: Critic, program: Program, _: int) -> None:
+    networks = actor, critic.network, target.network
+    require(why_not_fusable(*networks, critic, target, critic.twins, target.twins))
+    joined = Joined(*(one.encoder for one in networks))
+
+    def memory(one: Network, x: int) -> int:
+        return one.memory_as_layers(program, joined.select(program, x, one.encoder))
+
+    def policy(x: int) -> int:
+        return program.module(actor.heads["action"], memory(actor, x))
+
+    parts = policy, *(functools.partial(memory, one) for one in networks[1:])
+    entries = (program.width(0) - joined.joined_size) // 2
+    op.describe(program, entries, parts, critic.twins, target.twins)

@@ -1,0 +1,104 @@
+"""SAC's losses, compiled together with its networks. `objectives.sac` has their definition."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recurl.ops import backend, cpu
+from recurl.ops.fusion import NotFusable
+from recurl.ops.means import Gradient
+from recurl.ops.network import Compiled
+from recurl.ops.program import Layer, Program
+from recurl.ops.state import State
+
+LOG_STD = (-5.0, 1.0)
+"""The bounds of a squashed Gaussian's log deviation."""
+
+PREFIXES = ACTOR, CRITIC, TARGET = "actor/", "critic/", "target/"
+
+Part = Callable[[int], int]
+"""Adds a network's layers on the features, and returns the position of the last."""
+
+
+class Steps(NamedTuple):
+    """All that the losses read beside the networks, [T, B]."""
+
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor
+
+
+def describe(
+    program: Program,
+    entries: int,
+    parts: Iterable[Part],
+    twins: Iterable[nn.Module],
+    target_twins: Iterable[nn.Module],
+) -> None:
+    """The input is the features, the noise [entries] and the action that was taken [entries].
+
+    The `parts` give the policy's parameters, the critic's memory and the target's.
+    """
+
+    def constant(x: int, start: int, width: int) -> int:
+        return program.add(Layer("constant", (x,), width, option=start))
+
+    def values(modules: Iterable[nn.Module], memory: int, action: int) -> list[int]:
+        x = program.add(Layer("join", (memory, action), program.width(memory) + entries))
+        return [program.module(module, x) for module in modules]
+
+    width = program.width(0) - 2 * entries
+    features, noise, taken = (
+        constant(0, *part) for part in [(0, width), (width, entries), (width + entries, entries)]
+    )
+    ends = []
+    for program.prefix, part in zip(PREFIXES, parts, strict=True):
+        ends.append(part(features))
+    policy, memory, targets_memory = ends
+    drawn = program.add(Layer("squash", (policy, noise), entries))
+    program.prefix = CRITIC
+    q = values(twins, memory, taken)
+    program.prefix = TARGET  # the actor's loss does not train the critic
+    q += values(twins, constant(memory, 0, program.width(memory)), drawn)
+    q += values(target_twins, targets_memory, constant(drawn, 0, entries))
+    if list(map(program.width, [policy, *q])) != [2 * entries, *[1] * 6]:
+        raise NotFusable("the heads are not a policy and twin values")
+    for index, x in enumerate([policy, noise, *q]):
+        program.output(str(index), x)
+
+
+def run(
+    compiled: Compiled,
+    x: Tensor,
+    state: State,
+    initial: State,
+    first: Tensor,
+    steps: Steps,
+    n_step: int,
+    gamma: float,
+    alpha: float,
+) -> tuple[Tensor, list[float], Gradient, Gradient]:
+    """The critic's loss, the actor's and the entropy [3, T, B]; their means, and the first twin's
+    value's; the gradient of the actor's loss; and that of the critic's."""
+    if not (
+        backend.accepts(x, steps.reward)
+        and not (x.requires_grad or steps.reward.requires_grad)
+        and {tensor.shape for tensor in steps} == {x.shape[:2]}
+        and {tensor.dtype for tensor in steps[1:]} == {torch.bool}
+    ):
+        raise NotFusable("the batch's tensors are not plain float32 [T, B] on the CPU")
+    inputs = compiled.inputs(x, state, initial)
+    owners = [*compiled.prefixes, TARGET, *compiled.layout.states, *compiled.layout.states]
+    needs = [
+        t.requires_grad and not k.startswith(TARGET) for t, k in zip(inputs, owners, strict=True)
+    ]
+    work = cpu.network.LossPass(compiled.layout, inputs, needs, first)
+    terms, means, found = cpu.sac_loss.run(work, compiled.layout, steps, n_step, gamma, alpha)
+    actor, critic = (
+        Gradient([(inputs[i], gradient) for i, gradient in found if owners[i].startswith(side)])
+        for side in (ACTOR, CRITIC)
+    )
+    return terms, means, actor, critic
