@@ -13,7 +13,7 @@ from recurl.envs.adapters.pettingzoo import reading
 from recurl.envs.adapters.pettingzoo.batch import MultiAgentEnvs
 from recurl.envs.adapters.pettingzoo.parallel import ParallelAdapter, team_spaces
 from recurl.envs.adapters.tensor import OnHost
-from recurl.envs.compiled import CompiledEnvs, can_compile
+from recurl.envs.compiled import CompiledEnvs, can_compile, log_variables
 from recurl.envs.factory import EnvFactory, EnvLike
 from recurl.envs.randomness import require_distinct, set_apart, warn_of_constructor
 from recurl.envs.registry import import_module  # noqa: F401
@@ -135,8 +135,8 @@ class EnvMaker:
             batch = GymnasiumEnvs(first[0], self.spaces, use_masks, log_info)
         else:
             envs = [wrap(env) for env in self._complete_here(self.size or size)]
-            if self.can_make and can_compile(envs, self.spaces, log_info):
-                batch = CompiledEnvs(envs, self.spaces, use_masks)
+            if self.can_make and can_compile(envs, self.spaces):
+                batch = CompiledEnvs(envs, self.spaces, use_masks, log_info)
             else:
                 kind = choice.TimedEnvs if should_hint else SerialEnvs
                 batch = kind(envs, self._stepped_spaces(), use_masks, log_info=log_info)
@@ -168,7 +168,7 @@ class EnvMaker:
             return functools.partial(
                 ParallelAdapter, spaces=self.spaces, use_masks=use_masks, log_info=log_info
             )
-        return functools.partial(Trials, episodes=trial_episodes) if trial_episodes > 1 else _as_is
+        return functools.partial(_for_one_agent, trial_episodes=trial_episodes, log_info=log_info)
 
     def _stepped_spaces(self) -> Spaces:
         return team_spaces(self.spaces) if self.spaces.agent_ids else self.spaces
@@ -192,8 +192,9 @@ class EnvMaker:
         return WorkerEnvs(makers, size, self._stepped_spaces(), use_masks, log_info)
 
 
-def _as_is(env: Any) -> Any:
-    return env
+def _for_one_agent(env: Any, trial_episodes: int, log_info: tuple[str, ...]) -> Any:
+    log_variables(env, log_info)
+    return Trials(env, episodes=trial_episodes) if trial_episodes > 1 else env
 
 
 def _share(

@@ -5,7 +5,7 @@ import functools
 import logging
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,9 +13,12 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from numpy import ndarray
 
+from recurl.envs import layers
 from recurl.envs.compiled.env import CompiledEnv
-from recurl.envs.compiled.layout import LINE, Array, Layout, Number, RowVariables, numbers
+from recurl.envs.compiled.layout import LINE, Number, numbers
+from recurl.envs.compiled.replay import Replay
 from recurl.envs.compiled.sources import Sources
+from recurl.envs.compiled.table import Table
 from recurl.envs.infos import native_report
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.vector.base import EnvBatch, Native, Step
@@ -30,13 +33,14 @@ logger = logging.getLogger("recurl")
 
 _NO_LIMIT = 2**63 - 1
 _HALF = 2**64
+_METHODS = ("step", "reset", "action_masks")  # which machine code would bypass
 
 
-def can_compile(envs: Sequence[gym.Env], spaces: Spaces, log_info: Sequence[str] = ()) -> bool:
+def can_compile(envs: Sequence[gym.Env], spaces: Spaces) -> bool:
     """Whether `CompiledEnvs` would do all that these envs do."""
     if not isinstance(envs[0].unwrapped, CompiledEnv):
         return False
-    if obstacle := "log_info reads its info" if log_info else _obstacle(envs, spaces):
+    if obstacle := _obstacle(envs, spaces):
         logger.info("The env runs in Python, not compiled: %s.", obstacle)
     return obstacle is None
 
@@ -50,101 +54,113 @@ class CompiledEnvs(EnvBatch):
     is_compiled = True
     autoreset_mode = AutoresetMode.NEXT_STEP  # as a vector env tells it, for the audit
 
-    def __init__(self, envs: Sequence[gym.Env], spaces: Spaces, use_masks: bool) -> None:
-        self.envs, self.size, self._spaces, self._use_masks = envs, len(envs), spaces, use_masks
+    def __init__(
+        self, envs: Sequence[gym.Env], spaces: Spaces, use_masks: bool, log_info: Sequence[str] = ()
+    ) -> None:
+        self.envs, self.size, self._spaces = envs, len(envs), spaces
+        self._use_masks, self._log_info = use_masks, log_info
         self._cores: list[Any] = [env.unwrapped for env in envs]
-        self._layout = Layout(self._cores[0]._declared, spaces, use_masks)
-        self._table = np.zeros((self.size, self._layout.words), np.int64)
-        self._column("limit")[:] = [_time_limit(env) for env in envs]
-        self._column("first_success")[:] = [core._first_success for core in self._cores]
-        self._column("own_success")[:] = -1
-        for core, words in zip(self._cores, self._table, strict=True):
-            core._variables = RowVariables(words, self._layout.variables, core._variables)
-        for layer in (layer for env in envs for layer in _layers(env)):
+        self._table = table = Table(self._cores, spaces, use_masks)
+        table["limit"][:] = [_time_limit(env) for env in envs]
+        for layer in (layer for env in envs for layer in layers.layers(env)):
             if isinstance(layer, OrderEnforcing):  # which sees no reset, and would refuse `render`
                 layer._has_reset = True
-
-        row, leaves = self._layout.row, self._layout.leaves
-        observations = {name: self._rows(part) for name, part in leaves.items()}
-        if row["action_mask"].shape != (0,):
-            observations["action_mask"] = self._rows(row["action_mask"])
-        actions = self._rows(row["given_action"]).reshape(self.size, *spaces.action.shape or ())
-        answers = (self._rows(row[name])[:, 0] for name in Native._fields[4:8])
-        self._native = Native(0, self._table.ctypes.data, actions, observations, *answers)
-        self._wide_actions = self._rows(row["wide_action"])  # kept alive for the kernel
-        self._adopt_generators()
+        numeric = {k: v for k, v in table.layout.variables.items() if isinstance(v, Number)}
+        self._logged = {key: numeric[key] for key in log_info if key in numeric}
+        self._logged_words = np.tile(
+            np.int64([p.word for p in self._logged.values()]), (len(envs), 1)
+        )
+        table.point("logged", self._logged_words)
         self._compile()
 
     def reset(self, seed: int) -> Arrays:
         for index, core in enumerate(self._cores):
             gym.Env.reset(core, seed=seed + index)
-        self._adopt_generators()
-        self._column("ended")[:] = True
-        return self.step(self._native.actions).observations
+        self._table.adopt_generators()
+        self._table["ended"][:] = True
+        return self.step(self._table.native.actions).observations
 
     def step(self, actions: ndarray, waiting: ndarray | None = None) -> Step:
-        native = self._current()
-        native.actions[...] = actions
-        if waiting is not None:
-            self._column("waiting")[:] = waiting
-        try:
-            if self._program.call(native.data, 0, self.size):
-                self.explain_failure()
-        finally:
+        with self.native(1) as native:
+            native.actions[...] = actions
             if waiting is not None:
-                self._column("waiting")[:] = False
+                self._table["waiting"][:] = waiting
+            try:
+                self._program.call(native.data, 0, self.size)
+            finally:
+                if waiting is not None:
+                    self._table["waiting"][:] = False
         return Step(
             {name: array.copy() for name, array in native.observations.items()},
             native.reward.copy(),
             native.terminated.copy(),
             native.truncated.copy(),
-            native_report(native.success),
+            native_report(native.success, None if native.info is None else native.info[0]),
         )
+
+    @contextlib.contextmanager
+    def native(self, length: int) -> Iterator[Native]:
+        if self._sources.have_changed():
+            self._compile()
+        table, native = self._table, self._native
+        if self._log_info:
+            past = np.zeros((self.size, length, len(self._logged)), np.int64)
+            table.point("past_logged", past.reshape(self.size, -1))
+            native = native._replace(info=np.full((length, self.size, len(self._log_info)), np.nan))
+        table["steps"][:] = 0
+        self._replay.begin(length)
+        try:
+            with self._program.listening():
+                yield native
+        finally:
+            if np.count_nonzero(table["failure"]):
+                raise self._failure() from None
+        if native.info is not None:
+            self._read_logged(past, native.info)
+        self._replay.check(lambda env: self._program.call(native.data, env, env + 1))
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
-    @contextlib.contextmanager
-    def native(self, length: int) -> Iterator[Native]:
-        yield self._current()
-        if self._column("failure").any():
-            self.explain_failure()
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        with self._in_python():
+            members = [layers.get_attr(env, name) for env in self.envs]
+            return [own(*arguments, **keywords) if callable(own) else own for own in members]
 
-    def _current(self) -> Native:
-        if self._sources.have_changed():
-            self._compile()
-        return self._native
+    def get_attr(self, name: str) -> list[Any]:
+        with self._in_python():
+            return [layers.get_attr(env, name) for env in self.envs]
 
-    def explain_failure(self) -> NoReturn:
-        """Raises what made `entry` return other than 0."""
-        failures = self._column("failure")
-        index = int(failures.nonzero()[0][0])
-        line = numbers(self._table, self._layout.row["env"][LINE])[index]
-        explanation = self._program.explain(int(failures[index]), int(line))
-        failures[:] = 0
-        raise RecurlError(f"Env {index} failed with {explanation}")
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        if name in _METHODS:
+            raise RecurlError(f"A compiled env keeps its {name}. Make what changes a constant.")
+        with self._in_python():
+            for env, value in zip(self.envs, values, strict=True):
+                layers.set_attr(env, name, value)
 
     def state_dict(self) -> dict[str, Any]:
-        generators = [_to_words(generator.state) for generator in self._generators]
+        table = self._table
+        generators = [_to_words(generator.state) for generator in table.generators]
         return {
             "definition": self._definition(),
-            "state": {name: self._stacked(name).view(np.uint8) for name in self._state_names()},
+            "state": {name: table.stacked(name).view(np.uint8) for name in table.state_names},
             "generators": np.array(generators, np.uint64).view(np.int64),
-            "elapsed": self._column("elapsed").copy(),
-            "ended": self._column("ended").copy(),
+            "elapsed": table["elapsed"].copy(),
+            "ended": table["ended"].copy(),
         }
 
     def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
         """Puts the envs where `state_dict` found them."""
-        if "actions" in saved:  # a journal, of the same envs stepped in Python
+        table = self._table
+        if "actions" in saved:  # an action log, of the same envs stepped in Python
             serial = SerialEnvs(self.envs, self._spaces, self._use_masks)
             serial.load_state_dict(saved, inputs, returns)
             elapsed = len(saved["actions"]) - saved["begins"]
         elif saved["definition"] == self._definition():
             elapsed = saved["elapsed"]
-            for name in self._state_names():
-                like = self._stacked(name)
+            for name in table.state_names:
+                like = table.stacked(name)
                 values = saved["state"][name].view(like.dtype).reshape(like.shape)
                 for core, value in zip(self._cores, values, strict=True):
                     setattr(core, name, value)
@@ -152,73 +168,81 @@ class CompiledEnvs(EnvBatch):
                 core.np_random.bit_generator.state = _from_words(*words.tolist())
         else:
             raise CannotRestore("their variables or time limits have changed")
-        self._adopt_generators()
-        self._column("elapsed")[:], self._column("ended")[:] = elapsed, saved["ended"]
-        for name, array in self._native.observations.items():
+        table.adopt_generators()
+        table["elapsed"][:], table["ended"][:] = elapsed, saved["ended"]
+        for name, array in table.native.observations.items():
             array[...] = inputs[name]
 
     def __getstate__(self) -> tuple[Any, ...]:
-        progress = {name: self._column(name) for name in ("elapsed", "ended")}
-        return (self.envs, self._spaces, self._use_masks), progress, self._native
+        arguments = self.envs, self._spaces, self._use_masks, self._log_info
+        return arguments, self._progress()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        arguments, progress, old = state
-        CompiledEnvs.__init__(self, *arguments)
-        for name, values in progress.items():
-            self._column(name)[:] = values
-        for name, array in self._native.observations.items():
-            array[...] = old.observations[name]
-        for array, values in zip(self._native[4:8], old[4:8], strict=True):
+        CompiledEnvs.__init__(self, *state[0])
+        for array, values in zip(self._progress(), state[1], strict=True):
             array[...] = values
+
+    def _progress(self) -> list[ndarray]:
+        return [self._table["elapsed"], self._table["ended"], *self._table.answers()]
 
     def _compile(self) -> None:
         from recurl.envs.compiled.program import program_for
 
         sources = Sources(*self._cores[0]._functions)
-        self._program: Program = program_for(sources, self._layout)
-        self._sources, self._native = sources, self._native._replace(entry=self._program.address)
+        self._program: Program = program_for(sources, self._table.layout)
+        self._native = self._table.native._replace(entry=self._program.address)
+        self._sources, self._replay = sources, Replay(self._table, self._spaces)
 
-    def _column(self, name: str) -> ndarray:
-        return numbers(self._table, self._layout.row[name])
+    def _failure(self) -> BaseException:
+        """What made `entry` return other than 0."""
+        table, failures = self._table, self._table["failure"]
+        env = int(failures.nonzero()[0][0])
+        line = numbers(table.words, table.layout.row["env"][LINE])[env]
+        failure, failures[:] = int(failures[env]), 0
+        return self._program.error(env, failure, int(line))
 
-    def _rows(self, part: Array) -> ndarray:
-        """A new array [B, *part.shape]; each env gets the address of its own row."""
-        array = np.zeros((self.size, *(n or 0 for n in part.shape)), part.dtype)
-        self._table[:, part.word] = array.ctypes.data + array.strides[0] * np.arange(self.size)
-        return array
+    def _read_logged(self, past: ndarray, info: ndarray) -> None:
+        """From the words [B, T, logged variables] to the numbers [T, B, keys]."""
+        for words, (key, part) in zip(past.T, self._logged.items(), strict=True):
+            values = words.view(float) if part.dtype == float else words
+            if key == "is_success":
+                values = np.where(values < 0, np.nan, values > 0)
+            info[..., self._log_info.index(key)] = values
 
-    def _adopt_generators(self) -> None:
-        self._generators = [core.np_random.bit_generator for core in self._cores]  # kept alive
-        addresses = [generator.ctypes.bit_generator.value for generator in self._generators]
-        self._table[:, self._layout.row["rng"].word] = addresses
-
-    def _state_names(self) -> list[str]:
-        return [name for name, part in self._layout.variables.items() if part.is_writable]
-
-    def _stacked(self, name: str) -> ndarray:
-        part = self._layout.variables[name]
-        if isinstance(part, Number):
-            return numbers(self._table, part).astype(part.dtype)
-        return np.stack([getattr(core, name) for core in self._cores])
+    @contextlib.contextmanager
+    def _in_python(self) -> Iterator[None]:
+        """The wrappers know how far the episodes are, and what changes in them is taken over."""
+        table = self._table
+        for env, elapsed in zip(self.envs, table["elapsed"].tolist(), strict=True):
+            for layer in _time_limits(env):
+                layer._elapsed_steps = elapsed
+        try:
+            yield
+        finally:
+            for index, env in enumerate(self.envs):
+                table["limit"][index] = _time_limit(env)
+                for layer in _time_limits(env):
+                    table["elapsed"][index] = layer._elapsed_steps
+            table.adopt_generators()
 
     def _definition(self) -> int:
         """A checksum of what the state means: the variables, their constants, the time limits."""
-        declared = self._cores[0]._declared
+        table, declared = self._table, self._cores[0]._declared
         types = [(name, v.dtype.str, v.shape, v.is_state) for name, v in sorted(declared.items())]
-        parts = [repr(types).encode(), self._column("limit").tobytes()]
-        for name in sorted(set(declared) - set(self._state_names())):
-            if isinstance(self._layout.variables[name], Number):
-                parts.append(self._stacked(name).tobytes())
-            else:  # envs often share one table
-                tables = [getattr(core, name) for core in self._cores]
-                sums = {key: zlib.crc32(t) for key, t in {id(t): t for t in tables}.items()}
-                parts.append(repr([sums[id(table)] for table in tables]).encode())
+        parts = [repr(types).encode(), table["limit"].tobytes()]
+        for name in sorted(set(declared) - set(table.state_names)):
+            if isinstance(table.layout.variables[name], Number):
+                parts.append(table.stacked(name).tobytes())
+            else:  # envs often share one array
+                arrays = [getattr(core, name) for core in self._cores]
+                sums = {key: zlib.crc32(a) for key, a in {id(a): a for a in arrays}.items()}
+                parts.append(repr([sums[id(array)] for array in arrays]).encode())
         return zlib.crc32(b"".join(parts))
 
 
 def _obstacle(envs: Sequence[gym.Env], spaces: Spaces) -> str | None:
     cores: list[Any] = [env.unwrapped for env in envs]
-    for layer in (layer for env in envs for layer in _layers(env)):
+    for layer in (layer for env in envs for layer in layers.layers(env)):
         name = type(layer).__name__
         if isinstance(layer, gym.Wrapper):
             if type(layer) not in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
@@ -227,7 +251,7 @@ def _obstacle(envs: Sequence[gym.Env], spaces: Spaces) -> str | None:
             return f"{name} has a step or reset method of its own"
         elif layer.render_mode == "human" or hasattr(layer, "action_masks"):
             return "it draws each step, or has action_masks"
-        if not vars(layer).keys().isdisjoint(("step", "reset", "action_masks")):
+        if not vars(layer).keys().isdisjoint(_METHODS):
             return f"a method of {name} has been replaced"
     definitions = {(core._functions, tuple(core._declared.items())) for core in cores}
     if len({(Sources(*functions).digest, types) for functions, types in definitions}) > 1:
@@ -241,13 +265,12 @@ def _obstacle(envs: Sequence[gym.Env], spaces: Spaces) -> str | None:
     return None if _has_numba() else "Numba is missing, or turned off"
 
 
-def _layers(env: Any) -> list[Any]:
-    return [env, *_layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+def _time_limits(env: gym.Env) -> list[Any]:
+    return [layer for layer in layers.layers(env) if isinstance(layer, TimeLimit)]
 
 
 def _time_limit(env: gym.Env) -> int:
-    limits = [layer._max_episode_steps for layer in _layers(env) if isinstance(layer, TimeLimit)]
-    return min([_NO_LIMIT, *limits])
+    return min([_NO_LIMIT, *(layer._max_episode_steps for layer in _time_limits(env))])
 
 
 @functools.cache

@@ -15,10 +15,16 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from numpy import ndarray
 
+from recurl.envs.compiled.sources import with_neighbours
 from recurl.envs.spaces import codes
 from recurl.errors import RecurlError
 
 _NUMBERS = {"b": np.dtype(bool), "i": np.dtype(np.int64), "f": np.dtype(float)}
+_HELD: dict[str, tuple[type, Any]] = {  # what a variable is, and what else may be put into it
+    "b": (bool, np.bool_),
+    "i": (int, (int, np.integer, np.bool_)),
+    "f": (float, (int, np.integer, np.floating, np.bool_)),
+}
 _ARGUMENTS = {"reset": "env, obs, rng", "step": "env, action, obs, rng"}
 
 
@@ -28,6 +34,27 @@ class Variable(NamedTuple):
     dtype: np.dtype
     shape: tuple[int | None, ...]
     is_state: bool
+
+
+class Variables(SimpleNamespace):
+    """The argument `env` in Python. A number takes its declared type, as in machine code."""
+
+    __slots__ = ("_declared",)
+
+    def __init__(self, declared: Mapping[str, Variable], /, **values: Any) -> None:
+        object.__setattr__(self, "_declared", declared)
+        vars(self).update(values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        variable = self._declared.get(name)
+        if variable and not variable.shape:
+            kind, holds = _HELD[variable.dtype.kind]
+            if type(value) is not kind and isinstance(value, holds):
+                value = kind(value)
+        self.__dict__[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variables, (self._declared,), vars(self)
 
 
 class CompiledEnv(gym.Env[Any, Any]):
@@ -47,6 +74,7 @@ class CompiledEnv(gym.Env[Any, Any]):
     """
 
     _declared: Mapping[str, Variable] = {}
+    _logged: tuple[str, ...] = ()  # see `log_variables`
 
     def __init__(
         self,
@@ -60,10 +88,11 @@ class CompiledEnv(gym.Env[Any, Any]):
         render_mode: str | None = None,
     ) -> None:
         self._functions = _plain("reset", reset), _plain("step", step)
+        _check_observing(*self._functions)
         self.observation_space, self.action_space = observation_space, action_space
         self.render_mode = render_mode
-        self._variables: Any = SimpleNamespace()  # in a batch, a view of the batch's table
         declared: dict[str, Variable] = {}
+        self._variables: Any = Variables(declared)  # in a batch, a view of the batch's table
         for values, is_state in ((state or {}, True), (constants or {}, False)):
             for name, value in values.items():
                 if name in declared or not _is_free(name, type(self)):
@@ -123,6 +152,8 @@ class CompiledEnv(gym.Env[Any, Any]):
         except (TypeError, ValueError):
             raise RecurlError(RETURNS["step"]) from None
         info = self._mask() if self._has_mask else {}
+        for name in self._logged:
+            info[name] = getattr(variables, name)
         if self._has_success and variables.is_success >= 0:
             info["is_success"] = bool(variables.is_success)
         if self.render_mode == "human":
@@ -159,6 +190,13 @@ RETURNS = {
     "step": "step(env, action, obs, rng) must return a number and two flags: "
     "reward, terminated, truncated. Write the observation into obs.",
 }
+
+
+def log_variables(env: Any, names: tuple[str, ...]) -> None:
+    """If `env` holds a `CompiledEnv`, its steps' infos get the numbers of these names."""
+    if names and isinstance(core := env.unwrapped, CompiledEnv):
+        numbers = (name for name, variable in core._declared.items() if not variable.shape)
+        core._logged = tuple(name for name in numbers if name in names and name != "is_success")
 
 
 def checked_choice(env: gym.Env, action: Any, choices: range) -> int:
@@ -252,16 +290,22 @@ def _plain(role: str, function: Any) -> FunctionType:
             f"{role} must be a plain function {role}({_ARGUMENTS[role]}), not {function!r:.80}. "
             "Put what it needs into state or constants."
         )
-    _check_code(role, function.__code__)
+    code, names = function.__code__, _ARGUMENTS[role]
+    if code.co_argcount != len(names.split()) or code.co_flags & inspect.CO_VARARGS:
+        raise RecurlError(f"{role} must take ({names}).\n{place(code)}")
     return function
 
 
 @lru_cache
-def _check_code(role: str, code: CodeType) -> None:
-    names = _ARGUMENTS[role].split(", ")
-    if code.co_argcount != len(names) or code.co_flags & inspect.CO_VARARGS:
-        raise RecurlError(f"{role} must take ({_ARGUMENTS[role]}).\n{place(code)}")
-    observation = code.co_varnames[names.index("obs")]
+def _check_observing(reset: FunctionType, step: FunctionType) -> None:
+    """Helpers are told by their parameter's name. Compiling finds those that call it otherwise."""
+    names = {reset.__code__.co_varnames[1], step.__code__.co_varnames[2]}
+    for code in (function.__code__ for function in with_neighbours(reset, step)):
+        for name in names.intersection(code.co_varnames[: code.co_argcount]):
+            refuse_rebinding(code, name)
+
+
+def refuse_rebinding(code: CodeType, observation: str) -> None:
     for before, store in itertools.pairwise(dis.get_instructions(code)):
         stored = store.argval[0] if isinstance(store.argval, tuple) and store.argval else None
         is_store = store.opname.startswith(("STORE_FAST", "STORE_DEREF"))

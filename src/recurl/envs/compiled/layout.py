@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 from numpy import ndarray
 
-from recurl.envs.compiled.env import Variable
+from recurl.envs.compiled.env import Variable, Variables
 from recurl.envs.spaces import Spaces
 
 _INT, _FLOAT, _BOOL = np.dtype(np.int64), np.dtype(float), np.dtype(bool)
@@ -87,8 +86,13 @@ class Layout:
             "action_mask": self._array(_BOOL, mask.shape),
             "own_mask": mask,
             "own_success": Number(success.word),
+            "words": self._list(_INT),  # the row itself
+            "logged": self._list(_INT),  # the words that `log_info` names
+            # These two keep as many of the latest call's `steps` as they have room for.
+            "past_logged": self._list(_INT),
+            "past_actions": self._list(np.dtype(space.dtype)),
         }
-        for name in ("first_success", "elapsed", "limit", "ended", "waiting", "failure"):
+        for name in ("first_success", "elapsed", "limit", "ended", "waiting", "failure", "steps"):
             parts[name] = self._number()
         self.row = Group(tuple(parts.items()))
 
@@ -104,6 +108,9 @@ class Layout:
 
     def _array(self, dtype: np.dtype, shape: tuple[int | None, ...]) -> Array:
         return Array(self._take(), dtype, shape)
+
+    def _list(self, dtype: np.dtype) -> Array:
+        return Array(self._take(2), dtype, (None,))
 
     def _take(self, words: int = 1) -> int:
         self.words += words
@@ -143,7 +150,10 @@ class RowVariables:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy holds plain values, and no addresses."""
-        return SimpleNamespace, (), {name: getattr(self, name) for name in self._parts}
+        declared = {
+            k: Variable(p.dtype, getattr(p, "shape", ()), True) for k, p in self._parts.items()
+        }
+        return Variables, (declared,), {name: getattr(self, name) for name in self._parts}
 
 
 def numbers(table: ndarray, part: Number) -> ndarray:

@@ -13,14 +13,12 @@ from numba.core import cgutils, errors
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import (
     intrinsic,
-    lower_builtin,
     lower_getattr_generic,
     lower_setattr_generic,
     models,
     overload,
     overload_method,
     register_model,
-    type_callable,
 )
 from numba.np.arrayobj import populate_array
 from numba.np.random import generator_core, random_methods
@@ -239,22 +237,3 @@ def _clip_number(a, a_min, a_max):  # type: ignore[no-untyped-def]
     return (
         (lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)) if are_numbers else None
     )
-
-
-def power(base: float, exponent: float) -> float:
-    """C's `pow`, as in Python. LLVM would turn `x**2` into `x * x`, which rounds otherwise."""
-    return base**exponent
-
-
-@type_callable(power)
-def _type_power(_: Any) -> Any:
-    return lambda base, exponent: base if isinstance(exponent, types.Float) else None
-
-
-@lower_builtin(power, types.Float, types.Float)
-def _lower_power(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    type_ = arguments[0].type
-    name = "powf" if signature.return_type == types.float32 else "pow"
-    pow_ = cgutils.get_or_insert_function(builder.module, ir.FunctionType(type_, [type_] * 2), name)
-    pow_.attributes.add("nobuiltin")
-    return builder.call(pow_, arguments)

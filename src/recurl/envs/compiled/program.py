@@ -17,10 +17,13 @@ from numba import types
 from numba.core import callconv, errors
 from numba.extending import intrinsic
 
+from recurl.envs.compiled import interrupts
+from recurl.envs.compiled.checks import LINES_PER_FUNCTION, REAL, Failure, Unit
 from recurl.envs.compiled.env import RETURNS, place
+from recurl.envs.compiled.flow import Compiled, Flow
 from recurl.envs.compiled.layout import Layout, Number
 from recurl.envs.compiled.lowering import WORD, GroupType, clear, row_at, type_of
-from recurl.envs.compiled.passes import LINES_PER_FUNCTION, Pipeline
+from recurl.envs.compiled.passes import Pipeline, prepare
 from recurl.envs.compiled.sources import Sources
 from recurl.errors import RecurlError
 
@@ -46,43 +49,60 @@ class Program:
         self.address: int = self._entry.address
         self.call = self._entry.ctypes
 
-    def explain(self, failure: int, noted_line: int) -> str:
-        """What was raised, and where."""
+    listening = interrupts.Listening
+
+    def error(self, env: int, failure: int, noted_line: int) -> BaseException:
+        """What an env has raised, and where."""
         cause = "it raised an exception"
         try:
             if failure != -1:
                 _raiser()(failure)
+        except Failure as error:
+            cause, noted_line = error.args
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
         index, line = divmod(noted_line, LINES_PER_FUNCTION)
-        return f"{cause}\n{place(self._sources.functions[index].__code__, line)}"
+        where = place(self._sources.functions[index].__code__, line)
+        if cause == interrupts.CAUSE:
+            return KeyboardInterrupt(f"Env {env} was interrupted here:\n{where}")
+        return RecurlError(f"Env {env} failed with {cause}\n{where}")
 
     def _compile(self, cache: bool) -> Any:
-        def jit(function: Any, index: int) -> Any:
-            function.index = index
-            function.__qualname__ += f"_{self._key}"  # machine code is linked by name
-            return numba.njit(function, boundscheck=True, pipeline_class=Pipeline, **_INNER)
-
-        row = self._layout.row
-        reset, step = self._sources.rebuilt(jit)
-        names = {"_reset": reset, "_step": step, "_ROW": GroupType(row)}
-        names |= {"_BYTES": 8 * self._layout.words, "_IS_CHOICE": isinstance(row["action"], Number)}
-        names["_advance"] = numba.njit(self._bound(_advance, names), **_INNER)
+        row, (reset, step) = self._layout.row, self._jitted({})
         with warnings.catch_warnings(action="ignore", category=errors.NumbaWarning):
             if not cache:
                 logger.info("Compiling the env.")
-                self._check("reset", reset, "env", "obs", "rng")
-                self._check("step", step, "env", "action", "obs", "rng")
+                roots = {
+                    self._check("reset", reset, "env", "obs", "rng"): 1,
+                    self._check("step", step, "env", "action", "obs", "rng"): 2,
+                }
+                # A helper is compiled before its callers, which decide what it gets.
+                if narrow := Flow(roots).narrow():
+                    reset, step = self._jitted(narrow)
+            names = {"_reset": reset, "_step": step, "_ROW": GroupType(row)}
+            names["_BYTES"] = 8 * self._layout.words
+            names["_IS_CHOICE"] = isinstance(row["action"], Number)
+            names["_advance"] = numba.njit(self._bound(_advance, names), **_INNER)
             return numba.cfunc(_SIGNATURE, cache=cache)(self._bound(_entry, names))
+
+    def _jitted(self, narrow: dict[int, Any]) -> list[Any]:
+        def jit(function: Any, index: int) -> Any:
+            is_recursive = self._sources.is_recursive(self._sources.functions[index])
+            prepare(function, Unit(index, is_recursive, narrow.get(index, {})))
+            function.__qualname__ += f"_{self._key}"  # machine code is linked by name
+            return numba.njit(function, boundscheck=True, pipeline_class=Pipeline, **_INNER)
+
+        return self._sources.rebuilt(jit)
 
     def _bound(self, template: Any, names: dict[str, Any]) -> FunctionType:
         function = FunctionType(template.__code__, globals() | names)
         function.__qualname__ += f"_{self._key}"  # which also names its files in the cache
         return function
 
-    def _check(self, role: str, function: Any, *parts: str) -> None:
+    def _check(self, role: str, function: Any, *parts: str) -> Compiled:
         """Compiles one of the user's functions alone, so that an error is about it alone."""
-        arguments = tuple(type_of(self._layout.row[part]) for part in parts)
+        given = tuple(type_of(self._layout.row[part]) for part in parts)
+        arguments = function.fold_argument_types(given, {})[1]
         try:
             function.compile(arguments)
         except Exception as error:
@@ -92,10 +112,10 @@ class Program:
             is_right = result == types.none
         else:
             kinds = list(result) if isinstance(result, types.BaseTuple) else []
-            real = types.Boolean | types.Integer | types.Float
-            is_right = len(kinds) == 3 and all(isinstance(kind, real) for kind in kinds)
+            is_right = len(kinds) == 3 and all(isinstance(kind, REAL) for kind in kinds)
         if not is_right:
             raise RecurlError(f"{RETURNS[role]}\n{place(function.py_func.__code__)}")
+        return function.py_func, tuple(arguments)
 
     def _refusal(self, message: str, root: FunctionType) -> str:
         """Numba's message names the innermost place first, which may be in a helper."""
@@ -162,6 +182,14 @@ def _advance(row: Any) -> None:
     row.success[0] = row.own_success > 0 if row.ended and row.own_success >= 0 else -1
     for index in range(len(row.action_mask)):
         row.action_mask[index] = row.own_mask[index]
+
+    size = len(row.given_action)
+    for index in range(size if row.steps * size < len(row.past_actions) else 0):
+        row.past_actions[row.steps * size + index] = row.given_action[index]
+    size = len(row.logged)
+    for index in range(size if row.steps * size < len(row.past_logged) else 0):
+        row.past_logged[row.steps * size + index] = row.words[row.logged[index]]
+    row.steps += 1
 
 
 @intrinsic

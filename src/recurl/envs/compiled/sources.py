@@ -25,6 +25,8 @@ class Sources:
     def __init__(self, *roots: FunctionType) -> None:
         self.functions: list[FunctionType] = []
         self._roots = roots
+        self._callees: dict[FunctionType, set[FunctionType]] = {}
+        self._callers: list[FunctionType] = []
         self._readings: list[tuple[Callable[[], Any], Any]] = []
         self._arrays: list[tuple[ndarray, bytes]] = []
         self.digest = hashlib.sha256(repr(self._describe(roots, ())).encode()).hexdigest()
@@ -33,6 +35,13 @@ class Sources:
         return any(read() is not value for read, value in self._readings) or any(
             array.tobytes() != content for array, content in self._arrays
         )
+
+    def is_recursive(self, function: FunctionType) -> bool:
+        """Whether it may come to call itself."""
+        reached = set(self._callees[function])
+        for _ in self.functions:
+            reached = reached.union(*(self._callees[callee] for callee in reached))
+        return function in reached
 
     def rebuilt(self, compile_: Callable[[FunctionType, int], Any]) -> list[Any]:
         """The given functions, with each function replaced by `compile_(a copy of it, index)`."""
@@ -90,9 +99,13 @@ class Sources:
         return id(value)  # `_readings` keeps it alive
 
     def _describe_function(self, function: FunctionType) -> Any:
+        if self._callers:
+            self._callees[self._callers[-1]].add(function)
         if function in self.functions:
             return self.functions.index(function)
         self.functions.append(function)
+        self._callees[function] = set()
+        self._callers.append(function)
         globals_, names = _names(function.__code__)
         reads: list[Callable[[], Any]] = [
             partial(getattr, function, "__code__"),
@@ -100,7 +113,19 @@ class Sources:
             *(partial(function.__globals__.get, name, _MISSING) for name in globals_),
             *(partial(getattr, cell, "cell_contents") for cell in function.__closure__ or ()),
         ]
-        return [self._read(read, names) for read in reads]
+        described = [self._read(read, names) for read in reads]
+        self._callers.pop()
+        return described
+
+
+def with_neighbours(*roots: FunctionType) -> list[FunctionType]:
+    """`roots`, and the functions of their own modules that they call, directly or not."""
+    found = list(roots)
+    for function in found:
+        read = [function.__globals__.get(name) for name in _names(function.__code__)[0]]
+        helpers = filter(None, map(_own_function, read))
+        found += [f for f in helpers if f.__globals__ is function.__globals__ and f not in found]
+    return found
 
 
 @lru_cache

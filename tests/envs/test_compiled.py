@@ -2,10 +2,12 @@
 
 import copy
 import ctypes
+import functools
 import inspect
 import math
 import pickle
 import random
+import signal
 import subprocess
 import sys
 import types
@@ -20,7 +22,7 @@ from gymnasium.wrappers import TimeLimit
 
 import recurl
 from recurl import RecurlError
-from recurl.envs.compiled import CompiledEnvs, batch, program
+from recurl.envs.compiled import CompiledEnvs, batch, flow, program, replay
 from recurl.envs.maker import EnvMaker
 from recurl.envs.vector.serial import SerialEnvs
 from recurl.stateful import CannotRestore
@@ -140,7 +142,7 @@ def test_the_python_form_needs_neither_numba_nor_torch():
 def test_threads_step_disjoint_ranges_through_the_native_entry():
     compiled, plain = opened(shop), in_python(shop)
     compiled.reset(0), plain.reset(0)
-    native = compiled._current()
+    native = compiled._native
     entry = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(native.entry)
     actions = np.array([[1, 0], [0, 1]] * SIZE, np.int8)[:SIZE]
     assert all(array.flags.c_contiguous for array in (native.actions, *native[4:8]))
@@ -166,7 +168,7 @@ def test_saved_and_copied_envs_carry_on(env):
     expected = play(original, 200, seed=1)
     del original
     for other in copies:
-        np.testing.assert_equal(other._current().observations, last.observations)
+        np.testing.assert_equal(other._native.observations, last.observations)
         assert_same(play(other, 200, seed=1), expected)
 
 
@@ -233,12 +235,13 @@ def reads_globals(env, action, obs, rng):
     return settings.scale * (BONUS + SMALL[0] + LARGE[-1]) + env.count, False, False
 
 
+@pytest.mark.slow
 def test_compiles_again_only_when_what_the_functions_read_has_changed(monkeypatch):
     envs, here = opened(lambda: simple(reads_globals)), sys._getframe().f_globals
     envs.reset(0)
     before = len(program._PROGRAMS)
     monkeypatch.setitem(here, "count", 1)
-    assert opened(lambda: simple(reads_globals))._current().entry == envs._current().entry
+    assert opened(lambda: simple(reads_globals))._program is envs._program
     assert len(program._PROGRAMS) == before
     changes = [(here, "BONUS", 2.0), (SMALL, 0, 1), (LARGE, -1, 1), (vars(settings), "scale", 2)]
     for (holder, key, value), reward in zip(changes, (2, 3, 4, 8), strict=True):
@@ -246,6 +249,7 @@ def test_compiles_again_only_when_what_the_functions_read_has_changed(monkeypatc
         assert envs.step(np.zeros(SIZE, int)).reward[0] == reward
 
 
+@pytest.mark.slow
 def test_a_built_in_task_never_runs_code_cached_for_other_source(monkeypatch):
     from recurl.tasks import mailing
 
@@ -261,7 +265,7 @@ def line_of(function):
     """Where the comment `here` stands."""
     lines, first = inspect.getsourcelines(function)
     offset = next(index for index, line in enumerate(lines) if "# here" in line)
-    return rf'test_compiled_envs.py", line {first + offset}\n'
+    return rf'test_compiled.py", line {first + offset}\n'
 
 
 def deep(env, action):
@@ -275,6 +279,7 @@ def fails(env, action, obs, rng):
     return 1 / (action - 3), False, False
 
 
+@pytest.mark.slow
 def test_an_exception_names_its_env_and_line():
     envs = opened(lambda: simple(fails))
     for action, message in [
@@ -328,6 +333,24 @@ def rebinds(env, action, obs, rng):
     obs = np.ones(2)  # here  # noqa: F841
 
 
+def draw(picture, env):
+    picture = np.ones(2) * env.count  # here  # noqa: F841
+
+
+def rebinds_by_another_name(env, action, obs, rng):
+    draw(obs, env)
+    return 0, False, False
+
+
+def observe(obs):
+    obs = np.ones(2)  # here
+    return obs
+
+
+def rebinds_in_a_helper(env, action, obs, rng):
+    observe(obs)
+
+
 def returns_too_little(env, action, obs, rng):  # here
     return 1.0, False
 
@@ -337,6 +360,7 @@ def replaces_an_array(env, action, obs, rng):
     return 0, False, False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "message"),
     [
@@ -350,6 +374,8 @@ def replaces_an_array(env, action, obs, rng):
         (skips_the_bounds, "flat"),
         (imports, "cannot be compiled"),
         (rebinds, "Write into it"),
+        (rebinds_by_another_name, "Write into it"),
+        (rebinds_in_a_helper, "Write into it"),
         (returns_too_little, "reward, terminated, truncated"),
         (replaces_an_array, "row cannot be replaced"),
     ],
@@ -362,7 +388,146 @@ def test_a_mistake_is_refused_with_its_line(step, message):
 
     with pytest.raises(RecurlError, match=message) as caught:
         run()
-    caught.match(line_of(calls_python if step is calls_a_helper else step))
+    helpers = {
+        calls_a_helper: calls_python,
+        rebinds_by_another_name: draw,
+        rebinds_in_a_helper: observe,
+    }
+    caught.match(line_of(helpers.get(step, step)))
+
+
+def flood(cells, at):
+    if at < 0 or at >= len(cells) or cells[at]:
+        return 0
+    return 1 + flood(cells, at + 1) + flood(cells, at - 1)  # here
+
+
+def unset(env, action):
+    if action == 2:
+        reward = 1.0
+    return reward  # here
+
+
+def wanders(env, action, obs, rng):
+    if action == 0:
+        return flood(env.row, 0), False, False
+    if action == 1:
+        while env.count == 0:  # here
+            pass
+    return unset(env, action), False, False
+
+
+def counts(n):
+    return 0 if n == 0 else 1 + counts(n - 1)
+
+
+def starts_again(env, obs, rng):
+    if rng.random() < 0.8:
+        starts_again(env, obs, rng)
+    env.count += counts(3)
+
+
+@pytest.mark.slow
+def test_recursion_that_ends_works():
+    def make():
+        return simple(reads_globals, starts_again)
+
+    compiled, plain = opened(make), in_python(make)
+    compiled.reset(0), plain.reset(0)
+    assert compiled.get_attr("count") == plain.get_attr("count") != [3] * SIZE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("action", "error", "function"), [(0, "RecursionError", flood), (3, "UnboundLocalError", unset)]
+)
+def test_it_fails_where_python_does(action, error, function):
+    envs = opened(lambda: simple(wanders))
+    envs.reset(0)
+    with pytest.raises(RecurlError, match=f"Env 1 failed with {error}.*\n.*{line_of(function)}"):
+        envs.step(np.array([2, action, 2, 2, 2]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.parametrize("on_another_thread", [False, True])
+def test_ctrl_c_ends_an_endless_loop_and_names_its_line(presses, on_another_thread):
+    """A program's own handler, such as that of a run, gets the first press for itself."""
+    envs, handled = opened(lambda: simple(wanders)), []
+    envs.reset(0)
+    handler = signal.default_int_handler if presses == 1 else lambda *_: handled.append(True)
+    before = signal.signal(signal.SIGINT, handler)
+
+    def press():
+        while not envs._table["steps"][0]:  # the second env is the one that hangs
+            pass
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+
+    def hang():
+        with ThreadPoolExecutor(2) as pool, envs.native(1) as native:
+            native.actions[:] = [2, 1, 2, 2, 2]
+            step = functools.partial(envs._program.call, native.data, 0, SIZE)
+            pool.submit(press)
+            if on_another_thread:
+                stepping = pool.submit(step)
+                try:
+                    stepping.result()
+                finally:
+                    stepping.result()  # as the main thread waits for a kernel's others
+            else:
+                step()
+
+    try:
+        with pytest.raises(KeyboardInterrupt, match=f"Env 1 .*\n.*{line_of(wanders)}"):
+            hang()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert bool(handled) == (presses == 2)
+    assert envs.step(np.full(SIZE, 2)).reward.tolist() == [1] * SIZE
+
+
+def wraps_round(env, action, obs, rng):  # here
+    """Whole arrays are not checked: NumPy gives 255 where Numba gives -1."""
+    env.count += 1
+    return (env.cells - (env.count > env.late) * 1)[0], False, False
+
+
+def wrapping(late):
+    state = dict(count=0, cells=np.zeros(2, np.uint8))
+    return simple(wraps_round, state=state, constants=dict(late=late))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("late", [0, 2000])
+def test_replay_finds_a_difference_at_the_start_or_later(late, monkeypatch):
+    monkeypatch.setattr(replay, "ONE_IN", 16)
+    agent = recurl.PPO(lambda: wrapping(late), num_envs=2, rollout_length=64, core="none", epochs=1)
+    message = "differs from its Python form: the reward is -1.0 compiled and 255.0 in Python"
+    with pytest.raises(RecurlError, match=f"{message}.*\n.*{line_of(wraps_round)}"):
+        agent.learn(1 + 4 * late)
+    assert agent.steps >= 2 * late - 128
+
+
+def test_replay_costs_few_steps_and_leaves_no_trace(monkeypatch):
+    compared, compare = [], replay.Replay._compare
+    monkeypatch.setattr(replay.Replay, "_compare", lambda *a: compared.append(compare(*a)))
+    monkeypatch.setattr(replay, "AT_FIRST", 40)
+    monkeypatch.setattr(replay, "ONE_IN", 50)
+    compiled, plain = opened(shop), in_python(shop)
+    compiled.reset(0), plain.reset(0)
+    assert_same(play(compiled, 199), play(plain, 199))
+    assert len(compared) == pytest.approx(40 + 200 * SIZE / 50, abs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", TASKS)
+def test_a_built_in_task_has_no_narrow_arithmetic(env, monkeypatch):
+    """Their code comes from Numba's cache, so it is never looked for."""
+    envs, found = opened(env), []
+    monkeypatch.setattr(flow.Flow, "narrow", lambda *a, f=flow.Flow.narrow: found.append(f(*a)))
+    envs._program._compile(cache=False)
+    assert found == [{}]
 
 
 @pytest.mark.parametrize(
@@ -386,3 +551,42 @@ def test_an_agent_learns_the_same_as_on_the_python_form():
         return [metrics["return"] for metrics in agent.updates(150)]
 
     assert learned(shop) == pytest.approx(learned(lambda: gym.Wrapper(shop())))
+
+
+def test_log_info_reads_variables_as_the_python_form_reports_them():
+    def logged(env):
+        keys = ["spent", "gain", "is_success"]
+        agent = recurl.PPO(env, seed=0, num_envs=4, rollout_length=16, core="gru", log_info=keys)
+        metrics = next(agent.updates(1))
+        return agent.collector.envs, [metrics[f"info/{key}"] for key in keys]
+
+    (envs, compiled), (_, plain) = logged(shop), logged(lambda: gym.Wrapper(shop()))
+    assert isinstance(envs, CompiledEnvs)
+    assert compiled == pytest.approx(plain)
+    assert compiled[1] == 2.0
+
+    envs = EnvMaker(shop, {}).open(SIZE, 1, True, log_info=("absent", "row"))
+    envs.reset(0)
+    report = play(envs, 1)[0].report
+    np.testing.assert_equal(report[:, -2:].T, [[np.nan] * SIZE, envs.get_attr("row")])
+
+
+def test_attributes_and_methods_are_reached_as_in_python():
+    batches = opened(shop), in_python(shop)
+    for envs in batches:
+        envs.reset(0)
+        play(envs, 2)
+        envs.set_attr("gain", range(SIZE))
+        envs.set_attr("table", [np.ones((200, 3))] * SIZE)
+        envs.set_attr("_max_episode_steps", [3, 4, 9, 9, 9])
+        with pytest.raises(RecurlError, match="have 'gian'"):
+            envs.set_attr("gian", range(SIZE))
+    for name in "gain", "trail", "_elapsed_steps":
+        np.testing.assert_equal(*(envs.get_attr(name) for envs in batches))
+    assert_same(*(play(envs, 20) for envs in batches))
+    for envs in batches:
+        envs.reset(1)  # so that no episode has just ended
+    np.testing.assert_equal(*(envs.call("reset", seed=7) for envs in batches))
+    assert_same(*(play(envs, 20) for envs in batches))
+    with pytest.raises(RecurlError, match="keeps its step"):
+        batches[0].set_attr("step", [None] * SIZE)
