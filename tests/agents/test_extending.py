@@ -58,7 +58,7 @@ def test_extras_that_a_subclass_adds_reach_its_loss(name):
 def test_a_rollout_has_the_logits_under_both_keys():
     extras = collect(recurl.PPO(CueRecall, **small())).extras
     assert extras["action_parameters"].shape == (8, 3, 3)
-    assert torch.equal(extras["action_parameters"], extras["action"])
+    assert "action" not in extras
 
 
 @pytest.mark.parametrize("keeps_extras", [True, False])

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from recurl.agents.base import Agent
-from recurl.agents.growth import Span, next_span
 from recurl.agents.learner import Losses
 from recurl.agents.optim import Optimizer, follow_kl
 from recurl.agents.unroll import Unroll
 from recurl.errors import RecurlError
 from recurl.experience.source import Source
-from recurl.experience.tensor_collector import on_device
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.distributions import policy_distribution
 from recurl.networks.network import SideBySide
@@ -27,10 +25,6 @@ class ActorCritic(Agent):
     settings_class = ActorCriticSettings
     settings: ActorCriticSettings
 
-    # What `rollout_growth` has made of the lengths; see `growth.Span`.
-    _span: int | None = None
-    _lead_in: int | None = None
-
     def build(self) -> None:
         distribution = policy_distribution(self.spaces, self.settings.initial_std)
         self.distribution = distribution.to(self.device)
@@ -42,12 +36,13 @@ class ActorCritic(Agent):
         self.optimizer = self.make_optimizer(self.parameters(), eps="adam_epsilon")
 
     def collect(self, collector: Source) -> Trajectory:
-        return collector.collect(self.policy(), self._rollout_length, self.stride)
+        return collector.collect(
+            self.policy(), self.rollout_lengths.steps(self.settings), self.stride
+        )
 
     @property
     def stride(self) -> int | None:
-        length = self._grown.length or self.settings.bptt_length
-        return length if length and length < self._rollout_length else None
+        return self.rollout_lengths.stride(self.settings)
 
     def evaluate_actions(self, batch: Trajectory) -> Unroll:
         """Log-probability, entropy and value, each [T, B], recomputed through time."""
@@ -91,7 +86,9 @@ class ActorCritic(Agent):
         self, sequences: Trajectory, count: int, epochs: int
     ) -> Iterator[Trajectory]:
         """Each epoch, all sequences once, in `count` random groups: this rank's part of each."""
-        return sequences.minibatches(self._groups_for(count), epochs, self.rng)
+        columns = self.settings.num_envs * self.spaces.seats
+        count = self.rollout_lengths.minibatches(count, columns, self.settings)
+        return sequences.minibatches(count, epochs, self.rng)
 
     def mean_kl(self, batch: Trajectory, losses: Mapping[str, Tensor]) -> float:
         """The policy's KL from the one that acted: the extra "kl" of `losses`, or computed anew."""
@@ -124,36 +121,16 @@ class ActorCritic(Agent):
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         super().apply_settings(old, new, names)
         if "rollout_growth" in changes.between(old, new):
-            self._span = self._lead_in = None
-
-    @property
-    def _grown(self) -> Span:
-        """A checkpoint brings the lengths back also where `resume` has turned the growth off."""
-        if self.settings.rollout_growth == "none":
-            return Span(0)
-        return Span(self._span or 0, self._lead_in or 0)
-
-    @property
-    def _rollout_length(self) -> int:
-        span, lead_in = self._grown
-        return lead_in or span * self.settings.sequences_per_env or self.settings.rollout_length
-
-    def _groups_for(self, count: int) -> int:
-        """Longer sequences make more minibatches, so that a step is learned from as often."""
-        settings, span = self.settings, self._grown.length
-        if count == 1 or not span:
-            return count
-        pairs = settings.num_envs * self.spaces.seats * settings.sequences_per_env // 2
-        return max(count, min(pairs, round(count * span / settings.gradient_reach)))
+            self.rollout_lengths.set_span(0)
 
     def _after_rollout(self, rollout: Trajectory) -> None:
-        settings, recent = self.settings, self.tracker.recent
+        settings, lengths = self.settings, self.rollout_lengths
         if settings.rollout_growth != "none" and settings.core != "none":
-            span = next_span(self._grown.length, rollout, self._rollout_length, recent, settings)
-            self._span, self._lead_in = self.ranks.largest(*span)
-            self.tracker.add(sequence_length=self._span or settings.gradient_reach)
-        reach = self._grown.length or settings.gradient_reach
-        self._late_rewards.look(rollout, recent, settings, reach)
+            lengths.grow(rollout, self.tracker.recent, settings, self.ranks)
+            self.tracker.add(sequence_length=lengths.span or settings.gradient_reach)
+        super()._after_rollout(rollout)
 
     def _make_source(self) -> Source:
-        return on_device(super()._make_source(), self.settings.log_info)
+        collector = self.envs.open_for_training(self.rng)
+        collector.envs = collector.envs.for_training(on_device=True)
+        return collector

@@ -19,7 +19,7 @@ from recurl.agents.envs import AgentEnvs
 from recurl.agents.inspection import Inspection, inspect
 from recurl.agents.learner import Learner
 from recurl.agents.metrics import Metrics
-from recurl.agents.reach import LateRewards
+from recurl.agents.rollout_length import RolloutLength
 from recurl.agents.schedules import default_start
 from recurl.agents.seeding import seeded
 from recurl.cores.base import State
@@ -66,7 +66,7 @@ class Agent(Learner):
         self.envs = AgentEnvs(env, maker, settled, spaces, self.actor_spaces)
         self.predict_rng = predict_rng
         self._thread_choice = tuning.Threads()
-        self._late_rewards = LateRewards()
+        self.rollout_lengths = RolloutLength()
         tuning.keep_freed_memory()
         with self._seeded(makes_modules=True), tuning.one_thread():
             self.build()
@@ -303,8 +303,7 @@ class Agent(Learner):
 
     def _after_rollout(self, rollout: Trajectory) -> None:
         """Before the update, once the tracker has the rollout's episodes."""
-        reach = self.settings.gradient_reach
-        self._late_rewards.look(rollout, self.tracker.recent, self.settings, reach)
+        self.rollout_lengths.warn_of_late_rewards(rollout, self.tracker.recent, self.settings)
 
     @contextlib.contextmanager
     def _seeded(self, makes_modules: bool = False) -> Iterator[None]:

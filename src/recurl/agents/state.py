@@ -14,7 +14,6 @@ from torch import nn
 
 from recurl.agents import attributes
 from recurl.agents.configure import keywords_for
-from recurl.agents.growth import MOST_ROWS
 from recurl.envs.factory import EnvLike
 from recurl.settings import changes
 from recurl.settings.fields import fixed_with
@@ -57,7 +56,7 @@ def capture(agent: "Agent", full: bool = False) -> Tree:
     """
     return describe(agent) | {
         "steps": agent.steps,
-        "sequence_length": getattr(agent, "_span", None),
+        "sequence_length": agent.rollout_lengths.span or None,
         "rng": agent.rng.bit_generator.state,
         **weights(agent),
         "parts": {name: part.state_dict() for name, part in attributes.parts(agent).items()},
@@ -87,8 +86,7 @@ def restore(agent: "Agent", state: Tree) -> None:
     restore_weights(agent, state)
     _restore_parts(agent, state["parts"], checkpoint_only=False)
     agent.steps = operator.index(state["steps"])
-    if length := state["sequence_length"]:
-        agent._span = min(max(1, operator.index(length)), MOST_ROWS)  # type: ignore[assignment]
+    agent.rollout_lengths.set_span(operator.index(state["sequence_length"] or 0))
     agent.rng.bit_generator.state = state["rng"]
     if "process" in state:
         restore_process(agent, state["process"])

@@ -114,5 +114,4 @@ def as_trajectory(rows: Any, padding: Tensor, states: State, stride: int | None)
     extras = {
         ACTION_PARAMETERS if k == "action" else k: v for k, v in fields.pop("outputs").items()
     }
-    extras["action"] = extras[ACTION_PARAMETERS]
     return Trajectory(**fields, extras=extras, padding=padding, states=states, stride=stride)

@@ -68,7 +68,8 @@ class InTensors(InArrays):
 
     def choose(self, outputs: Any) -> Any:
         if not self._draws_here:
-            return self.own(super().choose(to_numpy(outputs)))
+            action = self.own(super().choose(to_numpy(outputs)))
+            return action.expand(self._envs.size, self._spaces.action_size)
         sampler: Any = self.policy.chooser
         if self._noise is None:  # it goes to the device at once
             noise = sampler.distribution.noise(sampler.rng, self._length, self._envs.size)

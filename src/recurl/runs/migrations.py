@@ -15,7 +15,7 @@ from recurl.runs import folder, sheets
 Tree = dict[str, Any]
 
 _RENAMED_GENERATORS = {"_predict_rng": "predict_rng"}
-_DROPPED_VALUES = ("_networks_made", "_has_played")
+_DROPPED_VALUES = ("_networks_made", "_has_played", "_span", "_lead_in")
 
 
 def agent(saved: Tree) -> Tree:
@@ -54,7 +54,9 @@ def metrics(run: Path) -> list[dict[str, float]]:
 
 
 def _process(saved: Tree) -> Tree:
+    lengths = {name: saved["values"].get(f"_{name}") or 0 for name in ("span", "lead_in")}
     return saved | {
+        "parts": {"rollout_lengths": lengths} | saved["parts"],
         "collector": saved["collector"] and _collector(saved["collector"]),
         "values": {k: v for k, v in saved["values"].items() if k not in _DROPPED_VALUES},
         "generators": {_RENAMED_GENERATORS.get(k, k): v for k, v in saved["generators"].items()},

@@ -1,13 +1,13 @@
 """A tensor env as a batch that stays on its device."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
 
-from recurl.envs import api_checks, infos, layers, masks
+from recurl.envs import api_checks, infos, masks
 from recurl.envs.adapters.tensor.conventions import TensorAdapter, TensorStep
 from recurl.envs.adapters.tensor.values import checked, is_tensor, loaded_torch, to_numpy
 from recurl.envs.spaces import Spaces
@@ -100,16 +100,6 @@ class TensorEnvs(EnvBatch):
 
     def close(self) -> None:
         self.env.close()
-
-    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
-        own = layers.get_attr(self.env.env, name)
-        return [own(*arguments, **keywords) if callable(own) else own] * self.size
-
-    def get_attr(self, name: str) -> list[Any]:
-        return [layers.get_attr(self.env.env, name)] * self.size
-
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        layers.set_attr(self.env.env, name, api_checks.one_for_all(name, values))
 
     def _in_envs_terms(self, action: "Tensor") -> "Tensor":
         """`Spaces.to_env` in tensors."""

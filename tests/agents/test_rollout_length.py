@@ -130,7 +130,7 @@ def test_a_run_that_grew_resumes_exactly(tmp_path):
     whole = recurl.train(recurl.PPO("recurl/TMaze-v0", **given), tmp_path / "whole", 8_000)
     recurl.train(recurl.PPO("recurl/TMaze-v0", **given), tmp_path / "cut", 5_000)
     resumed = recurl.resume(tmp_path / "cut", steps=8_000)
-    assert resumed._span == whole._span > REACH
+    assert resumed.rollout_lengths.span == whole.rollout_lengths.span > REACH
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
