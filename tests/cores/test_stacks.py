@@ -105,6 +105,7 @@ def test_nothing_crosses_an_episode_start(make, poison, backend):
 
 @modern
 @pytest.mark.parametrize("scale", [1, 1000])
+@pytest.mark.slow
 def test_ten_thousand_steps_agree_with_float64(make, scale):
     core, x = make(4, 8), (scale * torch.randn(10_000, 1, 4)).requires_grad_()
     got = outputs(core, x)
