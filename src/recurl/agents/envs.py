@@ -1,11 +1,13 @@
 """`agent.envs`: the envs that an agent trains on, and those that it is evaluated on."""
 
+import bisect
 import contextlib
 import copy
 import dataclasses
 import io
 import logging
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -13,15 +15,16 @@ import cloudpickle
 import numpy as np
 
 from recurl.agents.configure import env_factory
+from recurl.agents.env_controls import EnvControls
 from recurl.agents.env_description import EnvDescription
 from recurl.agents.evaluation import EvaluationEnvs
+from recurl.envs.changes import Change, compacted
 from recurl.envs.factory import EnvFactory, EnvLike
 from recurl.envs.fingerprint import position
 from recurl.envs.layers import name_of, package_of
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch
-from recurl.envs.workers.choice import SharedValues
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector
 from recurl.settings import Settings
@@ -29,8 +32,13 @@ from recurl.settings import Settings
 logger = logging.getLogger("recurl")
 
 
-class AgentEnvs:
-    """An agent's envs. `maker` is None if it was loaded without any."""
+class AgentEnvs(EnvControls):
+    """The envs that an agent trains on. `evaluation` has the same methods, for the others.
+
+    A run's checkpoint brings changes back on resuming; a saved agent has none.
+    """
+
+    checkpoint_only = True
 
     def __init__(
         self,
@@ -40,14 +48,18 @@ class AgentEnvs:
         spaces: Spaces,
         actor_spaces: Spaces,
     ) -> None:
-        self.maker, self.evaluation = maker, EvaluationEnvs(self)
+        super().__init__()
+        self.num_envs = settings.num_envs
+        self.maker = maker  # None if the agent was loaded without envs
+        self.evaluation = EvaluationEnvs(self)
         self.description = EnvDescription.of(env, settings.env_kwargs)
         self.package: str | None = None
         """That of the training envs, while they are open."""
         self._settings = settings  # only those that cannot change are read
         self._spaces, self._actor_spaces = spaces, actor_spaces
-        self._batch: EnvBatch | None = None  # of training
-        self._shared: SharedValues | None = None  # of which workers hold copies
+        self._collector: Collector | None = None  # of training
+        self._steps = self._counted = 0  # of the training envs; the collector's, before a rollout
+        self._settled = self._oldest_reset = 0  # steps: no episode in a checkpoint begins earlier
         self._only_env: Any = None  # if training steps just one, in this process
         self._has_played = self._was_lent = False  # since the last rollout
         self._position: int | None = None  # of an env that was given, after that rollout
@@ -69,12 +81,12 @@ class AgentEnvs:
         """A collector on `size` new envs, by default `num_envs`."""
         assert self.maker is not None
         first, workers = self.maker.unopened[:1], int(self._settings.workers)
-        self._batch = self._open(self.maker, size, workers).for_training(on_device=False)
-        if first and workers:
-            self._shared = SharedValues(first[0])
-        elif first and (self._settings.num_envs == 1 or self.maker.size):
+        batch = self._open(self.maker, size, workers).for_training(on_device=False)
+        if first and not workers and (self._settings.num_envs == 1 or self.maker.size):
             self._only_env = first[0]
-        return Collector(self._batch, self._spaces, rng, self._settings.log_info)
+        self._collector = Collector(batch, self._spaces, rng, self._settings.log_info)
+        self._repeat(self.changes)
+        return self._collector
 
     def open_for_playing(
         self, maker: EnvMaker, rng: np.random.Generator, size: int = 0
@@ -123,8 +135,9 @@ class AgentEnvs:
 
         An error if the envs of workers have been left behind by a change in this process.
         """
-        if self._shared:
-            self._shared.require_unchanged()
+        if self.maker and self.maker.shared:
+            self.maker.shared.require_unchanged()
+        self._counted = self._collector.steps if self._collector else 0
         may_have = self._has_played and self._position is not None
         return self._was_lent or (may_have and self._position != position(self._only_env))
 
@@ -132,6 +145,11 @@ class AgentEnvs:
         self._has_played = self._was_lent = False
         if self.maker and not self.maker.can_make:
             self._position = position(self._only_env)
+        if self._collector:
+            self._steps += self._collector.steps - self._counted
+            longest = int(self._collector.stats.lengths.max()) + 1
+            # An episode that has just ended is still played again, and began a rollout earlier.
+            self._settled, self._oldest_reset = self._oldest_reset, self._steps - longest
 
     def note_play(self) -> None:
         """The agent acts outside training, perhaps in the very env that it trains on."""
@@ -142,22 +160,68 @@ class AgentEnvs:
 
     def beside_workers(self) -> contextlib.AbstractContextManager[None]:
         """Around envs that run in this process: what they do to shared values is no change."""
-        return self._shared.tolerating() if self._shared else contextlib.nullcontext()
+        shared = self.maker and self.maker.shared
+        return shared.tolerating() if shared else contextlib.nullcontext()
+
+    # Changes.
+
+    def state_dict(self) -> dict[str, Any]:
+        self._compact()
+        evaluation = self.evaluation.state_dict()
+        return {"steps": self._steps, "training": self._to_tree(self.changes)} | evaluation
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.changes = self._from_tree(saved["training"], self.description.kwargs)
+        self.evaluation.load_state_dict(saved)
+        self._steps = operator.index(saved["steps"])
+        self._repeat(self.changes)
+
+    @contextlib.contextmanager
+    def _reached(self) -> Iterator[EnvBatch]:
+        if self._collector is None:
+            raise RecurlError("This agent has no envs. Give it some: recurl.load(path, env=...).")
+        yield self._collector.envs
+
+    def _record(self, change: Change) -> None:
+        self.changes.append(change._replace(step=self._steps))
+        self._compact()
+        if self.maker and self.maker.shared:  # the user has taken charge of telling the workers
+            self.maker.shared.accept()
+
+    def _compact(self) -> None:
+        """Recent changes stay, so that running episodes can be played again as they were."""
+        count = bisect.bisect_left(self.changes, self._settled, key=lambda change: change.step)
+        self.changes[:count] = compacted(self.changes[:count])
+
+    def _repeat(self, changes: list[Change]) -> None:
+        """On training envs that are new."""
+        if self._collector is None or not changes:
+            return
+        batch = self._collector.envs
+        for change in changes:
+            if change.values and len(change.values) not in (1, batch.num_envs):
+                raise RecurlError(
+                    f"{change.name} was set for each of {len(change.values)} envs, and now there "
+                    f"are {batch.num_envs}. Keep their number."
+                )
+        recent = [change._replace(step=change.step - self._steps) for change in changes]
+        before_any_reset = sum(change.step == 0 for change in changes)
+        batch.restore_changes(recent[:before_any_reset])
+        if recent[before_any_reset:]:
+            batch.reset(0)  # the others may rely on what that sets
+            batch.restore_changes(recent[before_any_reset:])
 
     # Copies.
 
     def for_a_copy(self) -> Self:
         """What a copy of the agent gets: no envs in other processes, which it would take away."""
-        if not (self.maker and _holds_a_pipe(self.maker, self._batch)):
+        if not (self.maker and _holds_a_pipe(self.maker, self._collector)):
             return self
         logger.warning("The envs run in other processes, so the agent's copy has none.")
         other = copy.copy(self)
-        other.maker = other._batch = other._only_env = other._position = None
+        other.maker = other._collector = other._only_env = other._position = None
         other.evaluation = EvaluationEnvs(other)
         return other
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_shared": None}
 
     def _open(self, maker: EnvMaker, size: int, workers: int) -> EnvBatch:
         settings = self._settings

@@ -5,19 +5,24 @@ from __future__ import annotations
 import contextlib
 import logging
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
+from recurl import credentials
 from recurl.agents.configure import runs_users_code
+from recurl.agents.env_controls import EnvControls
 from recurl.agents.seeding import seeded
+from recurl.envs.changes import Change, compacted
 from recurl.envs.factory import EnvFactory, EnvLike, is_recipe
 from recurl.envs.fingerprint import fingerprint, inputs_checksum
 from recurl.envs.layers import package_of
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
+from recurl.envs.vector.base import EnvBatch
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector, Transition
 from recurl.experience.source import Episode, means, summed
@@ -143,8 +148,7 @@ def playing(
     with envs.evaluation.lend(env) as kept, envs.beside_workers():
         with seeded(seed + 2**32, agent.device, is_users):  # apart: kept envs are not made again
             size = min(episodes, _MOST_ENVS, most_envs or agent.settings.num_envs)
-            maker, size = kept.maker(size, wrap)
-            collector = envs.open_for_playing(maker, rng, size)
+            collector, maker = kept.open(rng, size, wrap)
         with seeded(seed, agent.device, is_users):
             policy = agent.test_policy(deterministic, rng)
             spaces = agent.spaces if agent.actor_spaces is agent.spaces else maker.spaces
@@ -157,29 +161,40 @@ class KeptEnvs:
     Making an env may be slow, and closing one may shut down a library that the training envs use.
     """
 
-    def __init__(self, owner: AgentEnvs, factory: EnvFactory) -> None:
+    def __init__(
+        self, owner: AgentEnvs, factory: EnvFactory, changes: Sequence[Change] = ()
+    ) -> None:
         self._owner, self._factory = owner, factory
+        self._changes, self.applied = changes, 0  # a list that may grow; how many the envs have had
         self.envs: list[Any] = []
-        self._is_training_env = False  # since no second one can be open
+        self.is_training_env = False  # since no second one can be open
         self._fingerprint: str | None = None
 
     @property
     def fingerprint(self) -> str | None:
         """Tells these envs from others, once one has been made."""
-        return self._fingerprint
+        if not (self._fingerprint and self._changes):
+            return self._fingerprint
+        changes = [{change.name: list(change[1:])} for change in compacted(self._changes)]
+        return f"{inputs_checksum(self._fingerprint, credentials.masked(changes)):08x}"
 
     @property
     def checksum(self) -> int:
         """Changes when the function would make other envs than before."""
         return inputs_checksum(*self._factory.inputs)
 
-    def maker(
-        self, size: int, wrap: Callable[[Any], Any] = lambda env: env
-    ) -> tuple[EnvMaker, int]:
-        """What opens up to `size` of them, and how many that will be."""
+    def open(
+        self,
+        rng: np.random.Generator,
+        size: int | None,
+        wrap: Callable[[Any], Any] = lambda env: env,
+    ) -> tuple[Collector, EnvMaker]:
+        """A collector on up to `size` of them. Changes go to all that there will ever be."""
+        if size is None or self._changes:
+            size = min(self._owner.num_envs, _MOST_ENVS)
         if not self.envs:
             self._make_first()
-        if self._is_training_env:
+        if self.is_training_env:
             self._owner.note_loan()
         waiting = self.envs[::-1]
 
@@ -188,10 +203,15 @@ class KeptEnvs:
                 self.envs.append(self._factory())
             return wrap(waiting.pop() if waiting else self.envs[-1])
 
-        can_make = self._factory.can_make and not self._is_training_env
+        can_make = self._factory.can_make and not self.is_training_env
         maker = self._owner.maker_of(take if can_make else take())
         has_more = size > 1 and maker.size is None and maker.makes_a_second()
-        return maker, size if has_more else 1
+        collector = self._owner.open_for_playing(maker, rng, size if has_more else 1)
+        for change in compacted(self._changes[self.applied :]):
+            with change.repeated():
+                collector.envs.apply(change)
+        self.applied = len(self._changes)
+        return collector, maker
 
     def close(self) -> None:
         """Those of the training envs' package are closed only together with these."""
@@ -199,7 +219,7 @@ class KeptEnvs:
 
     def close_now(self) -> None:
         envs, self.envs = self.envs, []
-        for env in envs if self._factory.can_make and not self._is_training_env else ():
+        for env in envs if self._factory.can_make and not self.is_training_env else ():
             env.close()
 
     def _make_first(self) -> None:
@@ -212,23 +232,29 @@ class KeptEnvs:
                 error.add_note("Evaluation opens envs of its own, beside those of training.")
                 raise
             logger.warning("No second env can be made (%r), so training lends its own.", error)
-            self.envs, self._is_training_env = [own], True
+            self.envs, self.is_training_env = [own], True
             self._fingerprint = self._owner.description.fingerprint
         else:
             self._fingerprint = fingerprint(self.envs, self._factory.env, self._factory.kwargs)
 
 
-class EvaluationEnvs:
-    """The envs of the last few kinds that an agent was evaluated on. A copy has none."""
+class EvaluationEnvs(EnvControls):
+    """The envs of the last few kinds that an agent was evaluated on. A copy has none.
+
+    Changes reach those of `evaluate(agent)`, and those of a run's evaluations.
+    """
 
     def __init__(self, owner: AgentEnvs) -> None:
+        super().__init__()
         self._owner = owner
+        self._of_run: KeptEnvs | None = None
         self._kept: list[tuple[object, int, KeptEnvs]] = []
         self._retired: list[KeptEnvs] = []
 
     def open(self, env: EnvLike | None, kwargs: Mapping[str, Any]) -> KeptEnvs:
         """For a run's evaluations: `env`, or else the agent's own, with these arguments."""
-        return KeptEnvs(self._owner, self._owner.factory_for(env, kwargs))
+        self._of_run = KeptEnvs(self._owner, self._owner.factory_for(env, kwargs), self.changes)
+        return self._of_run
 
     @contextlib.contextmanager
     def lend(self, env: EnvLike | KeptEnvs | None) -> Iterator[KeptEnvs]:
@@ -236,7 +262,8 @@ class EvaluationEnvs:
         if isinstance(env, KeptEnvs):
             yield env
             return
-        kept = KeptEnvs(self._owner, self._owner.factory_for(env))
+        changes = self.changes if env is None else ()
+        kept = KeptEnvs(self._owner, self._owner.factory_for(env), changes)
         if not (env is None or is_recipe(env)):
             yield kept
             return
@@ -256,6 +283,8 @@ class EvaluationEnvs:
             self.retire(self._kept.pop(0)[2])
 
     def retire(self, kept: KeptEnvs) -> None:
+        if kept is self._of_run:
+            self._of_run = None
         if not kept.envs or package_of(kept.envs[0]) != self._owner.package:
             kept.close_now()
             return
@@ -271,5 +300,21 @@ class EvaluationEnvs:
             kept.close_now()
         self._kept, self._retired = [], []
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluation": self._to_tree(compacted(self.changes))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.changes[:] = self._from_tree(saved["evaluation"], self._owner.description.kwargs)
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": [], "_retired": []}
+        return vars(self) | {"_kept": [], "_retired": [], "_of_run": None}
+
+    @contextlib.contextmanager
+    def _reached(self) -> Iterator[EnvBatch]:
+        with self.lend(self._of_run) as kept, self._owner.beside_workers():
+            with seeded(2**32, torch.device("cpu"), True):  # as `evaluate` would make them
+                collector, _ = kept.open(np.random.default_rng(0), None)
+            if kept.is_training_env:
+                raise RecurlError("Evaluation borrows the training env here: use agent.envs.")
+            yield collector.envs
+            kept.applied = len(self.changes)

@@ -33,7 +33,7 @@ def show_notices(prefix: str = "") -> None:
 
 def open_agent(path: Path, args: argparse.Namespace) -> "Agent":
     """The agent that a command names, as its flags have it."""
-    from recurl.envs.maker import import_module
+    from recurl.envs.registry import import_module
     from recurl.runs.loading import load
 
     show_notices()
@@ -46,11 +46,9 @@ def open_agent(path: Path, args: argparse.Namespace) -> "Agent":
 
 def env_for(agent: "Agent", args: argparse.Namespace) -> Any:
     """The env that --env names, with the --env-kwargs; None for the agent's own."""
-    from recurl.agents.playing import env_function
-
     if not (args.env and args.env_kwargs):
         return args.env
-    return env_function(agent, args.env, convert("env_kwargs", args.env_kwargs, dict, Rule()))
+    return agent.envs.factory_for(args.env, convert("env_kwargs", args.env_kwargs, dict, Rule()))
 
 
 def follow(run: "Run") -> int:

@@ -49,7 +49,7 @@ class EnvFactory:
     """
 
     def __init__(self, env: EnvLike, kwargs: Mapping[str, Any], is_raw: bool | None = None) -> None:
-        self.env = resolved(normalizers.without_trained(env) if is_raw else env)
+        self.env = resolved(env)
         self.kwargs, self.can_make = credentials.Arguments(kwargs), is_recipe(self.env)
         self.normalized: normalizers.Normalized = {}
         """What the wrappers that were switched off did, once there is an env."""
@@ -108,9 +108,10 @@ class EnvFactory:
         vars(self).update(state, _bindings=_bindings(state["env"]))
 
     def _prepared(self, env: Any) -> Any:
-        env = _checked(normalizers.without_trained(env) if self._is_raw else env)
+        env, passed_over = normalizers.without_trained(env) if self._is_raw else (env, {})
+        env = _checked(env)
         if self._is_raw:
-            self.normalized = normalizers.switch_off(env)
+            self.normalized = passed_over | normalizers.switch_off(env)
         elif self._warns and (names := normalizers.with_running_statistics(env)):
             logger.warning(
                 "The running statistics of %s are not the agent's, whose space_rules are under 3. "

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import multiprocessing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -16,7 +17,6 @@ from recurl.envs.adapters.tensor import OnHost
 from recurl.envs.compiled import CompiledEnvs, can_compile, log_variables
 from recurl.envs.factory import EnvFactory, EnvLike
 from recurl.envs.randomness import require_distinct, set_apart, warn_of_constructor
-from recurl.envs.registry import import_module  # noqa: F401
 from recurl.envs.spaces import Spaces
 from recurl.envs.trials import Trials
 from recurl.envs.vector.base import EnvBatch
@@ -42,8 +42,7 @@ class EnvMaker:
         added: tuple[str, ...] = (),
     ) -> None:
         factory = env if isinstance(env, EnvFactory) else EnvFactory(env, kwargs or {})
-        self.factory = self.make = factory
-        self.can_make = factory.can_make
+        self.factory, self.can_make = factory, factory.can_make
         first = factory()
         self.unopened: list[Any] = [first]
         """The envs that have been made, until `open` takes them."""
@@ -52,6 +51,8 @@ class EnvMaker:
         self._has_effects = False  # a call of the function changes what the next one makes
         self._unseeded: frozenset[str] = frozenset()  # names of the envs' own generators
         self._should_hint = False
+        self.shared: choice.SharedValues | None = None
+        """Of which the workers that it has started hold copies."""
         self.size: int | None = None if self.can_make else 1
         """How many envs there are, unless the caller may choose."""
         if isinstance(first, VectorEnv):
@@ -181,6 +182,7 @@ class EnvMaker:
         workers: int,
         log_info: tuple[str, ...],
     ) -> WorkerEnvs:
+        first = self.unopened[:1]
         if self._has_effects:  # made here and handed over, so that they are those of no workers
             self._complete_here(size)
         else:
@@ -189,7 +191,19 @@ class EnvMaker:
             functools.partial(_share, self.unopened[rows], self.factory, rows, self._unseeded, wrap)
             for rows in divide(size, workers)
         ]
-        return WorkerEnvs(makers, size, self._stepped_spaces(), use_masks, log_info)
+        batch = WorkerEnvs(makers, size, self._stepped_spaces(), use_masks, log_info)
+        if first:
+            self.shared = choice.SharedValues(first[0])
+        if self.shared and multiprocessing.get_start_method() != "fork":
+            try:
+                self.shared.require_same(batch.surroundings())
+            except BaseException:
+                batch.close()
+                raise
+        return batch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"shared": None}
 
 
 def _for_one_agent(env: Any, trial_episodes: int, log_info: tuple[str, ...]) -> Any:

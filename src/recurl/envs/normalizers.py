@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import vector, wrappers
 
-from recurl.envs.interrupts import for_each_env
 from recurl.envs.layers import layers
+from recurl.envs.subprocesses import for_each_env
 from recurl.errors import RecurlError
 
 OBSERVATIONS, REWARDS = "observations", "rewards"
@@ -59,9 +59,9 @@ def switch_off(env: Any) -> Normalized:
     return found
 
 
-def without_trained(env: Any) -> Any:
+def without_trained(env: Any) -> tuple[Any, Normalized]:
     """`env` without an outermost `VecNormalize` that has statistics, which a model may need."""
-    return env.venv if _is_trained_vec_normalize(env) else env
+    return (env.venv, _normalized_by(env)) if _is_trained_vec_normalize(env) else (env, {})
 
 
 def with_running_statistics(env: Any) -> list[str]:

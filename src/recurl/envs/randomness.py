@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium import Env, Space
 from gymnasium.vector import VectorEnv
 
-from recurl.envs.interrupts import for_each_env, in_subprocesses
 from recurl.envs.layers import layers
+from recurl.envs.subprocesses import for_each_env, in_subprocesses
 from recurl.errors import RecurlError
 
 _LARGEST_SEED = 2**64  # that a person or recurl gives; the system's have 128 bits
@@ -85,7 +85,7 @@ def warn_of_own_generators(envs: Sequence[Env]) -> None:
     first, last = _generators(envs[0], True), _generators(envs[-1], True)
     for name, generator in first.items():
         twin, problem = last.get(name), None
-        if _is_from_system(generator):
+        if _is_from_system(generator) and name not in _marked(envs[0]):
             problem = "has no seed, so the same seed will not give the same agent"
         elif twin is not generator and generator_state(generator) == generator_state(twin):
             problem = "is the same in every env, so they may all play the same episodes"

@@ -55,6 +55,13 @@ class ActionLog:
             "ended": ended,
         }
 
+    def length(self, index: int) -> int:
+        """The steps of that env since its reset."""
+        return len(self._actions) - int(self._begins[index])
+
+    def is_first(self, index: int) -> bool:
+        return self._at_reset[index] is None
+
     def rewind(self, env: Env, index: int) -> bool:
         """Sets the generator as it was before the episode's reset; false in the first episode."""
         if (state := self._at_reset[index]) is not None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
+from recurl.envs.changes import Change
 from recurl.envs.leaves import Arrays
 from recurl.errors import RecurlError
 from recurl.stateful import CannotRestore
@@ -73,6 +74,10 @@ class EnvBatch:
     corrections = 0
     """How often it has found that it misread its envs. Nothing is to learn from earlier steps."""
 
+    @property
+    def num_envs(self) -> int:
+        return self.size // (len(self.agent_names) or 1)
+
     def reset(self, seed: int) -> Arrays:
         raise NotImplementedError
 
@@ -95,6 +100,21 @@ class EnvBatch:
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         raise RecurlError(f"{type(self).__name__} has no envs on which to set {name!r}.")
+
+    def apply(self, change: Change) -> None:
+        if change.values is None:
+            self.call(change.name, *change.arguments, **change.keywords)
+        else:
+            self.set_attr(change.name, change.values_for(self.num_envs))
+
+    def restore_changes(self, changes: Sequence[Change]) -> None:
+        """Repeats what was done to the envs that these replace, `-step` steps before the present.
+
+        A batch that plays its episodes again may wait for `load_state_dict`, and keep to the steps.
+        """
+        for change in changes:
+            with change.repeated():
+                self.apply(change)
 
     # State.
 

@@ -1,5 +1,6 @@
 """Envs that are stepped in turn, in this process."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from gymnasium import Env
 from numpy import ndarray
 
 from recurl.envs import api_checks, layers, randomness
+from recurl.envs.changes import Change
 from recurl.envs.checks import scalars
 from recurl.envs.infos import (
     FINAL_OBSERVATION,
@@ -47,8 +49,13 @@ class SerialEnvs(EnvBatch):
         self._answers: list[tuple[Any, ...]] = []
         self._log: ActionLog | None = None
         self._is_new, self._keeps_log = True, False
+        self._due: list[deque[Change]] = [deque() for _ in envs]  # of `restore_changes`
 
     def reset(self, seed: int) -> Arrays:
+        self._catch_up()
+        return self._reset(seed)
+
+    def _reset(self, seed: int) -> Arrays:
         self._log = ActionLog(seed, self.size) if self._keeps_log else None
         arrays, infos = self._allocate(), []
         for index, env in enumerate(self.envs):
@@ -118,11 +125,17 @@ class SerialEnvs(EnvBatch):
             env.close()
 
     def get_attr(self, name: str) -> list[Any]:
+        self._catch_up()
         return [layers.get_attr(env, name) for env in self.envs]
 
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        self._catch_up()
         for env, value in zip(self.envs, values, strict=True):
             layers.set_attr(env, name, value)
+
+    def restore_changes(self, changes: Sequence[Change]) -> None:
+        for due in self._due:
+            due.extend(changes)
 
     def expect_checkpoints(self) -> None:
         self._keeps_log = True
@@ -134,24 +147,30 @@ class SerialEnvs(EnvBatch):
         check_replay(saved)
         self.replay(saved, inputs, returns)
 
-    def replay(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
-        """Plays each env's episode again.
+    def replay(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> list[str]:
+        """Plays each env's episode again, and returns the names of a step's observations.
 
         Equal observations are not enough, as they may hide the state: the episode's rewards, its
         end and the env's generator must agree too.
         """
-        log, arrays = ActionLog.of(saved), self.reset(saved["seed"])
+        log = ActionLog.of(saved)
+        for index in filter(log.is_first, range(self.size)):
+            self._catch_up(index, -log.length(index))
+        arrays = self._reset(saved["seed"])
         self._log, self._ended = log, saved["ended"]
         for index, env in enumerate(self.envs):
             total, ended = 0.0, False
+            self._catch_up(index, -log.length(index) - 1)
             if self._log.rewind(env, index):
                 self._write(arrays, index, env.reset()[0])
-            for action in self._log.episode(index, self._spaces):
+            for step, action in enumerate(log.episode(index, self._spaces), -log.length(index)):
+                self._catch_up(index, step)
                 if ended:
                     raise CannotRestore(_DIVERGED)
                 answer = _in_gymnasiums_terms(env.step(action))
                 self._write(arrays, index, answer[0])
                 total, ended = total + np.asarray(answer[1]).item(), bool(answer[2] or answer[3])
+            self._catch_up(index)
             names = (leaf.name for leaf in self._spaces.leaves)
             if not (
                 all(np.array_equal(arrays[k][index], inputs[k][index]) for k in names)
@@ -160,6 +179,15 @@ class SerialEnvs(EnvBatch):
                 and ActionLog.stands_at(env, saved["random_now"][index])
             ):
                 raise CannotRestore(_DIVERGED)
+        return list(arrays)
+
+    def _catch_up(self, only: int | None = None, step: int = 0) -> None:
+        """Makes the restored changes up to that step; in all envs, or `only` in that one."""
+        for index in range(self.size) if only is None else [only]:
+            while (due := self._due[index]) and due[0].step <= step:
+                with due[0].repeated():
+                    due[0].apply(self.envs[index], index)
+                due.popleft()
 
     def _allocate(self) -> Arrays:
         leaves = self._spaces.leaves

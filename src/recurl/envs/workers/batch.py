@@ -6,19 +6,24 @@ import multiprocessing
 import multiprocessing.util
 import os
 import pickle
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 from numpy import ndarray
 
+from recurl.envs.changes import Change, compacted
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.envs.vector import action_log
 from recurl.envs.vector.base import EnvBatch, Step
+from recurl.envs.workers import watchdog
 from recurl.envs.workers.process import STEP, Board, Parcel, logged_envs, serve
 from recurl.envs.workers.waiting import Watch, cores
 from recurl.errors import RecurlError
@@ -54,6 +59,7 @@ class WorkerEnvs(EnvBatch):
         ]
         self._logged = len(log_info)
         self._names: list[str] = []  # of the observations' arrays; none until a reset
+        self._changes: list[Change] = []  # that the parcels' envs lack
         self._crew: _Crew | None = None
         self._running()
 
@@ -78,30 +84,47 @@ class WorkerEnvs(EnvBatch):
             else None,
         )
 
+    def surroundings(self) -> list[dict[str, int]]:
+        """For each worker, checksums of the globals and class attributes that its envs read."""
+        return self._running().ask("surroundings")
+
     def close(self) -> None:
         if self._crew:
             self._crew.stop()
+
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        results = self._ask_envs("call", [(name, *arguments)] * len(self._shares), keywords)
+        self._changes.append(Change(name, None, arguments, keywords))
+        return results
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self._ask_envs("get_attr", [(name,)] * len(self._shares))
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        self._ask_envs("set_attr", [(name, values[rows]) for rows in self._shares])
+        self._changes = compacted([*self._changes, Change(name, tuple(values))])
+
+    def restore_changes(self, changes: Sequence[Change]) -> None:
+        self._send_changes(changes)
+        self._changes += changes
 
     def state_dict(self) -> dict[str, Any]:
         return action_log.joined(self._in_episodes().ask("state_dict"))
 
     def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
         action_log.check_replay(saved)
-        names = self.reset(saved["seed"])
+        names = [leaf.name for leaf in self._spaces.leaves]
         shares = [
-            (
-                action_log.share(saved, rows),
-                {k: inputs[k][rows] for k in names},
-                returns[rows],
-            )
+            (action_log.share(saved, rows), {k: inputs[k][rows] for k in names}, returns[rows])
             for rows in self._shares
         ]
-        self._running().ask_each("replay", shares)
+        answers = self._running().ask_each("replay", shares)
+        self._names = list(dict.fromkeys(itertools.chain(*answers)))
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_crew": None}
         if self._crew and self._crew.is_running:
-            return state | {"_parcels": list(map(Parcel, self._crew.ask("pack")))}
+            return state | {"_parcels": list(map(Parcel, self._crew.ask("pack"))), "_changes": []}
         return state | {"_names": []} if self._crew else state
 
     def _running(self) -> "_Crew":
@@ -111,7 +134,24 @@ class WorkerEnvs(EnvBatch):
             self._crew = _Crew(
                 self._parcels, self._shares, Board(self._spaces, self.size, self._logged)
             )
+            if self._changes:
+                self._send_changes(self._changes)
         return self._crew
+
+    def _send_changes(self, changes: Sequence[Change]) -> None:
+        shares = [([change.share(rows) for change in changes],) for rows in self._shares]
+        self._ask_envs("restore_changes", shares)
+
+    def _ask_envs(
+        self, method: str, arguments: Sequence[tuple[Any, ...]], keywords: Any = None
+    ) -> list[Any]:
+        """Calls a method of each worker's batch, and joins the lists that they return."""
+        try:
+            requests = [(method, cloudpickle.dumps((own, keywords or {}))) for own in arguments]
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise RecurlError(f"That cannot be sent to the envs' workers: {error}.") from error
+        answers = self._running().ask_each("forward", requests)
+        return [result for answer in answers for result in pickle.loads(answer) or ()]
 
     def _in_episodes(self) -> "_Crew":
         if not self._names or (self._crew and not self._crew.is_running):
@@ -131,14 +171,16 @@ class _Crew:
         self._pipes: list[Connection] = []
         self._watches: list[Watch] = []
         self._processes: list[Any] = []
+        watchdogs: list[subprocess.Popen[bytes]] = []
         self._owner, self._serial = os.getpid(), 0
         # Unlike `atexit`, this runs before multiprocessing waits for its children, in them too.
         self.stop = multiprocessing.util.Finalize(
-            self, _stop, (self._pipes, self._processes), exitpriority=10
+            self, _stop, (self._pipes, self._processes, watchdogs), exitpriority=10
         )
         try:
             for parcel, rows in zip(parcels, shares, strict=True):
                 self._start(parcel, rows, may_spin=len(shares) <= cores() and rows != shares[-1])
+            watchdogs.append(_watchdog([process.pid for process in self._processes]))
             self.ask("open")
         except BaseException:
             self.stop()
@@ -235,7 +277,15 @@ def _raise_failure(answer: bytes) -> None:
         raise pickle.loads(answer)[2].error()
 
 
-def _stop(pipes: list[Connection], processes: list[Any]) -> None:
+def _watchdog(workers: list[int]) -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-I", "-S", watchdog.__file__, *map(str, [os.getpid(), *workers])]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
+
+
+def _stop(pipes: list[Connection], processes: list[Any], watchdogs: list[Any]) -> None:
     """Lets the workers close their envs, and kills those that take too long."""
     deadline = time.monotonic() + _SECONDS_TO_CLOSE
     try:
@@ -247,6 +297,9 @@ def _stop(pipes: list[Connection], processes: list[Any]) -> None:
         for process in processes:
             process.kill()
             process.join()
+        for process in watchdogs:
+            with process:
+                process.kill()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ import numpy as np
 
 from recurl.envs import masks
 from recurl.envs.factory import EnvFactory
-from recurl.envs.fingerprint import attributes, checksums, inputs_checksum
+from recurl.envs.fingerprint import attributes, checksums, inputs_checksum, surroundings
 from recurl.envs.spaces import Spaces
 from recurl.envs.vector.serial import SerialEnvs
 from recurl.envs.workers import waiting
@@ -90,6 +90,15 @@ class SharedValues:
     def __init__(self, env: Any) -> None:
         self._env = env
         self.accept()
+
+    def require_same(self, theirs: list[dict[str, int]]) -> None:
+        """For workers that imported the env's modules anew, and report their `surroundings`."""
+        ours = checksums(surroundings(self._env, is_closed=True))
+        if names := [name for name in ours if any(x.get(name) != ours[name] for x in theirs)]:
+            raise RecurlError(
+                f"The env reads {', '.join(names[:3])}, which its workers have imported anew, with "
+                "another value than it has here. Pass it as an argument, or set workers=0."
+            )
 
     def accept(self) -> None:
         self._known = self._now()

@@ -10,12 +10,9 @@ import gc
 import io
 import math
 import multiprocessing
-import os
 import pickle
 import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -24,6 +21,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from recurl.envs.fingerprint import checksums, surroundings
 from recurl.envs.infos import LOGGED
 from recurl.envs.randomness import seed_global_generators
 from recurl.envs.spaces import Arrays, Spaces
@@ -33,7 +31,6 @@ from recurl.errors import BadValue
 
 STEP = b""
 _CACHE_LINE = 64  # bytes
-_SECONDS_TO_CLOSE = 2.0  # that an orphan's envs get
 
 Columns = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 
@@ -112,7 +109,6 @@ def serve(parcel: Parcel, board: Board, rows: slice, pipe: Connection, may_spin:
     gc.freeze()  # searching the objects that a fork inherits would copy them all
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # a fork would wait for ever for its parent's threads
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     worker, watch = _Worker(parcel, board.arrays(rows), rows.start), Watch(pipe, may_spin)
     try:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -154,12 +150,19 @@ class _Worker:
         arrays["terminated"][:], arrays["truncated"][:] = step.terminated, step.truncated
         arrays["report"][:] = np.nan if step.report is None else step.report
 
+    def forward(self, method: str, request: bytes) -> bytes:
+        arguments, keywords = pickle.loads(request)
+        return cloudpickle.dumps(getattr(self._envs, method)(*arguments, **keywords))
+
+    def surroundings(self) -> dict[str, int]:
+        return checksums(surroundings(self._envs.envs[0], is_closed=True))
+
     def state_dict(self) -> dict[str, Any]:
         return self._envs.state_dict()
 
-    def replay(self, saved: dict[str, Any], *position: Any) -> None:
+    def replay(self, saved: dict[str, Any], *position: Any) -> list[str]:
         seed_global_generators(saved["seed"])
-        self._envs.replay(saved, *position)
+        return self._envs.replay(saved, *position)
 
     def pack(self) -> bytes:
         """The content of a parcel of these envs as they are now."""
@@ -194,12 +197,3 @@ def logged_envs(
     batch = SerialEnvs(envs(), spaces, masks, first, log_info)
     batch.expect_checkpoints()
     return batch
-
-
-def _exit_with_parent(parent_id: int) -> None:
-    """Even if the parent was killed, an env hangs, and other forks hold the parent's pipes."""
-    parent: Any = multiprocessing.parent_process()
-    while parent.is_alive() and os.getppid() == parent_id:
-        parent.join(0.25)
-    time.sleep(_SECONDS_TO_CLOSE)
-    os._exit(1)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import itertools
 import logging
 import multiprocessing
@@ -24,7 +25,7 @@ import recurl
 from recurl import RecurlError
 from recurl.cli import main
 from recurl.envs.maker import EnvMaker
-from recurl.envs.workers import WorkerEnvs, choice
+from recurl.envs.workers import WorkerEnvs, choice, waiting
 from recurl.stateful import CannotRestore
 
 SIZE = 5
@@ -107,6 +108,7 @@ def test_steps_as_without_workers(workers, trials):
     assert_plays_alike(opened(Walk, workers, trials), opened(Walk, 0, trials))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("spawn")
 def test_spawned_workers_take_closures_and_ids_that_only_the_parent_registered(monkeypatch):
     class Local(gym.ActionWrapper):
@@ -163,6 +165,7 @@ def test_an_action_log_passes_between_any_numbers(before, after):
     np.testing.assert_equal(play(other, 40), play(envs, 40))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_frees_its_folder(tmp_path):
     whole = recurl.PPO(Walk, **SMALL).learn(400)
     recurl.train(recurl.PPO(Walk, workers=2, **SMALL), tmp_path / "run", steps=100)
@@ -267,7 +270,7 @@ from recurl.envs.maker import EnvMaker
 class Hangs(gym.Wrapper):
     def step(self, action):
         os.kill(parent, signal.SIGKILL)
-        time.sleep(99)
+        sum(range(10**13))  # holds the interpreter's lock, as a solver in C would
 
 parent = os.getpid()
 envs = EnvMaker(lambda: Hangs(gym.make("CartPole-v1")), {}).open(2, 1, True, 2)
@@ -281,6 +284,7 @@ if sys.argv[1] == "killed":
 
 
 @linux_only
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["killed", "exits"])
 def test_nothing_outlives_the_parent(ending):
     # It returns once every process has let go of the output.
@@ -333,6 +337,83 @@ def test_workers_are_counted_by_what_they_would_save(monkeypatch):
     assert choice.best_count(1, 1, 1) == 0
 
 
+@linux_only
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/job/step", {"job/cpu.max": "300000 100000", "job/step/cpu.max": "max 100000"}, 3),
+        (
+            "3:cpu:/docker/1",
+            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
+            1,
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_cores_are_within_a_containers_quota(groups, files, expected, tmp_path, monkeypatch):
+    for name, text in (files | {"own": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(waiting, "_GROUPS", tmp_path)
+    monkeypatch.setattr(waiting, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    assert waiting.cores() == expected
+
+
+BONUS, VISITS = 0.0, []
+
+
+class Planned(Walk):
+    scale = 1.0
+
+    def __init__(self, plan=None):
+        super().__init__()
+        self.plan = plan
+
+    def step(self, action):
+        VISITS.append(action)
+        observation, reward, *rest = super().step(action)
+        return observation, self.scale * reward + BONUS, *rest
+
+
+@pytest.mark.parametrize("name", ["Planned.plan", "Planned.scale", "BONUS"])
+def test_a_change_that_workers_would_miss_is_refused(name, monkeypatch):
+    plan, unused = {"level": 1}, 1
+    agent = recurl.PPO(lambda: unused and Planned(plan), workers=1, **SMALL).learn(1)
+    unused = 2
+    recurl.evaluate(agent, episodes=1)  # whose envs add to VISITS
+    agent.learn(1)
+    if name == "BONUS":
+        monkeypatch.setitem(globals(), "BONUS", 1.0)
+    elif name == "Planned.scale":
+        monkeypatch.setattr(Planned, "scale", 2.0)
+    else:
+        plan["level"] += 1
+    with pytest.raises(RecurlError, match=f"^{name} changed.*agent.envs.set_attr"):
+        agent.learn(1)
+    agent.envs.set_attr("plan", plan)
+    agent.learn(1).close()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("spawn")
+def test_spawned_workers_must_import_what_this_process_has(tmp_path, monkeypatch):
+    (tmp_path / "hills.py").write_text(
+        "import gymnasium as gym\nSLOPE = 1\n"
+        "class Hill(gym.RewardWrapper):\n    def reward(self, reward): return SLOPE * reward\n"
+        "def make(): return Hill(gym.make('CartPole-v1'))"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    hills = importlib.import_module("hills")
+    opened(hills.make, 1).close()
+    hills.SLOPE = 2
+    with pytest.raises(RecurlError, match="reads SLOPE"):
+        opened(hills.make, 1)
+    del sys.modules["hills"]
+
+
 def test_the_command_chooses_and_records_its_choice(tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "best_count", lambda *_: 2)
     train = ["train", "CartPole-v1", "--steps", "1", "--num-envs", "4", "--rollout-length", "4"]
@@ -354,6 +435,7 @@ def test_python_hints_once_unless_told(monkeypatch, caplog):
     assert caplog.text.count("workers='auto'") == 1
 
 
+@pytest.mark.slow
 def test_evaluating_and_auditing_start_no_process(monkeypatch):
     agent = recurl.PPO(Walk, workers=2, **SMALL)
     monkeypatch.delattr(multiprocessing, "Process")

@@ -1,5 +1,8 @@
 """Envs whose randomness escapes their seed, that are one and the same, or that break the rules."""
 
+import random
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -21,6 +24,16 @@ class Random(gym.Env):
 
     def step(self, action):
         return self.reset()[0], 0.0, False, False, {}
+
+
+def seen(seed, make, form):
+    """The observations of each of three envs."""
+    kind, rollouts = {"sync": SyncVectorEnv, "async": AsyncVectorEnv}.get(form), []
+    env, workers = kind([make] * 3) if kind else make, {"workers": 3} if form == "workers" else {}
+    agent = recurl.A2C(env, num_envs=3, rollout_length=2, hidden_size=2, seed=seed, **workers)
+    agent.update = rollouts.append
+    agent.learn(1).close()
+    return [tuple(column) for column in real(rollouts[-1].inputs["obs"], rollouts[-1])]
 
 
 LOOKS = {
@@ -46,30 +59,65 @@ def test_a_seed_gives_the_same_envs_and_each_is_different(look, form):
     def make():
         return gym.wrappers.TimeLimit(Random(LOOKS[look]), 9)
 
-    def seen(seed):
-        kind = {"sync": SyncVectorEnv, "async": AsyncVectorEnv}.get(form)
-        workers = {"workers": 2} if form == "workers" else {}
-        env = kind([make] * 3) if kind else make
-        agent = recurl.A2C(env, num_envs=3, rollout_length=2, hidden_size=2, seed=seed, **workers)
-        agent.update = rollouts.append
-        agent.learn(1).close()
-        return [tuple(column) for column in real(rollouts[-1].inputs["obs"], rollouts[-1])]
-
-    rollouts = []
-    first = seen(0)
-    assert first == seen(0) != seen(1)
+    first = seen(0, make, form)
+    assert first == seen(0, make, form) != seen(1, make, form)
     assert len(set(first)) == 3
 
 
+GENERATORS = {
+    "NumPy": (lambda env: np.random.default_rng(42), lambda env: env.own.random()),
+    "unseeded": (lambda env: np.random.default_rng(), lambda env: env.own.random()),
+    "RandomState": (lambda env: np.random.RandomState(0), lambda env: env.own.rand()),
+    "held": (lambda env: SimpleNamespace(rng=random.Random(0)), lambda env: env.own.rng.random()),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    ("make", "warning"),
+    ("kind", "form"),
+    [(kind, "serial") for kind in GENERATORS]
+    + [("NumPy", form) for form in ("sync", "async", "workers")],
+)
+def test_an_envs_own_generator_is_set_apart_and_seeded(kind, form):
+    first = seen(0, make := lambda: Random(*GENERATORS[kind][::-1]), form)
+    assert first == seen(0, make, form) != seen(1, make, form)
+    assert len(set(first)) == 3
+    assert form != "workers" or first == seen(0, make, "serial")
+
+
+def test_evaluation_plays_different_episodes_and_the_same_again():
+    class Market(Random):
+        def step(self, action):
+            return self.reset()[0], self.own.random(), True, False, {}
+
+    agent = recurl.A2C(lambda: Market(lambda env: 0, GENERATORS["NumPy"][0]), hidden_size=2)
+    recurl.evaluate(agent, episodes=1)
+    returns = recurl.evaluate(agent).returns
+    assert len(set(returns)) == 20
+    assert recurl.evaluate(agent).returns == returns
+
+
+def test_a_generator_that_envs_share_is_left_alone():
+    shared, expected = np.random.default_rng(1), np.random.default_rng(1)
+    collect(recurl.A2C(lambda: Random(lambda env: 0, lambda env: shared), num_envs=2))
+    assert shared.random() == expected.random()
+
+
+def remake(env):
+    env.own = np.random.default_rng(0)
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("look", "make", "warning"),
     [
-        (lambda env: env.observation_space.sample(), "draws random numbers in __init__"),
+        (remake, lambda env: None, "Random.own is the same in every env"),
+        (lambda env: 0, lambda env: env.observation_space.sample(), "draws random numbers in"),
     ],
 )
-def test_randomness_out_of_reach_gets_a_warning(make, warning):
+def test_randomness_out_of_reach_gets_a_warning(look, make, warning):
     with pytest.warns(UserWarning, match=warning):
-        collect(recurl.A2C(lambda: Random(lambda env: 0, make), num_envs=2, rollout_length=1))
+        collect(recurl.A2C(lambda: Random(look, make), num_envs=2, rollout_length=1))
 
 
 def test_one_env_in_every_slot_is_refused():

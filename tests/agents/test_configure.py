@@ -8,7 +8,6 @@ import pytest
 from gymnasium.spaces import Box
 
 import recurl
-from recurl import RecurlError
 from recurl.storage import trees
 from tests.envs import CueRecall
 
@@ -66,11 +65,3 @@ def test_minigrids_pixels_are_not_taken_for_codes():
     assert list(agent.preprocessor.images) == ["obs['image']"]
     codes = wrappers.FullyObsWrapper(gym.make("MiniGrid-Empty-5x5-v0", size=26))
     assert recurl.A2C(codes, hidden_size=2).preprocessor.shapes["obs['image']"] == (26 * 26 * 21,)
-
-
-def test_babyai_is_told_what_it_needs():
-    wrappers = pytest.importorskip("minigrid.wrappers")
-    with pytest.raises(RecurlError, match="DictObservationSpaceWrapper"):
-        recurl.PPO("BabyAI-GoToRedBall-v0")
-    env = wrappers.DictObservationSpaceWrapper(gym.make("BabyAI-GoToRedBall-v0"))
-    assert recurl.A2C(env, rollout_length=2, hidden_size=2).learn(1).steps == 2
