@@ -109,11 +109,12 @@ def test_dropout_is_seeded_and_the_devices_generator_put_back(device):
     assert torch.equal(before, module.get_rng_state(device))
 
 
-def test_tf32_is_off_while_acting_and_learning(device, monkeypatch):
+def test_tf32_is_off_while_acting_and_learning(device, request):
     def flags():
         return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)  # as in Isaac Lab's scripts
+    torch.backends.cuda.matmul.allow_tf32 = True  # as in Isaac Lab's scripts
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     seen = set()
     agent = recurl.PPO(CARTPOLE, **small(), device=device)
     agent.network.core.register_forward_hook(lambda *_: seen.add(flags()))
