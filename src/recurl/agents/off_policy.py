@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.agents.base import Agent
-from recurl.envs.maker import EnvLike
+from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.experience.replay import EpisodeReplay, Replay, WindowReplay
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
