@@ -106,6 +106,17 @@ def test_a_record_from_another_eval_env_does_not_stand(tmp_path):
     assert record_of(tmp_path) == (2, agent.steps)
 
 
+def test_no_score_from_another_training_env_stands(tmp_path):
+    plan, seen = dict(eval_every=20, eval_episodes=1), []
+    recurl.train(ppo(lambda: paying(9)), tmp_path, 60, **plan)
+    agent = recurl.resume(
+        tmp_path, env=lambda: paying(2), steps=120, stop_at_return=3, on_start=seen.append
+    )
+    assert (seen, record_of(tmp_path)) == ([agent], (2, agent.steps))
+    assert agent.steps >= 120
+    assert read_metrics(tmp_path)[-1]["best_eval_return"] == 2
+
+
 def test_the_terminal_shows_evaluations_and_the_result(tmp_path, capsys):
     options = "--eval-env-kwargs", "max_episode_steps=2", "--keep-checkpoints", 4
     train(tmp_path, *options, eval_every=100, checkpoint_every=1, eval_episodes=1)

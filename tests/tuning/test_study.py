@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,6 +127,38 @@ def test_a_study_can_be_extended_but_not_changed(tmp_path, config, capsys, monke
     assert (trials_of(out)[:2], len(trials_of(out))) == (first, 3)
     (out / "trials.json").write_text('[{"number": 0}]')
     assert run("resume", out) == run("report", out) == 2
+
+
+@pytest.mark.parametrize("name", ["env", "eval_env"])
+def test_scores_from_another_env_are_not_kept(tmp_path, name):
+    def study(wage, **more):
+        envs = {"env": Paid, name: lambda: Paid(wage)}
+        return tune(envs.pop("env"), tmp_path, space=RATES, trials=1, **envs, **more)
+
+    assert study(5).score == study(5).score == 5
+    with pytest.raises(recurl.RecurlError, match="same_env=True"):
+        study(2)
+    assert study(2, same_env=True).score == 5
+
+
+class Simulator(Paid):
+    """Only one can be open, among all processes."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device = Path(device)
+        self.device.touch(exist_ok=False)
+
+    def close(self):
+        self.device.unlink(missing_ok=True)
+
+
+def test_a_simulator_that_opens_once_is_tuned(tmp_path):
+    device = {"device": str(tmp_path / "busy")}
+    small = dict(steps=64, eval_episodes=1, trials=2, finalists=1, reruns=1, hidden_size=8)
+    tuned = recurl.tune(Simulator, tmp_path / "study", env_kwargs=device, space=RATES, **small)
+    assert (tuned.score, [trial.error for trial in tuned.trials]) == (1, ["", ""])
+    assert not (tmp_path / "busy").exists()
 
 
 def test_a_study_in_which_all_fails_stops_and_can_start_anew(tmp_path):

@@ -18,7 +18,7 @@ _TITLES = {
     "length": "Episode length",
     SPEED: "Steps a second",
 }
-_UNCHARTED = {"steps", "seconds", "episodes"}
+_UNCHARTED = {"steps", "seconds", "episodes", "best_eval_return"}
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
 body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }

@@ -47,7 +47,9 @@ def settings(groups: Sequence[Group]) -> str:
 
 def _row(group: Group, record: Record) -> list[str]:
     steps, seconds = record.last("steps") or 0, record.last("seconds")
-    best = record.series["eval_return"][1].max() if "eval_return" in record.series else None
+    best = record.last("best_eval_return")  # on the present env, if that has changed
+    if best is None and "eval_return" in record.series:
+        best = record.series["eval_return"][1].max()
     first = record.series["steps"][1][0] if "steps" in record.series else 0
     speed = None
     if seconds and (spent := seconds - record.series["seconds"][1][0]) > 0:

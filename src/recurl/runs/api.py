@@ -51,20 +51,27 @@ def resume(
     core: nn.Module | Callable[..., nn.Module] | None = None,
     callback: Callbacks = None,
     progress_bar: bool = False,
+    on_start: Callable[[Agent], object] | None = None,
     **plan: Any,
 ) -> Agent:
     """Carries a run on to its end, and returns its agent. Pass `env` unless it was an id.
 
     Likewise `eval_env`. `encoder` and `core` are as in `load`. `steps` and the keywords of `train`
     change the run, and so do settings such as `learning_rate`; `changes.json` records those.
+    `on_start(agent)` is called before training, so that a callback can reach the agent.
     """
     functions = functions_in(callback)
     run = Run.resume(Path(path), plan, env, launched(), encoder=encoder, core=core)
-    _finish(run, functions, progress_bar)
+    _finish(run, functions, progress_bar, on_start)
     return run.agent
 
 
-def _finish(run: Run, callback: Callbacks, progress_bar: bool) -> None:
+def _finish(
+    run: Run,
+    callback: Callbacks,
+    progress_bar: bool,
+    on_start: Callable[[Agent], object] | None = None,
+) -> None:
     if run.is_finished:
         logger.warning(
             "Nothing is trained: the agent has made %s steps%s. In a run, steps is the total; "
@@ -74,6 +81,8 @@ def _finish(run: Run, callback: Callbacks, progress_bar: bool) -> None:
         )
     shows_bar = progress_bar and run.is_writer
     with run, following(callback, shows_bar, 0, run.plan.steps) as should_stop:
+        if on_start:
+            on_start(run.agent)
         for _ in run.updates(should_stop):
             pass
     if run.signal:

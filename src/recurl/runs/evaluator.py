@@ -46,13 +46,15 @@ class Evaluator:
     def evaluate(self, seed: int = 0) -> Evaluation:
         return evaluate(self._agent, self._env, self._episodes, seed=seed)
 
-    def keep_best(self) -> Metrics:
-        """Evaluates the agent, and saves it unless a better one is there.
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the env, once it has been played on."""
+        return self._env.fingerprint
 
-        The record is kept with that agent, since it may be newer than the checkpoint we came from.
-        """
-        result, (best, _) = self.evaluate(), record_of(self._file.parents[1])
-        if result.mean >= best:
+    def keep_best(self) -> Metrics:
+        """Evaluates the agent, and saves it unless a better one is there."""
+        result = self.evaluate()
+        if result.mean >= (best := self._score_to_beat()):
             self._write(state.capture(self._agent), result)
         steps, mark = counted(self._agent.steps, "step"), " (new best)" * (result.mean > best)
         logger.info("Evaluation at %s: %s%s", steps, result, mark)
@@ -60,28 +62,40 @@ class Evaluator:
         figures = {f"eval_info/{key}": mean for key, mean in result.info.items()}
         if result.env_returns:
             figures["eval_env_return"] = statistics.fmean(result.env_returns)
+        figures["best_eval_return"] = max(best, result.mean)
         return {"eval_return": result.mean, **success, **figures}
-
-    def rescore(self) -> None:
-        """Evaluates the best agent again: a record from other episodes is none to compare with."""
-        if record_of(self._file.parents[1])[0] == -math.inf:
-            return
-        best, own = (
-            checkpoints.read(self._file),
-            copy.deepcopy(state.weights(self._agent)),
-        )
-        try:
-            state.restore_weights(self._agent, best)
-            self._write(best, self.evaluate())
-        finally:
-            state.restore_weights(self._agent, own)
 
     def close(self) -> None:
         self._env.close()
 
-    def _write(self, saved: dict[str, Any], result: Evaluation) -> None:
+    @property
+    def _conditions(self) -> list[Any]:
+        return [self.fingerprint, self._episodes]
+
+    def _score_to_beat(self) -> float:
+        """The best agent's, which is evaluated again if that came from another env or episodes.
+
+        It is kept with that agent, which may be newer than the checkpoint that we came from.
+        """
+        try:
+            best = checkpoints.read(self._file)
+            score = float(best["evaluation"]["return"])
+        except (RecurlError, KeyError):
+            return -math.inf
+        if best.get("evaluated_on") == self._conditions:
+            return score
+        own = copy.deepcopy(state.weights(self._agent))
+        try:
+            state.restore_weights(self._agent, best)
+            result = self.evaluate()
+        finally:
+            state.restore_weights(self._agent, own)
+        self._write(best, result)
+        return result.mean
+
+    def _write(self, saved: state.Tree, result: Evaluation) -> None:
         score = {"return": result.mean, "episodes": self._episodes}
-        trees.write(self._file, saved | {"evaluation": score})
+        trees.write(self._file, saved | {"evaluation": score, "evaluated_on": self._conditions})
 
 
 def record_of(run: Path) -> tuple[float, int]:

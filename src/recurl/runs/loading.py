@@ -20,6 +20,7 @@ from recurl.agents.base import Agent
 from recurl.agents.configure import keywords_for
 from recurl.agents.devices import for_saved
 from recurl.agents.env_description import EnvDescription
+from recurl.agents.off_policy import OffPolicy
 from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -60,7 +61,7 @@ def load(
         env is None or (isinstance(env, str) and env == saved["env"])
     ):
         agent.tracker.recent.clear()  # returns earned elsewhere must not meet stop_at_return
-    if env is not None and agent.steps and hasattr(agent, "replay"):
+    if env is not None and agent.steps and isinstance(agent, OffPolicy):
         logger.warning(
             "A loaded agent's replay is empty, so learning goes on after learning_starts (%d) "
             "steps. recurl.resume keeps a run's replay.",

@@ -26,9 +26,12 @@ logger = logging.getLogger("recurl")
 
 
 def write_settings(
-    run: Path, agent: Agent, plan: Plan, eval_env: Any, changes: list[dict[str, Any]]
+    run: Path, agent: Agent, plan: Plan, eval_env: str | None, changes: list[dict[str, Any]]
 ) -> None:
-    """A config that starts this run anew, the versions, and any changes. Resuming reads none."""
+    """A config that starts this run anew, the versions, and any changes. Resuming reads none.
+
+    `eval_env` describes one that is not an id.
+    """
     saved = state.describe(agent)
     config: dict[str, Any] = {"env": agent.envs.description.id, "algo": algorithm_name(type(agent))}
     if config["env"] is None and (made := agent.envs.description).fingerprint:
@@ -37,7 +40,7 @@ def write_settings(
     config["env_kwargs"] = shown(agent.settings.env_kwargs)
     config["eval_env_kwargs"] = shown(plan.eval_env_kwargs)
     if eval_env is not None:
-        config["eval_env"] = values.shown(eval_env)
+        config["eval_env"] = {"$python": eval_env}
     files: dict[str, Any] = {folder.CONFIG: config, folder.VERSIONS: versions(agent)}
     for file, content in (files | ({folder.CHANGES: changes} if changes else {})).items():
         with writing(run / file):

@@ -33,7 +33,6 @@ logger = logging.getLogger("recurl")
 _CHECKPOINT_SECONDS = 30.0
 _CHECKPOINT_SHARE = 0.01  # of the time at most, however large the replay
 _EVALUATIONS = 10  # of a run that names an env for them, but no interval
-_MOVES_THE_RECORD = {"eval_env", "eval_env_kwargs", "eval_episodes", "env_kwargs"}
 
 
 class Run:
@@ -67,7 +66,7 @@ class Run:
             run._undo_start = lambda: folder.discard_if_untrained(path, keep_folder=existed)
             with folder.new_run(path) as partial:
                 run._save(states, partial)
-                records.write_settings(partial, agent, plan, eval_env, [])
+                run._write_settings(partial)
             run._lock.enter_context(folder.locked(path))
         return run
 
@@ -109,10 +108,14 @@ class Run:
                 else:
                     records.compare_versions(training["versions"], agent)
                     state.restore_process(agent, _own_share(training["ranks"], ranks))
+                    is_elsewhere = training.get("env_made") not in (
+                        None,
+                        agent.envs.description.fingerprint,
+                    )
+                    if is_elsewhere and run.plan.stop_at_return is not None:
+                        agent.tracker.recent.clear()  # returns earned there must not meet it
             if run.is_writer:
                 run._take_over(newest, plan, training["ranks"], bool(changed or planned))
-                if not run.is_finished and run._evaluator and _MOVES_THE_RECORD & changes.keys():
-                    run._evaluator.rescore()
             run._lock = lock.pop_all()
             return run
 
@@ -192,9 +195,16 @@ class Run:
             folder.tidy(self.path, checkpoint)
             if has_changed:  # at once, or a kill would undo the change
                 self._save(states, self.path)
-            records.write_settings(self.path, self.agent, self.plan, self.eval_env, self.changes)
+            self._write_settings(self.path)
         elif self.plan.tensorboard and not old_plan.tensorboard:
             MetricsLog(self.path, self.agent.steps, tensorboard=True).close()
+
+    def _write_settings(self, path: Path) -> None:
+        eval_env = None
+        if self.eval_env is not None:
+            name = getattr(self.eval_env, "__name__", type(self.eval_env).__name__)
+            eval_env = f"{name} #{self._evaluator.fingerprint}" if self._evaluator else name
+        records.write_settings(path, self.agent, self.plan, eval_env, self.changes)
 
     @contextlib.contextmanager
     def _logging(self) -> Iterator[None]:
@@ -257,6 +267,7 @@ class Run:
             return
         began = time.monotonic()
         training = checkpoints.plan_to_tree(self.plan, self.eval_env) | {
+            "env_made": self.agent.envs.description.fingerprint,
             "seconds": self.seconds,
             "reached": self.reached,
             "changes": self.changes,

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from torch import nn
@@ -68,9 +68,11 @@ def tune(
     """Searches settings for `env`, an id or a function, and records the study in the folder `out`.
 
     The keywords are `trials`, `steps`, `jobs`, `prune`, `finalists`, `reruns`, `eval_episodes`,
-    `eval_env` and `eval_env_kwargs`, and any settings of the agent, which stay fixed. `seed` makes
-    the study repeatable. `space` replaces the algorithm's search space, `ray` is the address of a
-    cluster, and workers import the modules `allow_import`. The same call resumes a study.
+    `eval_env`, `eval_env_kwargs` and `same_env`, and any settings of the agent, which stay fixed.
+    `seed` makes the study repeatable.
+
+    `space` replaces the algorithm's search space, `ray` is the address of a cluster, and workers
+    import the modules `allow_import`. The same call resumes a study.
     """
     optional("optuna", "tune")
     path, agent_class = Path(out).expanduser(), _agent_class(algo)
@@ -83,7 +85,8 @@ def tune(
     plan = StudyPlan(**planned)
     recipe = _recipe(agent_class, env, keywords, plan, eval_env, allow_import)
     searched = None if space is None else read_space(space, agent_class.settings_class)
-    recipe, searched, defaults, env_made = _tried(recipe, searched, is_remote=bool(ray))
+    recipe, searched, defaults, env_made, opens_once = _tried(recipe, searched, bool(ray))
+    jobs = plan.jobs or (1 if opens_once and not ray else None)
 
     definition = opening.definition_of(
         env,
@@ -99,7 +102,7 @@ def tune(
             print(text, file=sys.stderr, flush=True)
 
     with (
-        contextlib.closing(_pool(recipe, plan.jobs, ray, searched)) as pool,
+        contextlib.closing(_pool(recipe, jobs, ray, searched)) as pool,
         opening.opened(path, definition) as study,
     ):
         say(wording.of_start(study, pool.size))
@@ -142,14 +145,16 @@ def _recipe(
     return Recipe(agent_class, env, settings, Plan(**shared), eval_env, modules, specs)
 
 
-def _tried(
-    recipe: Recipe, space: Space | None, is_remote: bool
-) -> tuple[Recipe, Space, dict[str, Any], str | None]:
-    """Makes one agent here, so that bad input is refused before a study exists.
+class _Tried(NamedTuple):
+    recipe: Recipe  # with converted settings
+    space: Space  # without what is fixed
+    defaults: dict[str, Any]  # of what is searched
+    env_made: list[str | None]  # the fingerprints of the envs to train and to score on
+    opens_once: bool  # no second env can be open, as with some simulators
 
-    It gives the recipe with converted settings, the space without what is fixed, the defaults of
-    what is searched, and a checksum of the env.
-    """
+
+def _tried(recipe: Recipe, space: Space | None, is_remote: bool) -> _Tried:
+    """Makes one agent here, so that bad input is refused before a study exists."""
     given = recipe.settings
     known = describe(recipe.agent_class.settings_class)
     for name in given.keys() - known.keys():
@@ -158,7 +163,8 @@ def _tried(
     here = {"seed": 0, "workers": 0} | ({"device": "cpu"} if is_remote else {})
     with recipe.with_evaluator(here) as (agent, evaluator):
         evaluator.check()
-        fixed = {*given, *_decided(agent)}
+        opens_once = agent.envs.were_stepped_elsewhere()  # evaluation had to borrow training's
+        fixed = {*given, *_decided(agent), *(["num_envs"] * opens_once)}
     if space is None:
         space = default_space(agent.settings, recipe.plan.steps, fixed)
     elif both := sorted(space.keys() & given.keys()):
@@ -172,12 +178,8 @@ def _tried(
         name: convert(name, given[name], *known[name]) for name in given.keys() & known
     }
     defaults = {name: getattr(agent.settings, name) for name in space}
-    return (
-        dataclasses.replace(recipe, settings=settings),
-        space,
-        defaults,
-        agent.envs.description.fingerprint,
-    )
+    made = [agent.envs.description.fingerprint, evaluator.fingerprint]
+    return _Tried(dataclasses.replace(recipe, settings=settings), space, defaults, made, opens_once)
 
 
 def _decided(agent: Agent) -> set[str]:

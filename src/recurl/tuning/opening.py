@@ -70,7 +70,7 @@ def saved_keywords(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     saved = Study.read(path).definition
     with trees.well_formed(path / folder.STUDY):
         keywords = {key: saved[key] for key in ("env", "algo", "space")}
-        keywords |= saved["plan"] | saved["settings"]
+        keywords |= saved["plan"] | saved["settings"] | {"same_env": False}
         for name, value in changes.items():
             is_merged = name in ENV_ARGUMENTS
             keywords[name] = (
@@ -129,8 +129,13 @@ def _require_same(path: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
                 f"{path} holds a study in which {name} is {was:.200}; here it is {given:.200}. "
                 "Carry that on with `recurl resume`, or choose another --out."
             )
-    if old.get(folder.ENV_MADE) != new.get(folder.ENV_MADE):
-        logger.warning(
-            "The env is not as it was when the study began. If the task has changed, the scores "
-            "do not compare: start a study in a new folder."
+    if new["plan"]["same_env"]:
+        return
+    if not isinstance(old.get(folder.ENV_MADE), list):
+        logger.warning("This study is too old to tell whether its env's code or data has changed.")
+    elif old[folder.ENV_MADE] != new[folder.ENV_MADE]:
+        raise RecurlError(
+            f"The code or data of the env in {path}, or of its eval_env, is not as it was, so the "
+            "scores would not compare. Choose another --out; or, if the task is the same, pass "
+            "--same-env (same_env=True)."
         )

@@ -19,10 +19,11 @@ class StudyPlan:
     eval_episodes: int = setting(20, "episodes in each evaluation", least=1)
     eval_env: str | None = setting(None, "the env to score on; none: the one trained on")
     eval_env_kwargs: dict[str, Any] = setting({}, "arguments for that env, as key=value")
+    same_env: bool = setting(False, "carry on a study although its env seems to have changed")
 
     def __post_init__(self) -> None:
         convert_fields(self)
 
 
-MAY_CHANGE = ("trials", "jobs", "prune", "finalists", "reruns", "device", "workers")
+MAY_CHANGE = ("trials", "jobs", "prune", "finalists", "reruns", "same_env", "device", "workers")
 """In a study that has begun. With other values of the rest, its scores would not compare."""
