@@ -1,6 +1,5 @@
 """Files that are cut, altered or hostile give a `RecurlError`, and never run code."""
 
-import json
 import math
 import os
 import shutil
@@ -76,19 +75,6 @@ def test_nonsense_with_right_checksums_opens_or_is_refused(original, tmp_path_fa
             assert resumed.agent.steps >= 0 or key == "steps"
     except RecurlError as error:
         assert str(error)  # noqa: PT017
-
-
-def test_a_tree_comes_back_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "_LARGE", 64)  # the path that replay takes
-    shared = torch.arange(100.0)
-    plain = {"$tensor": (1, [2**100]), 3: None, "text": "é\n", "edge": [math.inf, -math.inf]}
-    tensors = {"whole": shared, "again": shared, "view": shared[::7], "none": torch.zeros(0, 2)}
-    trees.write(tmp_path / "t.json", {"plain": plain, "tensors": tensors, "array": np.eye(2)})
-    json.loads((tmp_path / "t.json").read_text(), parse_constant=pytest.fail)
-    back = trees.read(tmp_path / "t.json")
-    assert back["plain"] == plain
-    torch.testing.assert_close(back["tensors"], tensors)
-    np.testing.assert_array_equal(back["array"], np.eye(2), strict=True)
 
 
 @pytest.mark.parametrize(

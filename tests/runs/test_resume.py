@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import time
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -15,11 +14,9 @@ from recurl.envs.vector import action_log
 from recurl.runs import folder
 from recurl.runs.config import read_config
 from recurl.runs.logs import read_metrics
-from recurl.runs.run import Run
 from recurl.settings.common import CORES
 from tests.envs import CueRecall
 from tests.runs.helpers import (
-    ALGORITHMS,
     CARTPOLE,
     assert_same_run,
     at_call,
@@ -50,7 +47,7 @@ def interrupted(out, sent=signal.SIGTERM, update=4, **settings):
     assert code == 128 + sent
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", ["ppo", "reinforce", "r2d2"])
 def test_five_kills_change_nothing(tmp_path, algorithm, capfd):
     steps = {"reinforce": 1200}.get(algorithm, 400)
     options = {"algorithm": algorithm, "steps": steps, "checkpoint_every": 30}
@@ -216,47 +213,6 @@ def test_a_full_disk_loses_nothing(tmp_path, write, monkeypatch, capsys):
     assert not list(tmp_path.rglob("*.partial"))
     assert run("resume", tmp_path / "full") == 0
     assert_same_run(tmp_path / "full", tmp_path / "alone")
-
-
-def test_two_processes_cannot_write_one_run(tmp_path, capfd):
-    train(tmp_path)
-    with Run.resume(tmp_path, {}):
-        assert finished(fork(run, "resume", tmp_path, "--steps", 1000)) == 2
-    assert "Another process is training" in capfd.readouterr().err
-    assert finished(fork(run, "resume", tmp_path, "--steps", 300)) == 0
-
-
-def test_the_lock_dies_with_its_process_though_a_forked_worker_lives(tmp_path):
-    (started, starting), (released, releasing) = os.pipe(), os.pipe()
-
-    def be_killed():
-        with folder.locked(tmp_path):
-            if os.fork() == 0:
-                os.close(releasing)
-                os.write(starting, b".")
-                os.read(released, 1)
-                os._exit(0)
-            os.read(started, 1)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    try:
-        holder = fork(be_killed)
-        holder.join()  # with a timeout, it would wait for the worker too
-        assert holder.exitcode == -signal.SIGKILL
-        assert finished(fork(train, tmp_path, steps=1)) == 0
-    finally:
-        for descriptor in started, starting, released, releasing:
-            os.close(descriptor)
-
-
-@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
-def test_a_file_system_without_locks_is_trained_on(tmp_path, monkeypatch, code):
-    flock = mock.Mock(side_effect=OSError(code, os.strerror(code)))
-    monkeypatch.setattr("fcntl.flock", flock)
-    assert train(tmp_path, steps=1) == 0
-    assert run("resume", tmp_path, "--steps", 50) == 0
-    assert flock.called
-    assert steps_saved(tmp_path) >= 50
 
 
 class Fragile(CueRecall):

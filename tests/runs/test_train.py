@@ -12,10 +12,8 @@ from torch import nn
 
 import recurl
 from recurl.runs import folder
-from recurl.runs.logs import MetricsLog, read_metrics
 from recurl.runs.plan import Plan
 from recurl.runs.run import Run
-from recurl.storage import trees
 from tests.envs import CueRecall
 from tests.runs.helpers import (
     CARTPOLE,
@@ -41,52 +39,6 @@ def test_the_folder_holds_settings_versions_and_each_step_once(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["hidden_size"] == 8
     assert json.loads((tmp_path / "versions.json").read_text())["torch"] == torch.__version__
     assert [folder.steps_of(path) for path in folder.checkpoints(tmp_path)] == [80, 70]
-
-
-def test_the_log_survives_a_cut_line_and_keeps_names_as_text(tmp_path):
-    lines = '{"steps": 1, "loss": 0.5}', '{"steps": 2, "loss": NaN}', '{"steps": 3}', '{"ste'
-    (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
-    log = MetricsLog(tmp_path, 2, tensorboard=False)
-    log.write({"steps": 3, "=a,b": -1})
-    log.close()
-    expected = 'steps,loss,"\'=a,b"\n1,0.5,\n2,nan,\n3,,-1\n'
-    assert (tmp_path / "metrics.csv").read_text() == expected
-
-
-def test_tensorboard_has_the_csvs_steps_once_after_a_resume(tmp_path):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    train(tmp_path, "--tensorboard", checkpoint_every=50)
-    (folder.checkpoints(tmp_path)[0] / "agent.json").unlink()  # so that some steps come again
-    run("resume", tmp_path)
-    events = reader.EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False)
-    seen, rows = events.Reload().Scalars("entropy"), read_metrics(tmp_path)
-    assert [event.step for event in seen] == [row["steps"] for row in rows]
-    assert [event.value for event in seen] == pytest.approx([row["entropy"] for row in rows])
-
-
-def test_evaluation_keeps_the_best_agent_and_disturbs_nothing(tmp_path):
-    options = {"learning_rate": 0.02, "steps": 400}
-    train(plain := tmp_path / "plain", **options)
-    train(out := tmp_path / "evaluated", eval_every=50, eval_episodes=3, **options)
-    weights = [dict(recurl.load(path).state_dict()) for path in (plain, out)]
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-    scores = {row["steps"]: row["eval_return"] for row in read_metrics(out) if "eval_return" in row}
-    best = recurl.load(out, best=True)
-    assert len(scores) == 8
-    assert min(scores.values()) < scores[best.steps] == max(scores.values())
-    assert recurl.evaluate(best, episodes=3).mean == pytest.approx(scores[best.steps])
-    with pytest.raises(recurl.RecurlError, match="--eval-every"):
-        recurl.load(plain, best=True)
-
-
-def test_a_better_agent_from_before_a_kill_is_not_replaced(tmp_path):
-    train(tmp_path, eval_every=100, eval_episodes=1)
-    best = tmp_path / "best" / "agent.json"
-    trees.write(best, trees.read(best) | {"evaluation": {"return": 500, "episodes": 1}})
-    before = files(best.parent)
-    run("resume", tmp_path, "--steps", 300)
-    assert files(best.parent) == before
 
 
 def test_a_used_folder_is_refused_and_untouched(tmp_path, capsys):

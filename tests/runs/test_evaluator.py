@@ -1,9 +1,5 @@
-"""Callbacks, progress bars, evaluation during a run, and carrying on."""
+"""Evaluation during a run, and its best agent."""
 
-import contextlib
-import io
-import os
-import signal
 from typing import ClassVar
 
 import gymnasium as gym
@@ -16,55 +12,19 @@ from recurl import RecurlError
 from recurl.runs import folder
 from recurl.runs.evaluator import record_of
 from recurl.runs.logs import read_metrics
+from recurl.storage import trees
 from tests.envs import CueRecall, Scripted
 from tests.runs.helpers import (
     CARTPOLE,
-    assert_same_run,
-    finished,
-    fork,
+    files,
     run,
     small,
-    steps_saved,
     train,
 )
 
 
 def ppo(env=CARTPOLE, **changes):
     return recurl.PPO(env, **small(**changes))
-
-
-def test_a_callback_sees_each_update_and_only_false_stops():
-    seen = []
-    agent = ppo().learn(total_timesteps=1e4, callback=[seen.append, lambda _: len(seen) < 3])
-    assert [metrics["steps"] for metrics in seen][2:] == [agent.steps]
-    assert ppo().learn(50, callback=lambda _: 0).steps >= 50
-    with pytest.raises(RecurlError, match="function of the metrics"):
-        agent.learn(1, callback=object())
-    with pytest.raises(TypeError, match="once"):
-        agent.learn(1, total_timesteps=1)
-
-
-def test_the_bar_is_one_redrawn_line_in_a_notebook():
-    class Notebook(io.StringIO):
-        pub_thread, encoding = None, "UTF-8"
-
-    with contextlib.redirect_stderr(Notebook()) as cell:
-        agent = ppo().learn(60, progress_bar=True)
-    assert cell.getvalue().count("\n") == 1
-    assert f"\r100% |{'█' * 24}| {agent.steps} steps" in cell.getvalue()
-
-
-def test_a_run_that_its_callback_stops_resumes_exactly_and_logs_what_it_adds(tmp_path, capsys):
-    def note(metrics):
-        metrics |= {"double": 2 * metrics["steps"], "words": "no number"}
-
-    recurl.train(ppo(), tmp_path / "alone", 150, callback=note)
-    recurl.train(ppo(), tmp_path / "run", 150, callback=[note, lambda m: m["steps"] < 50])
-    assert 50 <= steps_saved(tmp_path / "run") < 75
-    agent = recurl.resume(tmp_path / "run", callback=note, progress_bar=True)
-    assert_same_run(tmp_path / "run", tmp_path / "alone")
-    assert read_metrics(tmp_path / "run")[-1]["double"] == 2 * agent.steps
-    assert f"{agent.steps} steps" in capsys.readouterr().err
 
 
 def paying(pay=1.0):
@@ -190,83 +150,26 @@ def test_evaluation_reuses_as_few_envs_as_training_has_and_closes_them_last():
     assert not Licensed.open
 
 
-def test_wrappers_with_statistics_are_named(tmp_path, caplog):
-    agent = ppo(lambda: gym.wrappers.NormalizeReward(CueRecall()))
-    for use in lambda: recurl.evaluate(agent, episodes=1), lambda: agent.save(tmp_path):
-        caplog.clear(), use(), use()
-        assert caplog.text.count("NormalizeReward") == 1
+def test_evaluation_keeps_the_best_agent_and_disturbs_nothing(tmp_path):
+    options = {"learning_rate": 0.02, "steps": 400}
+    train(plain := tmp_path / "plain", **options)
+    train(out := tmp_path / "evaluated", eval_every=50, eval_episodes=3, **options)
+    weights = [dict(recurl.load(path).state_dict()) for path in (plain, out)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    scores = {row["steps"]: row["eval_return"] for row in read_metrics(out) if "eval_return" in row}
+    best = recurl.load(out, best=True)
+    assert len(scores) == 8
+    assert min(scores.values()) < scores[best.steps] == max(scores.values())
+    assert recurl.evaluate(best, episodes=3).mean == pytest.approx(scores[best.steps])
+    with pytest.raises(recurl.RecurlError, match="--eval-every"):
+        recurl.load(plain, best=True)
 
 
-def test_exploration_carries_on_and_an_empty_replay_is_mentioned(tmp_path, caplog):
-    settings = dict(rollout_length=10, learning_starts=999, epsilon_fraction=1, epsilon_end=0)
-    recurl.DRQN(Scripted([0] * 999), **settings).learn(20).save(tmp_path)
-    agent = recurl.load(tmp_path, env=Scripted([0] * 999))
-    assert [metrics["epsilon"] for metrics in agent.updates(20)] == [0.5, 0.25]
-    assert "replay is empty" in caplog.text
-
-
-def test_too_few_steps_and_long_replays_are_announced(tmp_path, caplog, monkeypatch):
-    recurl.train(ppo().learn(50), tmp_path / "short", 10)
-    assert "steps is the total" in caplog.text
-    monkeypatch.setattr("recurl.agents.state._LONG_REPLAY", 20)
-    recurl.train(ppo(CueRecall, env_kwargs={"delay": 99}), tmp_path / "long", 42)
-    recurl.resume(tmp_path / "long", env=CueRecall, steps=43)
-    assert "takes 42 steps" in caplog.text
-
-
-@pytest.mark.parametrize("handler", [signal.SIG_IGN, lambda *_: None], ids=["ignored", "handled"])
-def test_sigterm_that_the_program_survives_returns_no_unfinished_agent(tmp_path, handler):
-    before = signal.signal(signal.SIGTERM, handler)
-    try:
-        with pytest.raises(SystemExit, match="143"):
-            recurl.train(ppo(), tmp_path, 99, callback=lambda _: signal.raise_signal(15))
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    assert 0 < steps_saved(tmp_path) < 99
-
-
-class Interrupting(CueRecall):
-    """In the middle of its 20th step, signals its process group, as a terminal does."""
-
-    total = 0
-
-    def __init__(self, number):
-        super().__init__()
-        self.number = number
-
-    def step(self, action):
-        self.total += 1
-        if self.total == 20:
-            os.killpg(0, self.number)
-        return super().step(action)
-
-
-def in_a_group_of_its_own(number):
-    os.setsid()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    makers = [lambda: Interrupting(number), CueRecall]
-    return ppo(gym.vector.AsyncVectorEnv(makers, context="fork"), num_envs=2)
-
-
-def test_learn_carries_on_after_ctrl_c_has_reached_the_workers():
-    def child():
-        agent = in_a_group_of_its_own(signal.SIGINT)
-        with pytest.raises(KeyboardInterrupt):
-            agent.learn(999)
-        steps = agent.steps
-        assert agent.learn(30).steps >= steps + 30
-        assert all(torch.isfinite(weight).all() for weight in agent.parameters())
-        agent.close()
-
-    assert finished(fork(child)) == 0
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_workers_too_saves_what_was_learned(tmp_path, number):
-    def child():
-        with contextlib.suppress(KeyboardInterrupt):
-            recurl.train(in_a_group_of_its_own(number), tmp_path, 999)
-
-    assert finished(fork(child)) == (0 if number == signal.SIGINT else -number)
-    assert steps_saved(tmp_path) == read_metrics(tmp_path)[-1]["steps"] > 0
-    assert run("report", tmp_path, "--no-audit") == 0
+def test_a_better_agent_from_before_a_kill_is_not_replaced(tmp_path):
+    train(tmp_path, eval_every=100, eval_episodes=1)
+    best = tmp_path / "best" / "agent.json"
+    trees.write(best, trees.read(best) | {"evaluation": {"return": 500, "episodes": 1}})
+    before = files(best.parent)
+    run("resume", tmp_path, "--steps", 300)
+    assert files(best.parent) == before

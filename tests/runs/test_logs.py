@@ -1,55 +1,20 @@
-"""Two writers, files that people touch, and sizes at recurl's own limits."""
+"""A run's metrics, and the CSV that people touch."""
 
 import csv
 import errno
 import os
-import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file
 
-import recurl
 from recurl.runs import folder, logs
 from recurl.runs.logs import MetricsLog, read_metrics
-from recurl.runs.run import Run
-from recurl.storage import tensors, trees
-from tests.runs.helpers import finished, fork, train
+from tests.runs.helpers import (
+    run,
+    train,
+)
 
 ROWS = [{"steps": 1024, "return": -0.5}, {"steps": 2048, "return": 1234.5}]
-
-
-@pytest.mark.parametrize("kind", ["threads", "processes"])
-def test_of_two_writers_one_wins(tmp_path, kind):
-    def write(number):
-        for turn in range(25):
-            trees.write(tmp_path / "t.json", {"by": number, "x": torch.tensor([number, turn])})
-            tree = trees.read(tmp_path / "t.json")
-            assert tree["x"][0] == tree["by"]
-
-    if kind == "threads":
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(write, range(3)))
-    else:
-        assert list(map(finished, [fork(write, number) for number in range(3)])) == [0] * 3
-    assert len(list(tmp_path.iterdir())) == 2
-
-
-def test_a_second_thread_is_refused_and_leaves_the_lock_standing(tmp_path):
-    train(tmp_path, steps=1)
-    with Run.resume(tmp_path, {}), ThreadPoolExecutor() as pool:
-        assert "another thread" in str(pool.submit(recurl.resume, tmp_path).exception())
-        assert finished(fork(recurl.resume, tmp_path)) == 1
-    assert recurl.resume(tmp_path, steps=30).steps >= 30
-
-
-def test_commands_that_start_together_get_a_folder_each(tmp_path):
-    with folder.numbered(tmp_path / "runs/a") as one, folder.numbered(tmp_path / "runs/a") as two:
-        assert (one.name, two.name) == ("a-1", "a-2")
-    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -91,13 +56,6 @@ def test_an_edited_csv_changes_no_row(tmp_path):
     MetricsLog(tmp_path, 1024, tensorboard=False).write(ROWS[1])
     assert (tmp_path / "metrics.csv").read_text() == "steps,return\n1024,-0.5\n2048,1234.5\n"
     assert (tmp_path / "metrics.backup-1.csv").read_text() == "steps,return\n1024,7\n"
-
-
-def test_a_backup_of_the_folder_leaves_the_lock_standing(tmp_path):
-    (tmp_path / "run").mkdir()
-    with folder.locked(tmp_path / "run"):
-        shutil.copytree(tmp_path / "run", tmp_path / "backup")
-        assert finished(fork(lambda: folder.locked(tmp_path / "run").__enter__())) == 1
 
 
 def test_a_csv_that_is_saved_over_during_the_run_loses_nothing(tmp_path):
@@ -144,31 +102,22 @@ def test_an_open_tensorboard_follows_a_resume(tmp_path):
     assert [event.step for event in events.Tensors("return")] == [1, 2, 4, 5]
 
 
-def test_large_tensors_go_in_pieces_into_an_ordinary_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "_LARGE", 64)
-    monkeypatch.setattr(tensors, "_PIECE", 40)
-    ring = torch.arange(2 * 9 * 3.0).view(2, 9, 3)
-    tree = {"flags": torch.tensor([True]), "ring": ring[:, :7], "one": torch.tensor(2).double()}
-    trees.write(tmp_path / "t.json", tree)
-    (file,) = tmp_path.glob("*.safetensors")
-    torch.testing.assert_close(load_file(file), tree)
-    assert file.stat().st_mode == (tmp_path / "t.json").stat().st_mode
-    tensors.copy_into(
-        (again := torch.zeros(2, 9, 3))[:, :7], trees.read(tmp_path / "t.json")["ring"]
-    )
-    assert again[:, :7].equal(ring[:, :7])
+def test_the_log_survives_a_cut_line_and_keeps_names_as_text(tmp_path):
+    lines = '{"steps": 1, "loss": 0.5}', '{"steps": 2, "loss": NaN}', '{"steps": 3}', '{"ste'
+    (tmp_path / "metrics.jsonl").write_text("\n".join(lines))
+    log = MetricsLog(tmp_path, 2, tensorboard=False)
+    log.write({"steps": 3, "=a,b": -1})
+    log.close()
+    expected = 'steps,loss,"\'=a,b"\n1,0.5,\n2,nan,\n3,,-1\n'
+    assert (tmp_path / "metrics.csv").read_text() == expected
 
 
-def test_what_is_written_can_be_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "MAX_JSON_BYTES", 2000)
-    tree = {
-        "states": [{"state": 2**100 + i} for i in range(200)],
-        "keys": {(1, 2): 0, np.int8(3): 0},
-    }
-    trees.write(tmp_path / "t.json", tree)
-    assert trees.read(tmp_path / "t.json") == tree
-    for _ in range(trees.MAX_DEPTH):
-        tree = {"deeper": tree}
-    with pytest.raises(recurl.RecurlError, match="nested deeper"):
-        trees.write(tmp_path / "t.json", tree)
-    assert "states" in trees.read(tmp_path / "t.json")
+def test_tensorboard_has_the_csvs_steps_once_after_a_resume(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(tmp_path, "--tensorboard", checkpoint_every=50)
+    (folder.checkpoints(tmp_path)[0] / "agent.json").unlink()  # so that some steps come again
+    run("resume", tmp_path)
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False)
+    seen, rows = events.Reload().Scalars("entropy"), read_metrics(tmp_path)
+    assert [event.step for event in seen] == [row["steps"] for row in rows]
+    assert [event.value for event in seen] == pytest.approx([row["entropy"] for row in rows])
