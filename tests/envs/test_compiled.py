@@ -1,5 +1,6 @@
 """Compiled envs against their own Python form, stepped by `SerialEnvs`."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -468,14 +469,14 @@ def test_ctrl_c_ends_an_endless_loop_and_names_its_line(presses, on_another_thre
         with ThreadPoolExecutor(2) as pool, envs.native(1) as native:
             native.actions[:] = [2, 1, 2, 2, 2]
             step = functools.partial(envs._program.call, native.data, 0, SIZE)
-            pool.submit(press)
-            if on_another_thread:
-                stepping = pool.submit(step)
-                try:
-                    stepping.result()
-                finally:
-                    stepping.result()  # as the main thread waits for a kernel's others
-            else:
+            stepping = pool.submit(step) if on_another_thread else None
+            try:
+                pool.submit(press)
+            finally:  # the main thread waits for a kernel's others, whatever happens
+                while stepping and not stepping.done():
+                    with contextlib.suppress(KeyboardInterrupt):
+                        stepping.result()
+            if not stepping:
                 step()
 
     try:

@@ -133,7 +133,11 @@ def restored(run, algorithm, scratch, **given):
 
     def explore(agent, outputs):  # fixed actions, so that only the envs decide what follows
         space, turn = agent.spaces.action, next(steps) + np.arange(len(outputs["action"]))[:, None]
-        return turn % space.n if hasattr(space, "n") else np.sin(turn, dtype=np.float32)
+        return (
+            turn % space.n
+            if hasattr(space, "n")
+            else np.sin(turn, dtype="f").repeat(*space.shape, 1)
+        )
 
     def look(agent, rollout):
         return _rest_of_episodes(rollout) | _replay(agent) | {"step": _optimizer_step(agent)}

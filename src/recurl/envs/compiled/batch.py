@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from numpy import ndarray
+from numpy.random import PCG64
 
 from recurl.envs import layers
 from recurl.envs.compiled.env import CompiledEnv
@@ -110,14 +111,14 @@ class CompiledEnvs(EnvBatch):
         table["steps"][:] = 0
         self._replay.begin(length)
         try:
-            with self._program.listening():
+            with self._program.listening:
                 yield native
         finally:
             if np.count_nonzero(table["failure"]):
                 raise self._failure() from None
         if native.info is not None:
             self._read_logged(past, native.info)
-        self._replay.check(lambda env: self._program.call(native.data, env, env + 1))
+        self._replay.check()
 
     def close(self) -> None:
         for env in self.envs:
@@ -135,6 +136,8 @@ class CompiledEnvs(EnvBatch):
     def set_attr(self, name: str, values: Sequence[Any]) -> None:
         if name in _METHODS:
             raise RecurlError(f"A compiled env keeps its {name}. Make what changes a constant.")
+        if name == "np_random" and not all(isinstance(v.bit_generator, PCG64) for v in values):
+            raise RecurlError("A compiled env's generator must come from np.random.default_rng.")
         with self._in_python():
             for env, value in zip(self.envs, values, strict=True):
                 layers.set_attr(env, name, value)
@@ -191,7 +194,7 @@ class CompiledEnvs(EnvBatch):
         sources = Sources(*self._cores[0]._functions)
         self._program: Program = program_for(sources, self._table.layout)
         self._native = self._table.native._replace(entry=self._program.address)
-        self._sources, self._replay = sources, Replay(self._table, self._spaces)
+        self._sources, self._replay = sources, Replay(self._table, self._spaces, self._program.call)
 
     def _failure(self) -> BaseException:
         """What made `entry` return other than 0."""

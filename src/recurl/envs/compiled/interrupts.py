@@ -33,19 +33,29 @@ class Listening:
     That is the first. A handler of the program's own, such as that of a run, may let one pass.
     """
 
+    _presses = _NEVER
+
     def __enter__(self) -> None:
-        handler = signal.getsignal(signal.SIGINT)
-        self._listens = callable(handler) and threading.current_thread() is threading.main_thread()
-        if self._listens:
-            counting, before = _counting_handler().address, _get_handler(signal.SIGINT)
-            if before != counting:
-                _pythons_handler.value = before
-                _set_handler(signal.SIGINT, counting)
-            _presses_left.value = 1 if handler is signal.default_int_handler else 2
+        if threading.current_thread() is not threading.main_thread():
+            return
+        # `signal.signal` puts Python's C handler back, so this notices any change.
+        counting, before = _counting_handler().address, _get_handler(signal.SIGINT)
+        if before != counting:
+            if not callable(handler := signal.getsignal(signal.SIGINT)):
+                return
+            Listening._presses = 1 if handler is signal.default_int_handler else 2
+            _pythons_handler.value = before
+            _set_handler(signal.SIGINT, counting)
+        _presses_left.value = self._presses
 
     def __exit__(self, *_: object) -> None:
-        if self._listens:  # the handler stays: it now does nothing but call Python's
-            _presses_left.value = _NEVER
+        if threading.current_thread() is threading.main_thread():
+            left, _presses_left.value = (
+                _presses_left.value,
+                _NEVER,
+            )  # the handler now only passes on
+            if left <= 0:  # Python may be slow to notice a signal that another thread has taken
+                ctypes.pythonapi.PyErr_CheckSignals()
 
 
 def may_go_on(builder: Any) -> Any:
@@ -60,10 +70,10 @@ def _symbol(builder: Any, name: str) -> Any:
 @intrinsic
 def _count_and_pass_on(_: Any, number: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        builder.atomic_rmw("sub", _symbol(builder, "recurl_presses_left"), _WORD(1), "monotonic")
         handler = builder.load(_symbol(builder, "recurl_pythons_handler"))
         kind = ir.FunctionType(ir.VoidType(), [arguments[0].type])
         builder.call(builder.inttoptr(handler, kind.as_pointer()), arguments)
+        builder.atomic_rmw("sub", _symbol(builder, "recurl_presses_left"), _WORD(1), "seq_cst")
 
     return types.none(number), generate
 

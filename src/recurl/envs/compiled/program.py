@@ -49,7 +49,7 @@ class Program:
         self.address: int = self._entry.address
         self.call = self._entry.ctypes
 
-    listening = interrupts.Listening
+    listening = interrupts.Listening()
 
     def error(self, env: int, failure: int, noted_line: int) -> BaseException:
         """What an env has raised, and where."""

@@ -3,6 +3,7 @@
 The compiler guards against the differences that are known. This is for the rest.
 """
 
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from recurl.envs.compiled.table import Snapshot, Table
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 
-AT_FIRST = 512
+AT_FIRST = 256
 """Steps that are replayed at the start."""
 ONE_IN = 4096
 """After those, one step in this many is, in runs of up to a rollout's length."""
@@ -27,69 +28,64 @@ _ROUNDING = 1e-4
 class Replay:
     """Call `begin` before the envs take up to `length` steps, and `check` if all went well."""
 
-    def __init__(self, table: Table, spaces: Spaces) -> None:
-        self._table, self._spaces = table, spaces
+    def __init__(self, table: Table, spaces: Spaces, entry: Callable[..., int]) -> None:
+        self._table, self._spaces, self._entry = table, spaces, entry
         self._owed, self._next = float(AT_FIRST), 0
-        self._starts: dict[int, Snapshot] = {}
-        self._actions = np.empty(0)
+        self._runs: list[tuple[int, Snapshot, ndarray]] = []  # env, start, and room for actions
+        self._generator = np.random.default_rng(0)
         table.clear("past_actions")
 
     def begin(self, length: int) -> None:
         table, size = self._table, len(self._table.cores)
-        self._end()
+        if self._runs:
+            table.clear("past_actions")
+            self._runs = []
         self._owed += length * size / ONE_IN
         if self._owed < 1:
             return
         length = min(length, _LONGEST_RUN)
-        count = min(size, _ENVS_AT_ONCE, 1 + int(self._owed) // length)
-        envs, self._next = (self._next + np.arange(count)) % size, self._next + count
+        count = min(size, _ENVS_AT_ONCE, math.ceil(int(self._owed) / length))
+        envs, self._next = [(self._next + i) % size for i in range(count)], self._next + count
         like = table.native.actions
-        self._actions = np.zeros((count, length, *like.shape[1:]), like.dtype)
-        table.point("past_actions", self._actions.reshape(count, -1), envs)
-        self._starts = {env: table.snapshot(env) for env in envs.tolist()}
+        actions = np.zeros((count, length, *like.shape[1:]), like.dtype)
+        table.point("past_actions", actions.reshape(count, -1), envs)
+        self._runs = list(zip(envs, map(table.snapshot, envs), actions, strict=True))
 
-    def check(self, step: Callable[[int], object]) -> None:
-        """`step(env)` steps that env in machine code. The envs end where they stand now."""
+    def check(self) -> None:
+        """The envs end where they stand now."""
         table = self._table
-        for (env, start), actions in zip(self._starts.items(), self._actions, strict=True):
-            end, actions = table.snapshot(env), actions[: table["steps"][env]].copy()
-            twin = _twin(table.cores[env])
+        for env, start, actions in self._runs:
+            end, taken = table.snapshot(env), actions[: table["steps"][env]].copy()
+            twin = _twin(table.cores[env], self._generator)
             try:
                 table.restore(env, start)
-                for action in actions:
-                    self._compare(env, twin, action, step)
+                with np.errstate(all="ignore"):
+                    for action in taken:
+                        self._compare(env, twin, action)
             finally:
                 table.restore(env, end)
-            self._owed -= len(actions)
-        self._end()
+            self._owed -= len(taken)
 
-    def _end(self) -> None:
-        if self._starts:
-            self._table.clear("past_actions")
-        self._starts, self._actions = {}, np.empty(0)
-
-    def _compare(self, env: int, twin: Any, action: ndarray, step: Callable[[int], object]) -> None:
+    def _compare(self, env: int, twin: Any, action: ndarray) -> None:
         """Both forms take one step from the compiled one's state, so rounding does not add up."""
         table, resets = self._table, bool(self._table["ended"][env])
-        for name in table.state_names:
-            setattr(twin, name, getattr(table.cores[env], name))
-        twin.np_random.bit_generator.state = table.generators[env].state
+        vars(twin._variables).update(table.state(env))
+        self._generator.bit_generator.state = table.generators[env].state
         table.native.actions[env] = action
-        step(env)
+        self._entry(table.native.data, env, env + 1)
         function = twin._functions[not resets]
         try:
-            with np.errstate(all="ignore"):
-                answer = CompiledEnv.reset(twin) if resets else CompiledEnv.step(twin, action)
+            answer = CompiledEnv.reset(twin) if resets else CompiledEnv.step(twin, action)
         except Exception as error:
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            file = function.__code__.co_filename
-            frame = [frames[-1], *(f for f in frames if f.f_code.co_filename == file)][-1]
+            frames = list(traceback.walk_tb(error.__traceback__))
+            own = (f for f in frames if f[0].f_code.co_filename == function.__code__.co_filename)
+            frame, line = [frames[-1], *own][-1]
             raise RecurlError(
                 f"Env {env} failed in its Python form with {type(error).__name__}: {error}\n"
-                f"{place(frame.f_code, frame.f_lineno)}"
+                f"{place(frame.f_code, line)}"
             ) from error
         for name, compiled, plain in self._pairs(env, twin, answer):
-            if not _are_close(compiled, plain, twin):
+            if not (_are_equal(compiled, plain) or _are_close(compiled, plain, twin)):
                 raise RecurlError(
                     f"Env {env} differs from its Python form: {name} is {compiled!s:.200} compiled "
                     f"and {plain!s:.200} in Python{'' if resets else f', for action {action}'}.\n"
@@ -100,31 +96,34 @@ class Replay:
 
     def _pairs(self, env: int, twin: Any, answer: Any) -> Iterator[tuple[str, Any, Any]]:
         table, native = self._table, self._table.native
-        for name in table.state_names:
-            yield f"env.{name}", getattr(table.cores[env], name), getattr(twin, name)
+        for name, value in table.state(env).items():
+            yield f"env.{name}", value, getattr(twin._variables, name)
         for leaf in self._spaces.leaves:
             yield "obs", native.observations[leaf.name][env], leaf.pick(answer[0])
         if len(answer) > 2:
-            is_late = table["elapsed"][env] >= table["limit"][env]
-            yield "the reward", native.reward[env], answer[1]
-            yield "terminated", native.terminated[env], answer[2]
-            yield "truncated", native.truncated[env], answer[3] or is_late
-        states = table.generators[env].state, twin.np_random.bit_generator.state
-        yield "the state of rng", *(str(state["state"]) for state in states)
+            is_late = table["elapsed"].item(env) >= table["limit"].item(env)
+            yield "the reward", native.reward.item(env), answer[1]
+            yield "terminated", native.terminated.item(env), answer[2]
+            yield "truncated", native.truncated.item(env), answer[3] or is_late
+        yield "the state of rng", table.generators[env].state, self._generator.bit_generator.state
 
 
-def _twin(core: Any) -> Any:
+def _twin(core: Any, generator: np.random.Generator) -> Any:
     """An env with the same functions and constants, and with a state and generator of its own."""
     twin = object.__new__(type(core))
-    values = {name: getattr(core, name) for name in core._declared}
+    values = {name: getattr(core._variables, name) for name in core._declared}
     vars(twin).update(vars(core), _variables=Variables(core._declared, **values), render_mode=None)
-    twin.np_random = np.random.Generator(type(core.np_random.bit_generator)(0))
+    twin.np_random = generator
     return twin
 
 
+def _are_equal(compiled: Any, plain: Any) -> bool:
+    if isinstance(compiled, ndarray):
+        return compiled.tobytes() == np.asarray(plain).tobytes()
+    return bool(compiled == plain)
+
+
 def _are_close(compiled: Any, plain: Any, env: Any) -> bool:
-    if np.array_equal(compiled, plain):
-        return True
     if np.asarray(compiled).dtype.kind != "f":
         return False
     # NumPy keeps arrays in float32 where Numba widens them, so sums of those differ by more.

@@ -28,6 +28,12 @@ class Table:
         self.cores, self.layout = cores, Layout(cores[0]._declared, spaces, use_masks)
         self.words = np.zeros((len(cores), self.layout.words), np.int64)
         self.state_names = [k for k, part in self.layout.variables.items() if part.is_writable]
+        self._state_numbers = {
+            name: (numbers(self.words, part), type(part.dtype.type().item()))
+            for name, part in self.layout.variables.items()
+            if isinstance(part, Number) and part.is_writable
+        }
+        self._state_arrays = [name for name in self.state_names if name not in self._state_numbers]
         self._columns = {
             name: numbers(self.words, part)
             for name, part in self.layout.row.parts
@@ -80,6 +86,12 @@ class Table:
             return numbers(self.words, part).astype(part.dtype)
         return np.stack([getattr(core, name) for core in self.cores])
 
+    def state(self, env: int) -> dict[str, Any]:
+        """One env's numbers, and copies of its arrays."""
+        state = {name: kind(column[env]) for name, (column, kind) in self._state_numbers.items()}
+        variables = self.cores[env]._variables
+        return state | {name: getattr(variables, name).copy() for name in self._state_arrays}
+
     def snapshot(self, env: int) -> Snapshot:
         arrays = [array.copy() for array in self._arrays_of(env)]
         return Snapshot(self.words[env].copy(), arrays, self.generators[env].state)
@@ -90,8 +102,7 @@ class Table:
             array[...] = values
 
     def _arrays_of(self, env: int) -> list[ndarray]:
-        state = (getattr(self.cores[env], name) for name in self.state_names)
-        own = [value for value in state if isinstance(value, ndarray)]
+        own = [getattr(self.cores[env]._variables, name) for name in self._state_arrays]
         return own + [array[env : env + 1] for array in self.answers()]
 
     def _new(self, part: Array) -> ndarray:
