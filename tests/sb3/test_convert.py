@@ -1,6 +1,7 @@
 """The oracle is the model's own policy, behind its own VecNormalize."""
 
 import copy
+import functools
 import subprocess
 import sys
 from unittest import mock
@@ -93,7 +94,8 @@ def test_the_agent_acts_as_the_model_does_and_trains_on(case, tmp_path):
     before = copy.deepcopy((model.policy.state_dict(), agent.network.state_dict()))
     assert next(agent.updates(1))["kl"] < 0.1
     torch.testing.assert_close(model.policy.state_dict(), before[0], rtol=0, atol=0)
-    assert not any(torch.equal(v, before[1][k]) for k, v in agent.network.named_parameters())
+    kept = [k for k, v in agent.network.named_parameters() if torch.equal(v, before[1][k])]
+    assert len(kept) == (8 if case == "layers" else 0)  # the biases that its LSTMs lack
 
 
 @pytest.mark.parametrize(
@@ -125,14 +127,94 @@ def test_it_is_audited_exported_run_and_loaded_without_stable_baselines3(tmp_pat
     subprocess.run([sys.executable, "-c", program, tmp_path / "run"], check=True)
 
 
-def test_a_loaded_model_gets_its_statistics_from_the_env_or_is_warned_of(tmp_path, caplog):
+def test_a_loaded_model_gets_its_statistics_from_the_env_or_is_refused(tmp_path):
     model = model_with(normalize={}).learn(60)
     model.save(tmp_path / "model.zip")
     loaded = RecurrentPPO.load(tmp_path / "model.zip")
     assert_same_actions(model, convert(loaded, model.get_env()))
-    assert not caplog.messages
-    assert convert(loaded, Noise, num_envs=5).learn(1).steps > 60
-    assert "VecNormalize.load" in caplog.text
+    assert_same_actions(model, convert(model, VecNormalize(noise())))  # not that one's
+    for env in None, Noise, VecNormalize(noise()):
+        with pytest.raises(RecurlError, match=r"VecNormalize\.load"):
+            convert(loaded, env)
+    assert convert(loaded, VecNormalize(noise(), norm_obs=False)).learn(1).steps > 60
+
+
+def normalized_pendulum(*outer):
+    """As in CleanRL's scripts."""
+    env = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
+    env = gym.wrappers.TransformObservation(env, lambda x: np.clip(x, -1.5, 1.5), None)
+    env = gym.wrappers.NormalizeReward(env)
+    for wrapper in outer:
+        env = wrapper(env)
+    return env
+
+
+def trained_on(env):
+    return small(RecurrentPPO, env).learn(60)
+
+
+def test_gymnasiums_statistics_become_the_agents_and_stay_the_models(tmp_path):
+    model = trained_on(DummyVecEnv([normalized_pendulum] * 3))
+    before = copy.deepcopy(model.get_env().get_attr("obs_rms"))
+    means = np.array([running.mean for running in before])
+    squares = np.array([running.var for running in before]) + means**2
+    mean, deviation = means.mean(0), np.sqrt(squares.mean(0) - means.mean(0) ** 2)
+    raw = np.random.default_rng(0).normal(mean, 2 * deviation, (50, 3)).astype(np.float32)
+    expected = model.predict(((raw - mean) / deviation).clip(-1.5, 1.5), deterministic=True)[0]
+    assert expected.std() > 1e-4
+
+    for env in None, "Pendulum-v1", normalized_pendulum:
+        agent = convert(model, env)
+        np.testing.assert_allclose(agent.predict(raw, deterministic=True)[0], expected, atol=1e-6)
+        assert agent.settings.normalize_rewards
+        for episode in recurl.record(agent.learn(1), "Pendulum-v1" if env is None else None, 1):
+            circle = np.square(episode["observations"][:, :2]).sum(1)
+            np.testing.assert_allclose(circle, 1, atol=1e-5)
+    after = model.get_env().get_attr("obs_rms")
+    assert [running.count for running in after] == [running.count for running in before]
+    assert abs(model.get_env().reset()).max() <= 1.5
+
+    model.save(tmp_path / "model.zip")
+    loaded = RecurrentPPO.load(tmp_path / "model.zip")
+    for env in "Pendulum-v1", normalized_pendulum:
+        with pytest.raises(RecurlError, match="holds no statistics"):
+            convert(loaded, env)
+    agent = convert(loaded, model.get_env())
+    assert agent.predict(raw, deterministic=True)[0] == pytest.approx(expected, abs=1e-3)
+
+
+def test_what_changes_normalised_observations_is_refused():
+    stacked = functools.partial(gym.wrappers.FrameStackObservation, stack_size=2)
+    for env in (
+        DummyVecEnv([lambda: normalized_pendulum(stacked)]),
+        VecFrameStack(DummyVecEnv([normalized_pendulum]), 2),
+    ):
+        with pytest.raises(RecurlError, match=r"FrameStack.* outside NormalizeObservation"):
+            convert(small(RecurrentPPO, env))
+
+
+@pytest.mark.parametrize("case", ["shared", "no critic LSTM", "layers"])
+def test_frozen_weights_stay_frozen_through_save_and_load(case, tmp_path):
+    model = model_with(**copy.deepcopy(CASES[case]))
+    policy, spaces = model.policy, CASES[case]["spaces"]
+    policy.lstm_actor.requires_grad_(False)
+    policy.value_net.bias.requires_grad_(False)
+    left_out = policy.action_net.weight  # of the optimiser
+    policy.optimizer = torch.optim.Adam(w for w in policy.parameters() if w is not left_out)
+    convert(model).save(tmp_path)
+    agent = recurl.load(tmp_path, env=noise(*spaces))
+    before = copy.deepcopy(dict(agent.named_parameters()))
+    after = dict(agent.learn(1).named_parameters())
+    kept = {name for name in before if torch.equal(before[name], after[name])}
+
+    actor = "network." if case == "shared" else "network.actor."
+    critic = "network." if case == "shared" else "network.critic."
+    heads = [[n for n in before if f"heads.{head}." in n] for head in ("action", "value")]
+    expected = {name for name in before if name.startswith(f"{actor}core.")}
+    expected |= {heads[0][-2], heads[1][-1]}
+    if case == "layers":  # its LSTMs have no biases
+        expected |= {name for name in before if name.startswith(f"{critic}core.rnn.bias")}
+    assert kept == expected
 
 
 def test_settings_carry_over_and_what_is_lost_is_named(caplog):

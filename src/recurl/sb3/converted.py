@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from recurl.algorithms.ppo import PPO
 from recurl.cores.base import Memoryless
 from recurl.cores.build import make_core
-from recurl.errors import RecurlError
+from recurl.errors import RecurlError, unknown
 from recurl.networks.distributions import policy_distribution
 from recurl.networks.encoders import Encoder, UserEncoder
 from recurl.networks.layers import MLP
@@ -39,6 +39,9 @@ class ConvertedSettings(PPOSettings):
     channel_axes: dict[str, Any] = setting(
         {}, "for each image, the axis that is moved first", fixed="weights"
     )
+    frozen: tuple[str, ...] = setting(
+        (), "weights that do not learn, each as PART.INDEX", fixed="agent"
+    )
 
 
 class ConvertedPPO(PPO):
@@ -63,7 +66,26 @@ class ConvertedPPO(PPO):
         critic.heads["value"] = self._head(settings.critic_sizes, 1)
         self.network = actor if critic is actor else SideBySide({"actor": actor, "critic": critic})
         self.network.to(self.device)
+        weights = {
+            f"{name}.{index}": weight
+            for name, part in self.parts().items()
+            for index, weight in enumerate(part.parameters())
+        }
+        if strangers := [name for name in settings.frozen if name not in weights]:
+            raise unknown("weight", strangers[0], weights)
+        for name in settings.frozen:
+            weights[name].requires_grad_(False)
         self.optimizer = self.make_optimizer(self.parameters(), eps="adam_epsilon")
+
+    def parts(self) -> dict[str, nn.Module]:
+        """All that has weights, in the portions in which an sb3-contrib policy has them."""
+        parts: dict[str, nn.Module] = {"distribution": self.distribution}
+        is_shared = isinstance(self.network, Network)
+        trunks: Any = {"actor": self.network} if is_shared else self.network
+        for role, trunk in trunks.items():
+            parts |= {f"{role}_encoder": trunk.encoder, f"{role}_lstm": trunk.core}
+            parts |= {f"{name}_head": head for name, head in trunk.heads.items()}
+        return parts
 
     def _head(self, sizes: tuple[int, ...], outputs: int) -> MLP:
         return MLP(self.settings.hidden_size, sizes, outputs, activation=self.settings.activation)

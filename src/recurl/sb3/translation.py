@@ -21,6 +21,7 @@ from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.layers import ACTIVATIONS
 from recurl.ops.fusion import why_hooked
+from recurl.sb3.converted import ConvertedSettings
 from recurl.sb3.recurrent_ppo import overrides, replaces_loop
 
 logger = logging.getLogger("recurl")
@@ -50,11 +51,12 @@ def network_settings(model: Any, spaces: Spaces) -> dict[str, Any]:
         channel_axes=_channel_axes(model, spaces),
         **_encoder(policy.pi_features_extractor, spaces),
         **dict(encoder_sizes=(), cnn=False, normalize_observations=False),
+        space_rules=ConvertedSettings.space_rules,  # given, so that no wrapper turns those on
         **dict(prev_action=False, prev_reward=False, trial_episodes=1, learn_initial_state=False),
     )
 
 
-def training_settings(model: Any, normalizer: Any) -> dict[str, Any]:
+def training_settings(model: Any, normalize_rewards: bool) -> dict[str, Any]:
     """The nearest to the model's own. What has no counterpart is logged."""
     policy, steps = model.policy, model.n_envs * model.n_steps
     batch_size, group = model.batch_size or steps, policy.optimizer.param_groups[0]
@@ -84,7 +86,7 @@ def training_settings(model: Any, normalizer: Any) -> dict[str, Any]:
         max_grad_norm=model.max_grad_norm if np.isfinite(model.max_grad_norm) else None,
         target_kl=model.target_kl,
         normalize_advantages=model.normalize_advantage,
-        normalize_rewards=bool(normalizer and normalizer.norm_reward),
+        normalize_rewards=normalize_rewards,
         adam_epsilon=group["eps"] if is_adam else 1e-5,
         action_masks=False,
         seed=model.seed,
