@@ -110,7 +110,11 @@ def test_it_learns_to_remember():
 
 @pytest.mark.parametrize("algorithm", ["a2c", "reinforce", "drqn"])
 def test_other_algorithms_train_and_play(algorithm, tmp_path):
-    agent = algorithms.by_name(algorithm)(Choices, **settings(algorithm)).learn(50)
+    class Sensors(Choices):
+        def get_observations(self):
+            return {"policy": super().get_observations()["policy"]}
+
+    agent = algorithms.by_name(algorithm)(Sensors, **settings(algorithm)).learn(50)
     assert sorted(recurl.evaluate(agent, episodes=4).returns) == [3, 6, 10, 15]
     agent.save(tmp_path)
     action, _ = recurl.load(tmp_path).predict(Clocks().get_observations())

@@ -6,7 +6,8 @@ from gymnasium.spaces import Box, Discrete
 from mpe2 import simple_adversary_v3, simple_spread_v4
 
 import recurl
-from tests.teams.envs import Plain
+from tests.runs import helpers
+from tests.teams.envs import Plain, Shifts
 
 
 def rollout_of(env, **settings):
@@ -49,7 +50,6 @@ class Shrinks(Plain):
 
 
 SLIPS = [
-    (simple_spread_v4.env, "turn-based .* parallel_env"),
     (simple_spread_v4, "Pass its function mpe2.simple_spread_v4.parallel_env"),
     (simple_adversary_v3.parallel_env, r"same observation space; but adversary_0 has .*\(8,\)"),
     (changed(action_space=lambda _, a: Discrete(2 + (a == "b"))), r"b has Discrete\(3\)"),
@@ -87,7 +87,7 @@ def test_a_slip_is_named(env, words):
 @pytest.mark.parametrize(
     ("env", "settings", "words"),
     [
-        ("CartPole-v1", dict(agent_ids=True), "agent_ids needs a PettingZoo parallel env"),
+        ("CartPole-v1", dict(agent_ids=True), "agent_ids needs a PettingZoo env"),
         (Plain, dict(trial_episodes=2), "for single-agent envs"),
         (Plain(), dict(num_envs=4), "one env was passed"),
         (lambda env=Plain(): env, {}, "the same env twice"),  # noqa: B008
@@ -113,22 +113,75 @@ def test_agents_that_are_cleared_away_with_another_end_as_it_does(flag):
     def end_all(env, observations, rewards, terminations, truncations, _):
         (terminations if flag == "terminated" else truncations)["a"], env.agents = True, []
 
-    with pytest.warns(UserWarning, match="neither terminated nor truncated"):
-        rollout, _ = rollout_of(Plain(end_all))
+    rollout, _ = rollout_of(Plain(end_all))
     assert getattr(rollout, flag)[0].all()
     assert not (rollout.terminated & rollout.truncated).any()
 
 
-def test_a_reward_for_an_agent_that_has_left_is_counted_and_warned_of():
-    def pay_late(env, observations, rewards, terminations, *_):
-        if env.time == 1:
-            terminations["a"], env.agents = True, ["b"]
-            del observations["a"]  # nothing bootstraps from it
-        rewards["a"] = 10.0
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_rllibs_key_for_all_ends_the_episode(flag):
+    def end_all(env, observations, rewards, terminations, truncations, _):
+        (terminations if flag == "terminated" else truncations)["__all__"] = env.time == 2
 
-    with pytest.warns(UserWarning, match="no agent learns from it"):
-        _, episodes = rollout_of(Plain(pay_late))
-    assert episodes[0].reward == 33
+    rollout, episodes = rollout_of(Plain(end_all))
+    assert getattr(rollout, flag).T.tolist() == [[0, 1, 0, 0, 0]] * 2
+    assert [episode[1:3] for episode in episodes] == [(4, 2)]
+
+
+class Pensions(Shifts):
+    """Pays each agent that has left 10 a step. `log` has that with the agent's last action."""
+
+    def reset(self, seed=None, options=None):
+        self.last = {}
+        return super().reset(seed)
+
+    def step(self, actions):
+        answer = super().step(actions)
+        for agent, index in self.last.items():
+            if agent not in actions:
+                answer[1][agent], entry = 10.0, self.log[index]
+                self.log[index] = *entry[:3], entry[3] + 10, *entry[4:]
+        self.last |= {
+            entry[0]: index
+            for index, entry in enumerate(self.log)
+            if index >= len(self.log) - len(actions)
+        }
+        return answer
+
+
+@pytest.mark.parametrize("length", [2, 11])
+def test_a_reward_for_an_agent_that_has_left_is_credited_to_its_last_action(length):
+    agent = recurl.PPO(env := Pensions(), seed=0, rollout_length=length, hidden_size=4)
+    while not agent.collector.envs.defers_outcomes:
+        rollouts = [agent.collect(agent.collector)]
+    rollouts += [agent.collect(agent.collector) for _ in range(88 // length)]
+    for column, name in enumerate(env.possible_agents):
+        found = []
+        for r in rollouts:
+            seen = r.inputs["obs"][:, column]
+            for t in r.valid[:, column].nonzero()[:, 0]:
+                fields = (
+                    x[t, column].item() for x in (r.action, r.reward, r.terminated, r.truncated)
+                )
+                found.append((seen[t], *fields, seen[t + 1]))
+                assert r.first[t, column] == (seen[t, 0] != 0)
+        logged = [entry[1:] for entry in env.log if entry[0] == name]
+        start = next(i for i, entry in enumerate(logged) if np.array_equal(entry[0], found[0][0]))
+        assert len(logged) - start - len(found) in (0, 1)  # the last may still be waiting
+        np.testing.assert_equal(found, logged[start : start + len(found)])
+        assert max(entry[2] for entry in found) >= 10
+
+
+def test_a_resumed_run_keeps_the_actions_that_wait_for_their_rewards(tmp_path):
+    def train(name, steps):
+        settings = helpers.small(learning_rate_schedule="constant")
+        agent = recurl.PPO("tests.teams.test_slips:Pensions", **settings)
+        recurl.train(agent, tmp_path / name, steps=steps).close()
+
+    train("whole", 150)
+    train("parts", 70)
+    recurl.resume(tmp_path / "parts", steps=150).close()
+    helpers.assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
 def test_agents_may_differ_in_the_bounds_of_their_observations():

@@ -22,12 +22,13 @@ from gymnasium.vector import VectorEnv
 from torch.nn.modules.dropout import _DropoutNd
 
 from recurl.agents.devices import usable_device
+from recurl.agents.opponents import opponent_from
 from recurl.agents.seeding import seeded
 from recurl.cores.build import core_info
 from recurl.envs import masks
 from recurl.envs.actions import STAND_IN
 from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, ENV_STATE
-from recurl.envs.adapters.pettingzoo.reading import is_parallel
+from recurl.envs.adapters.pettingzoo.reading import is_multi_agent
 from recurl.envs.factory import EnvFactory, EnvLike, is_recipe, resolved
 from recurl.envs.leaves import Leaf
 from recurl.envs.maker import EnvMaker
@@ -49,6 +50,7 @@ S = TypeVar("S", bound=Settings)
 
 # What each setting adds to the observation of an agent in a PettingZoo env.
 _ADDED_KEYS = {"agent_ids": AGENT_ID, "centralized_critic": ENV_STATE}
+_PRIVILEGED = ("critic", "privileged", "teacher")  # groups of a tensor env's observation
 _WIDE = 1e5  # half the range of an action whose bounds may only stand in for none
 _FOR_CORES = (
     *("attention_window", "attention_heads"),
@@ -70,6 +72,8 @@ def configure(
     _warn_of_unused(asked := settings)
     with making_envs(env, settings):
         maker = _maker_for(env, settings)
+        maker.play_against(opponent_from(given.get("opponent")))
+        settings = _without_privileged_inputs(settings, maker, given)
         settings = _with_added_inputs(_with_statistics(settings, maker, given), maker.spaces)
         settings = _fitted(settings, tuned, given, env, maker)
         maker.make_ahead(settings.num_envs, int(settings.workers))
@@ -123,7 +127,7 @@ def _maker_for(env: EnvLike, settings: Settings) -> EnvMaker:
     factory = env_factory(env, settings.env_kwargs, settings)
     maker = EnvMaker(factory, added=tuple(_ADDED_KEYS[name] for name in chosen))
     if chosen and not maker.spaces.agent_ids:
-        raise RecurlError(f"{chosen[0]} needs a PettingZoo parallel env; leave it out.")
+        raise RecurlError(f"{chosen[0]} needs a PettingZoo env; leave it out.")
     return maker
 
 
@@ -140,6 +144,25 @@ def _with_statistics(settings: S, maker: EnvMaker, given: Mapping[str, Any]) -> 
     if "space_rules" in given:  # a saved agent, whose weights have decided it
         return settings
     return dataclasses.replace(settings, **{f"normalize_{kind}": True for kind in normalized})  # type: ignore[arg-type]
+
+
+def _without_privileged_inputs(settings: S, maker: EnvMaker, given: Mapping[str, Any]) -> S:
+    """As in rsl_rl, the actor reads a tensor env's group "actor" or "policy", and no other."""
+    keys = [key for key in maker.spaces.keys if key not in masks.NAMES]
+    own = [key for key in ("actor", "policy") if key in keys][:1]
+    own = own or [key for key in keys if key not in _PRIVILEGED]
+    is_settled = "actor_inputs" in given or "space_rules" in given  # the second: a saved agent
+    if maker.device is None or is_settled or len(own) in (0, len(keys)):
+        return settings
+    others = " and ".join(repr(key) for key in keys if key not in own)
+    if not hasattr(settings, "actor_inputs"):
+        raise RecurlError(
+            f"The env's observations hold {others}, which a policy is not meant to read, and this "
+            "algorithm reads all that it is given. Leave that out of the env's observations, or "
+            "use PPO, A2C or SAC."
+        )
+    logger.info("The actor does not read %s; actor_inputs changes that.", others)
+    return dataclasses.replace(settings, actor_inputs=tuple(own))  # type: ignore[call-arg]
 
 
 def _with_added_inputs(settings: S, spaces: Spaces) -> S:
@@ -205,7 +228,7 @@ def _is_users_env(env: object) -> bool:
 
 def _is_one_env(env: object) -> bool:
     is_single = isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # an EnvPool is both
-    return is_single or is_parallel(env)
+    return is_single or is_multi_agent(env)
 
 
 def _check_weights_fit(settings: Settings) -> None:

@@ -18,6 +18,7 @@ from recurl.agents.configure import env_factory
 from recurl.agents.env_controls import EnvControls
 from recurl.agents.env_description import EnvDescription
 from recurl.agents.evaluation import EvaluationEnvs
+from recurl.agents.opponents import opponent_from
 from recurl.envs.changes import Change, compacted
 from recurl.envs.factory import EnvFactory, EnvLike
 from recurl.envs.fingerprint import position
@@ -53,6 +54,7 @@ class AgentEnvs(EnvControls):
         self.maker = maker  # None if the agent was loaded without envs
         self.evaluation = EvaluationEnvs(self)
         self.description = EnvDescription.of(env, settings.env_kwargs)
+        self.opponent = maker.opponent if maker else opponent_from(settings.opponent)
         self.package: str | None = None
         """That of the training envs, while they are open."""
         self._settings = settings  # only those that cannot change are read
@@ -89,9 +91,10 @@ class AgentEnvs(EnvControls):
         return self._collector
 
     def open_for_playing(
-        self, maker: EnvMaker, rng: np.random.Generator, size: int = 0
+        self, maker: EnvMaker, rng: np.random.Generator, size: int = 0, opponent: Any = None
     ) -> Collector:
         """A collector for `test_policy`, on envs that need only have the actor's inputs."""
+        maker.play_against(self.opponent if opponent is None else opponent_from(opponent))
         batch = self._open(maker, size, 0)
         return Collector(batch, self._actor_spaces, rng, self._settings.log_info)
 

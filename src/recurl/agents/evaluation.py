@@ -25,7 +25,7 @@ from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector, Transition
-from recurl.experience.source import Episode, means, summed
+from recurl.experience.source import Episode, agent_means, means, summed
 from recurl.policy.policy import Policy
 from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
@@ -49,6 +49,7 @@ class Evaluation:
     success_rate: float | None  # if the env reports info["is_success"]
     info: dict[str, float] = field(default_factory=dict)  # `log_info`'s means over steps
     env_returns: list[float] = field(default_factory=list)  # if the env reports info["episode"]
+    agent_returns: dict[str, float] = field(default_factory=dict)  # means, where agents take turns
 
     @property
     def mean(self) -> float:
@@ -66,7 +67,9 @@ class Evaluation:
         own = (
             {"the env's own return": statistics.fmean(self.env_returns)} if self.env_returns else {}
         )
-        figures = "".join(f", {name} {mean:.4g}" for name, mean in (own | self.info).items())
+        figures = "".join(
+            f", {name} {mean:.4g}" for name, mean in (own | self.agent_returns | self.info).items()
+        )
         return f"return {self.mean:.4g} +- {self.std:.3g} over {episodes}{success}{figures}"
 
 
@@ -78,14 +81,20 @@ def evaluate(
     deterministic: bool = True,
     seed: int = 0,
     max_length: int = 100_000,
+    opponent: Any = None,
 ) -> Evaluation:
     """Plays `episodes` fresh episodes on `env`; by default on copies of the agent's own.
 
     The envs are no more than training has, and are kept for the next call until `agent.close()`.
     An episode that is still going after `max_length` steps is an error.
+
+    In a turn-based game, `opponent` plays all agents but one: an agent, the folder of a saved one,
+    a function of the observation, "random" or "self". By default it is that of training.
     """
     played: list[Episode] = []
-    with playing(agent, env, episodes, deterministic, seed, max_length) as rollout:
+    with playing(
+        agent, env, episodes, deterministic, seed, max_length, opponent=opponent
+    ) as rollout:
         while rollout.quota.any():
             rollout.advance()
             for episode in rollout.collector.take_episodes():
@@ -99,6 +108,7 @@ def evaluate(
         statistics.fmean(successes) if successes else None,
         means(summed(episode.info for episode in played)),
         [episode.env_return for episode in played if episode.env_return is not None],
+        agent_means(played),
     )
 
 
@@ -139,6 +149,7 @@ def playing(
     max_length: int,
     wrap: Callable[[Any], Any] = lambda env: env,
     most_envs: int | None = None,
+    opponent: Any = None,
 ) -> Iterator[EvalRollout]:
     """Episodes, by default on no more envs than training has. Each is passed through `wrap`."""
     episodes = convert("episodes", episodes, int, Rule(least=1))
@@ -148,7 +159,7 @@ def playing(
     with envs.evaluation.lend(env) as kept, envs.beside_workers():
         with seeded(seed + 2**32, agent.device, is_users):  # apart: kept envs are not made again
             size = min(episodes, _MOST_ENVS, most_envs or agent.settings.num_envs)
-            collector, maker = kept.open(rng, size, wrap)
+            collector, maker = kept.open(rng, size, wrap, opponent)
         with seeded(seed, agent.device, is_users):
             policy = agent.test_policy(deterministic, rng)
             spaces = agent.spaces if agent.actor_spaces is agent.spaces else maker.spaces
@@ -188,6 +199,7 @@ class KeptEnvs:
         rng: np.random.Generator,
         size: int | None,
         wrap: Callable[[Any], Any] = lambda env: env,
+        opponent: Any = None,
     ) -> tuple[Collector, EnvMaker]:
         """A collector on up to `size` of them. Changes go to all that there will ever be."""
         if size is None or self._changes:
@@ -206,7 +218,7 @@ class KeptEnvs:
         can_make = self._factory.can_make and not self.is_training_env
         maker = self._owner.maker_of(take if can_make else take())
         has_more = size > 1 and maker.size is None and maker.makes_a_second()
-        collector = self._owner.open_for_playing(maker, rng, size if has_more else 1)
+        collector = self._owner.open_for_playing(maker, rng, size if has_more else 1, opponent)
         for change in compacted(self._changes[self.applied :]):
             with change.repeated():
                 collector.envs.apply(change)

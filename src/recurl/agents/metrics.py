@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from recurl.experience.source import Episode, Totals, means
+from recurl.experience.source import Episode, Totals, agent_means, means
 from recurl.ops.means import masked_means
 
 Metrics = dict[str, float]
@@ -63,15 +63,14 @@ class Tracker:
             metrics["success"] = statistics.fmean(successes)
         if own := [e.env_return for e in self.recent if e.env_return is not None]:
             metrics["env_return"] = statistics.fmean(own)
+        metrics |= {f"return/{name}": mean for name, mean in agent_means(self.recent).items()}
         metrics |= self._info | {name: statistics.fmean(xs) for name, xs in self._means.items()}
         self._means.clear()
         self._info = {}
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        recent = [
-            list(episode[: 4 if episode.env_return is None else 5]) for episode in self.recent
-        ]
+        recent = [list(episode._replace(info=None)) for episode in self.recent]
         return {"episodes": self.episodes, "recent": recent}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -66,8 +66,10 @@ def record(
                 memory = core_output(game.policy, tensors, state, torch.from_numpy(first))
             for index in np.flatnonzero(transition.flags.valid & (game.quota > 0)):
                 if episode := recorders[index].add(transition, memory.numpy(force=True)):
-                    played.append(episode)
-                    game.quota[index] -= 1
+                    under_way = game.collector.envs.under_way
+                    if under_way is None or not under_way[index] or recorders[index].episodes > 1:
+                        played.append(episode)
+                        game.quota[index] -= 1
     return played
 
 
@@ -75,7 +77,7 @@ class EpisodeRecorder:
     """Takes one env's part of each step in which it played."""
 
     def __init__(self, spaces: Spaces, env: int) -> None:
-        self._spaces, self._env = spaces, env
+        self._spaces, self._env, self.episodes = spaces, env, 0
         self._steps: list[tuple[Any, ...]] = []
 
     def add(self, transition: Transition, memory: ndarray) -> Recording | None:
@@ -105,7 +107,7 @@ class EpisodeRecorder:
         seen, actions, rewards, terminations, truncations, infos, memory = zip(
             *self._steps, strict=True
         )
-        self._steps = []
+        self._steps, self.episodes = [], self.episodes + 1
         observations = {
             leaf.name: np.array([row[leaf.name] for row in (*seen, final)], leaf.space.dtype)
             for leaf in self._spaces.leaves

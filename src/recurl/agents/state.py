@@ -141,6 +141,7 @@ def clone(agent: A, env: EnvLike, settings: dict[str, Any]) -> A:
     """See `Agent.clone`. Attributes are copied, not rebuilt, so that hooks and edits stay."""
     keywords = keywords_for(agent.settings, env, is_own=agent.envs.description.is_of(env))
     keywords |= {k: copy.deepcopy(v) for k, v in keywords.items() if isinstance(v, nn.Module)}
+    keywords["opponent"] = agent.envs.opponent
     twin = type(agent)(env, **keywords | settings)
     changed = [name for name in changes.between(agent.settings, twin.settings) if name in settings]
     fixed = fixed_with(type(agent.settings), "weights") & settings.keys()

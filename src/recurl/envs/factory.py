@@ -21,13 +21,13 @@ from recurl.errors import RecurlError
 logger = logging.getLogger("recurl")
 
 
-class ParallelEnv(Protocol):
+class MultiAgentEnv(Protocol):
     """PettingZoo's."""
 
     possible_agents: list[Any]
 
 
-AnyEnv = gym.Env | VectorEnv | ParallelEnv
+AnyEnv = gym.Env | VectorEnv | MultiAgentEnv
 EnvLike = str | EnvSpec | AnyEnv | Callable[..., AnyEnv]
 
 
@@ -160,11 +160,13 @@ def _bindings(function: object) -> dict[str, Any]:
 
 
 def _checked(env: object) -> Any:
-    if isinstance(env := adapted(env), gym.Env | VectorEnv) or reading.is_parallel(env):
+    if isinstance(
+        env := reading.unconverted(adapted(env)), gym.Env | VectorEnv
+    ) or reading.is_multi_agent(env):
         return env
     reading.refuse_near_miss(env)
     raise RecurlError(
         "env must be a Gymnasium id, a gymnasium.Env or VectorEnv, a tensor env, a "
-        "pettingzoo.ParallelEnv, or a function that returns one; "
+        "PettingZoo env, or a function that returns one; "
         f"got {type(env).__module__}.{type(env).__name__}."
     )

@@ -12,7 +12,9 @@ from gymnasium.vector import VectorEnv
 from recurl.envs import fingerprint
 from recurl.envs.adapters.pettingzoo import reading
 from recurl.envs.adapters.pettingzoo.batch import MultiAgentEnvs
-from recurl.envs.adapters.pettingzoo.parallel import ParallelAdapter, team_spaces
+from recurl.envs.adapters.pettingzoo.parallel import ParallelAdapter
+from recurl.envs.adapters.pettingzoo.team import team_spaces
+from recurl.envs.adapters.pettingzoo.turns import Opponent, TurnAdapter
 from recurl.envs.adapters.tensor import OnHost
 from recurl.envs.compiled import CompiledEnvs, can_compile, log_variables
 from recurl.envs.factory import EnvFactory, EnvLike
@@ -59,10 +61,17 @@ class EnvMaker:
             self.size = first.num_envs
         elif self.can_make:
             warn_of_constructor(first)
-        is_team = reading.is_parallel(first)
+        is_team = reading.is_multi_agent(first)
         self.spaces = reading.spaces_of(first, added) if is_team else Spaces.of(first)
         self.device = str(first.tensors.device) if isinstance(first, OnHost) else None
         """Where a tensor env's tensors lie."""
+        self.opponent: Opponent | None = None
+
+    def play_against(self, opponent: Opponent | None) -> None:
+        """In the envs that it opens from now on."""
+        if opponent and not (self.spaces.agent_ids and self.spaces.agent_ids.take_turns):
+            raise RecurlError("opponent needs a turn-based (AEC) PettingZoo env; leave it out.")
+        self.opponent = opponent
 
     def makes_a_second(self, is_for_workers: bool = False) -> bool:
         """Tries, once, whether another env can be open beside the first."""
@@ -166,9 +175,10 @@ class EnvMaker:
         if self.spaces.agent_ids and trial_episodes > 1:
             raise RecurlError("trial_episodes is for single-agent envs; leave it at 1.")
         if self.spaces.agent_ids:
-            return functools.partial(
-                ParallelAdapter, spaces=self.spaces, use_masks=use_masks, log_info=log_info
-            )
+            keywords: Any = {"spaces": self.spaces, "use_masks": use_masks, "log_info": log_info}
+            if self.spaces.agent_ids.take_turns:
+                return functools.partial(TurnAdapter, **keywords, opponent=self.opponent)
+            return functools.partial(ParallelAdapter, **keywords)
         return functools.partial(_for_one_agent, trial_episodes=trial_episodes, log_info=log_info)
 
     def _stepped_spaces(self) -> Spaces:

@@ -83,6 +83,15 @@ def observed(observations: Arrays, leaves: list[Leaf]) -> ndarray:
     return _as_flags(np.hstack([array.reshape(len(array), -1) for array in arrays]))
 
 
+def random_action(actions: ActionCoding, mask: ndarray | None, rng: np.random.Generator) -> ndarray:
+    """One packed action [1, ...], drawn evenly from those that `mask` [1, flags] allows."""
+    chosen = []
+    if actions.choices is not None:
+        scores = rng.random(actions.choices.sum()) + (0 if mask is None else mask[0])
+        chosen = [part.argmax() for part in np.split(scores, actions.choices.cumsum()[:-1])]
+    return actions.packed(np.array([[*chosen, *rng.uniform(-1, 1, actions.floats)]]))
+
+
 def named(leaves: Iterable[Leaf], names: Sequence[str]) -> list[Leaf]:
     return [leaf for leaf in leaves if any(key in names for key in leaf.path)]
 

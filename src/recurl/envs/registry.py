@@ -116,7 +116,7 @@ def _names_an_env(env_id: str) -> bool:
     module, _, name = env_id.rpartition(":")
     found = vars(sys.modules[module]).get(name)
     is_class = isinstance(found, type) and issubclass(found, gym.Env)
-    is_class = is_class or reading.makes_parallel_envs(name, found)
+    is_class = is_class or reading.makes_multi_agent_envs(name, found)
     is_users = module in _NAMED_BY_USER and getattr(found, "__module__", None) == module
     return _is_registered(name) or is_class or is_users
 

@@ -16,6 +16,8 @@ class Position(NamedTuple):
     state: State
     first: ndarray
     ended: ndarray  # `inputs` is a final observation, and the next step only resets
+    pending: ndarray | None = None  # the env has yet to answer the `action` taken on `inputs`
+    action: ndarray | None = None
 
 
 class Boundaries(NamedTuple):

@@ -53,7 +53,7 @@ class Collector(Source):
         self.position: Position | None = None
         self.num_agents = len(envs.agent_names) or 1  # the columns that each env takes
         self.num_envs = envs.size // self.num_agents
-        self.stats = EpisodeStats(self.num_envs, log_info)
+        self.stats = EpisodeStats(self.num_envs, log_info, envs.agent_names)
         self.steps = 0  # of each env
         self._checker, self._is_restored = ValueChecker(spaces), False
 
@@ -175,18 +175,18 @@ class Collector(Source):
         """Reads the observations, acts, steps the envs, and notes what came of it."""
         outputs, state = loop.read(now.inputs, now.state, now.first)
         action = loop.choose(outputs)
+        if now.pending is not None:
+            action = np.where(now.pending[:, None], now.action, action)  # type: ignore[arg-type]
         self.steps += 1
         step = loop.send(action, waiting)
-        flags = boundaries(now.ended, step, waiting)
+        flags, idle = boundaries(now.ended, step, waiting), _either(waiting, step.pending)
         reward = loop.float32(loop.where(flags.valid, step.reward, 0))
-        self._check(
-            step.observations, flags.ended if waiting is None else flags.ended | waiting, reward
-        )
+        self._check(step.observations, _either(flags.ended, idle), reward)
         previous = self._history(loop, action, reward)
 
         if buffer is not None:
             row = Row(now.inputs, outputs, now.first, action, reward, *flags[1:3], flags.valid)
-            buffer.add(row, now.state, None if waiting is None else ~waiting)
+            buffer.add(row, now.state, None if idle is None else ~idle)
             if step.restarted is not None:
                 # A termination needs no value. In tensors, its row is not worth a wider rollout.
                 present = flags.truncated if self.envs.has_tensors else flags.done & step.restarted
@@ -194,6 +194,8 @@ class Collector(Source):
         if step.restarted is not None:  # or the last episode's reward would enter the statistics
             previous = self._history(loop, action, loop.where(flags.first, 0, reward))
         after = Position(step.observations | previous, state, flags.first, flags.ended)
+        if step.pending is not None:
+            after = _held(now, after, step.pending)._replace(pending=step.pending, action=action)
         return Transition(now, action, step, flags, after)
 
     def _row_of_restart(
@@ -283,3 +285,21 @@ class Collector(Source):
             t, error.index = divmod(int(error.index), self.envs.size)
             self.steps += min(0, t + late - int(is_put_in[:t, error.index].sum()) - steps)
             raise
+
+
+def _either(some: Any, others: Any) -> Any:
+    return others if some is None else some if others is None else some | others
+
+
+def _held(before: Position, after: Position, pending: ndarray) -> Position:
+    """`after`, but for the `pending` columns. Their memory reads an observation only once."""
+
+    def merged(old: Any, new: Any) -> Any:
+        if isinstance(old, dict):
+            return {name: merged(old[name], part) for name, part in new.items()}
+        keeps = pending.reshape(-1, *[1] * (new.ndim - 1))
+        if isinstance(new, ndarray):
+            return np.where(keeps, old, new)
+        return torch.where(torch.from_numpy(keeps).to(new.device), old, new)
+
+    return Position(*map(merged, before[:4], after[:4]))

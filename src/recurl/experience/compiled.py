@@ -13,9 +13,9 @@ from recurl.envs.infos import native_report
 from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch, Native
 from recurl.errors import BadValue
-from recurl.experience.boundaries import Position, boundaries
+from recurl.experience.boundaries import Position
 from recurl.experience.buffer import Row, as_trajectory
-from recurl.experience.episode_stats import Outcomes, outcome_of, over_time, reports_over_time
+from recurl.experience.episode_stats import Outcomes, outcome_by_env, over_time, reports_over_time
 from recurl.experience.trajectory import Trajectory
 from recurl.ops import rollout as kernels
 from recurl.ops.fusion import NotFusable
@@ -92,8 +92,8 @@ class CompiledRollout:
             self.steps += 1
             step = self._envs.step(answers.actions.copy())
             reports.append(step.report)
-            if step.absent is not None:
-                by_env.append(outcome_of(step, boundaries(rows.ended, step)))
+            if step.by_env is not None:
+                by_env.append(outcome_by_env(step.by_env))
                 rows.ended |= step.absent
             for name, array in answers.observations.items():
                 array[...] = step.observations[name]

@@ -26,11 +26,15 @@ class Outcomes(NamedTuple):
 
 
 def outcome_of(step: Step, flags: Boundaries) -> Outcomes:
-    """Of one step, [envs]. An env of several agents has played if any of them has."""
-    if (own := step.by_env) is None:
-        return Outcomes(step.reward, flags.valid, flags.done, step.report)
-    played = flags.valid.reshape(len(own.reward), -1).any(1)
-    return Outcomes(own.reward, played, (own.terminated | own.truncated) & played, own.report)
+    """Of one step, [envs]."""
+    if step.by_env is not None:
+        return outcome_by_env(step.by_env)
+    return Outcomes(step.reward, flags.valid, flags.done, step.report)
+
+
+def outcome_by_env(step: Step) -> Outcomes:
+    played = ~step.absent  # type: ignore[operator]
+    return Outcomes(step.reward, played, (step.terminated | step.truncated) & played, step.report)
 
 
 def over_time(steps: Sequence[Outcomes]) -> Outcomes:
@@ -56,7 +60,8 @@ def _on_host(rows: Any) -> ndarray:
 class EpisodeStats:
     """Sums over each env's running episode, and over all steps for the keys of `log_info`."""
 
-    def __init__(self, envs: int, keys: tuple[str, ...]) -> None:
+    def __init__(self, envs: int, keys: tuple[str, ...], agents: tuple[str, ...] = ()) -> None:
+        self._agents = agents
         self._keys, self._unseen, self._has_ended = keys, set(keys), False
         # The return, the length, each key's sum, and each key's count.
         self._running = np.zeros((2 + 2 * len(keys), envs))
@@ -81,8 +86,8 @@ class EpisodeStats:
         """Returns the episodes that these steps end, in the order of time."""
         reward, played, done, report = outcomes
         terms = [reward, played]
-        if report is not None and report.shape[2] > LOGGED:
-            values = np.moveaxis(report[..., LOGGED:], 2, 0)
+        if report is not None and self._keys and report.shape[2] > LOGGED:
+            values = np.moveaxis(report[..., LOGGED : LOGGED + len(self._keys)], 2, 0)
             counts = played & ~np.isnan(values)
             terms += [*(values := np.where(counts, values, 0)), *counts]
             self.add_totals(self._named(np.r_[values.sum((1, 2)), counts.sum((1, 2))].tolist()))
@@ -129,8 +134,15 @@ class EpisodeStats:
             return list(map(Episode, *fields, [None] * len(env)))
         for column, kind in (SUCCESS, bool), (ENV_RETURN, float):
             fields.append([kind(x) if x == x else None for x in report[t, env, column].tolist()])
-        if report.shape[2] > LOGGED:
-            fields.append(list(map(self._named, sums[2:].T.tolist())))
+        has_keys = self._keys and report.shape[2] > LOGGED
+        fields.append(
+            list(map(self._named, sums[2:].T.tolist())) if has_keys else [None] * len(env)
+        )
+        if report.shape[2] > LOGGED + len(self._keys):
+            rows = report[t, env, LOGGED + len(self._keys) :].tolist()
+            fields.append(
+                [{k: x for k, x in zip(self._agents, row, strict=True) if x == x} for row in rows]
+            )
         return list(map(Episode, *fields))
 
     def _named(self, sums: list[float]) -> Totals:

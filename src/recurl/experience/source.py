@@ -17,6 +17,13 @@ class Episode(NamedTuple):
     success: bool | None
     env_return: float | None = None  # info["episode"]["r"]: the return before wrappers shaped it
     info: Totals | None = None
+    agent_returns: dict[str, float] | None = None  # where agents take turns: those of the learner
+
+
+def agent_means(episodes: Iterable[Episode]) -> dict[str, float]:
+    """Each agent's mean return, over the episodes in which the learner played it."""
+    each = ({name: (x, 1) for name, x in (e.agent_returns or {}).items()} for e in episodes)
+    return dict(sorted(means(summed(each)).items()))
 
 
 def summed(parts: Iterable[Totals | None]) -> Totals:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.agents.base import Agent
-from recurl.envs.adapters.pettingzoo.reading import is_parallel
+from recurl.envs.adapters.pettingzoo.reading import is_multi_agent
 from recurl.envs.factory import EnvFactory, EnvLike
 from recurl.errors import RecurlError, optional
 from recurl.wording import counted
@@ -125,7 +125,7 @@ def _drawing_env(factory: EnvFactory) -> Any:
     except (TypeError, RecurlError):
         logger.warning("This env draws no rgb_array frames, so only the memory is shown.")
         env = factory()
-    if not (isinstance(env, gym.Env) or is_parallel(env)):
+    if not (isinstance(env, gym.Env) or is_multi_agent(env)):
         raise RecurlError("Watching takes a single env, not a vector env. Name one with --env.")
     return env
 

@@ -66,6 +66,8 @@ def _process(saved: Tree) -> Tree:
 def _collector(saved: Tree) -> Tree:
     """A team's running return and length were kept for each agent, and are now the env's."""
     envs, position = saved.get("envs"), saved.get("position")
+    if envs and "latest" in envs:
+        saved = saved | {"envs": {"held": {}} | envs}
     if not (
         envs and position and "latest" in envs and len(position["reward"]) != len(envs["ended"])
     ):

@@ -66,6 +66,13 @@ class Settings:
     agent_ids: bool = setting(
         False, "in a PettingZoo env, feed each agent's id to the network", fixed="weights"
     )
+    opponent: str | None = setting(
+        None,
+        "in a turn-based game, who plays the other agents: an agent, its folder, a function or "
+        "random; by default the agent itself",
+        refers=True,
+        fixed="agent",
+    )
 
     env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as key=value", fixed="agent")
     num_envs: int = setting(16, "number of parallel envs", least=1, most=65536, fixed="agent")

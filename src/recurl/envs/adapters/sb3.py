@@ -54,7 +54,7 @@ class FromVecEnv(VectorEnv):
         return observations, _joined(self._reset_infos())
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        observations, rewards, dones, infos = self.env.step(actions)
+        observations, rewards, dones, infos = self._step(actions)
         ended, truncated = np.array(dones, bool), np.zeros(self.num_envs, bool)
         if not ended.any():
             return observations, rewards, ended, truncated, _joined(infos)
@@ -94,6 +94,16 @@ class FromVecEnv(VectorEnv):
         self._resets, self._reset_info = self._resets + (latest is not self._reset_info), latest
         return self._resets
 
+    def _step(self, actions: Any) -> Any:
+        *wrappers, inner = layers(self.env)
+        if not (self._is_bridge and isinstance(inner, VectorEnv)):
+            return self.env.step(actions)
+        wrappers[-1].venv = _WithTimeLimits(inner)
+        try:
+            return self.env.step(actions)
+        finally:
+            wrappers[-1].venv = inner
+
     def _reset_infos(self) -> Sequence[dict[str, Any]]:
         innermost = layers(self.env)[-2 if self._is_bridge else -1]  # wrappers' lists stay empty
         return innermost.reset_infos or [{}] * self.num_envs
@@ -110,6 +120,20 @@ class FromVecEnv(VectorEnv):
                 own = value if name == "class_attributes" else copy.deepcopy(value, memo)
                 vars(memo[id(original)])[name] = own
         return memo[id(self)]
+
+
+class _WithTimeLimits:
+    """SuperSuit's wrapper merges its batch's two flags into one, so this tells them in the info."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch, self.step_async = batch, batch.step_async
+
+    def step_wait(self) -> Any:
+        *answer, infos = self._batch.step_wait()
+        for info, terminated, truncated in zip(infos, *answer[2:], strict=True):
+            if truncated and not terminated and "terminal_observation" in info:
+                info["TimeLimit.truncated"] = True
+        return *answer, infos
 
 
 def _joined(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:

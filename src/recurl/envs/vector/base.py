@@ -27,7 +27,8 @@ class Step(NamedTuple):
     final: Arrays | None = None  # their last observations, if the env gave them
     infos: Sequence[Mapping[str, Any]] | None = None  # each env's own, if the batch `gives_infos`
     # Where the columns are agents:
-    absent: ndarray | None = None  # no agent stood here, so the action was ignored
+    absent: ndarray | None = None  # this step has no reward or flags for the column
+    pending: ndarray | None = None  # nor an observation: it keeps its last one, and its action
     by_env: "Step | None" = None  # the same step for whole envs, with the agents' summed reward
 
 

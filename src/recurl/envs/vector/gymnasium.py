@@ -117,16 +117,21 @@ class GymnasiumEnvs(EnvBatch):
         if not ended.any():
             return step
         if self._mode is AutoresetMode.DISABLED:
-            observations, info = self.env.reset(options={"reset_mask": ended.copy()})
-            fresh = self._observed(observations, by_env(info, self.size, masks.NAMES))
+            observations, after = self.env.reset(options={"reset_mask": ended.copy()})
+            fresh = self._observed(observations, by_env(after, self.size, masks.NAMES))
             for name, array in fresh.items():
                 array[~ended] = arrays[name][~ended]
-            return step._replace(observations=fresh, restarted=ended, final=arrays)
+            final = arrays if finals is None else self._final(step, info, lasts)
+            return step._replace(observations=fresh, restarted=ended, final=final)
         if self.resets_next_step:  # an env inside may still have reset itself
-            return step if finals is None else step._replace(observations=self._final(step, info))
+            return (
+                step
+                if finals is None
+                else step._replace(observations=self._final(step, info, lasts))
+            )
         if finals is None:
             raise RecurlError("A vector env with same-step autoreset must give info['final_obs'].")
-        final = self._final(step, info) | self._masks.read(lasts, None)
+        final = self._final(step, info, lasts) | self._masks.read(lasts, None)
         return step._replace(restarted=ended, final=final)
 
     def _check_mode(self, has_finals: bool, has_played: ndarray) -> None:
@@ -143,13 +148,15 @@ class GymnasiumEnvs(EnvBatch):
         masks = self._masks.read(own, getattr(self._inner, "call", None))
         return self._spaces.flatten(observations, self.size) | masks
 
-    def _final(self, step: Step, info: dict[str, Any]) -> Arrays:
+    def _final(self, step: Step, info: dict[str, Any], lasts: Infos) -> Arrays:
         """The step's observations, with the final ones of `info` for the envs that have ended."""
         final = {name: array.copy() for name, array in step.observations.items()}
         own = by_env(info, self.size, infos.FINAL_OBSERVATION)
         for index in np.flatnonzero(self._ended):  # the other rows may be None, or garbage
-            last = infos.first_of(own[index], infos.FINAL_OBSERVATION)
-            if last is not None or not self.resets_next_step:
+            # The env's own is the right one, if it has reset itself inside the vector env.
+            last = infos.first_of(lasts[index], infos.FINAL_OBSERVATION[1:])
+            last = infos.first_of(own[index], infos.FINAL_OBSERVATION) if last is None else last
+            if last is not None or self._mode is AutoresetMode.SAME_STEP:
                 for name, array in self._spaces.flatten(last, None).items():
                     final[name][index] = array[0]
         return final

@@ -171,9 +171,9 @@ class SerialEnvs(EnvBatch):
                 self._write(arrays, index, answer[0])
                 total, ended = total + np.asarray(answer[1]).item(), bool(answer[2] or answer[3])
             self._catch_up(index)
-            names = (leaf.name for leaf in self._spaces.leaves)
+            names = (leaf.name for leaf in self._spaces.leaves if leaf.name in inputs)
             if not (
-                all(np.array_equal(arrays[k][index], inputs[k][index]) for k in names)
+                all(np.array_equal(arrays[k][index], inputs[k][index], True) for k in names)
                 and ended == self._ended[index]
                 and (ended or total == returns[index])
                 and ActionLog.stands_at(env, saved["random_now"][index])

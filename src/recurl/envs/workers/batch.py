@@ -113,7 +113,7 @@ class WorkerEnvs(EnvBatch):
 
     def load_state_dict(self, saved: dict[str, Any], inputs: Arrays, returns: ndarray) -> None:
         action_log.check_replay(saved)
-        names = [leaf.name for leaf in self._spaces.leaves]
+        names = [leaf.name for leaf in self._spaces.leaves if leaf.name in inputs]
         shares = [
             (action_log.share(saved, rows), {k: inputs[k][rows] for k in names}, returns[rows])
             for rows in self._shares

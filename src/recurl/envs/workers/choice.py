@@ -161,21 +161,13 @@ def _time_steps(envs: SerialEnvs, spaces: Spaces) -> tuple[float, float]:
         steps, seconds, busy = 0, 0.0, 0.0
         while steps < _TRIAL_STEPS / _TRIAL_PARTS and seconds < _TRIAL_SECONDS / _TRIAL_PARTS:
             mask = masks.observed(observations, spaces.mask_leaves) if spaces.mask_leaves else None
-            action = _random_action(spaces, observations.get("action_mask", mask), rng)
+            action = masks.random_action(spaces, observations.get("action_mask", mask), rng)
             clock, core = time.perf_counter(), time.process_time()
             observations = envs.step(action).observations
             seconds, busy = seconds + time.perf_counter() - clock, busy + time.process_time() - core
             steps += 1
         times.append((seconds / steps, busy / steps))
     return min(times)
-
-
-def _random_action(spaces: Spaces, mask: Any, rng: np.random.Generator) -> np.ndarray:
-    chosen = []
-    if spaces.choices is not None:
-        scores = rng.random(spaces.choices.sum()) + (0 if mask is None else mask[0])
-        chosen = [part.argmax() for part in np.split(scores, spaces.choices.cumsum()[:-1])]
-    return spaces.packed(np.array([[*chosen, *rng.uniform(-1, 1, spaces.floats)]]))
 
 
 def _global_generators() -> list[Any]:

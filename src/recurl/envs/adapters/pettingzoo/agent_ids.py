@@ -1,4 +1,4 @@
-"""Who plays in a parallel env, and what is added to each one's own observation."""
+"""Who plays in a PettingZoo env, and what is added to each one's own observation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ OWN, AGENT_ID, ENV_STATE = "observation", "agent_id", "env_state"
 class AgentIds:
     names: tuple[str, ...]  # the env's possible_agents, as text
     added: tuple[str, ...] = ()  # those of the three keys that are not the env's own
+    take_turns: bool = False
 
     def nested(self, observation: Any) -> Any:
         """An agent's own observation in the form of the space. One that has that form stays."""
@@ -43,12 +44,13 @@ class AgentIds:
         return {**observation, AGENT_ID: np.array([self._seat(name) for name in agent_id])}
 
     def to_json(self) -> dict[str, Any]:
-        return {"agents": list(self.names), "added": list(self.added)}
+        data: dict[str, Any] = {"agents": list(self.names), "added": list(self.added)}
+        return data | ({"take_turns": True} if self.take_turns else {})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         agents, added = (tuple(map(str, data[key])) for key in ("agents", "added"))
-        return cls(agents, added)
+        return cls(agents, added, data.get("take_turns") is True)
 
     def _are_agents(self, observation: Mapping[Any, Any]) -> bool:
         return all(str(key) in self.names for key in observation)

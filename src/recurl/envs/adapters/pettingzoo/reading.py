@@ -13,28 +13,38 @@ from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 
 
-def is_parallel(env: object) -> bool:
-    return _is_a(type(env), "ParallelEnv")
+def is_multi_agent(env: object) -> bool:
+    return _is_a(type(env), "ParallelEnv") or takes_turns(env)
 
 
-def makes_parallel_envs(name: str, found: object) -> bool:
+def takes_turns(env: object) -> bool:
+    return _is_a(type(env), "AECEnv")
+
+
+def unconverted(env: Any) -> Any:
+    """`env`; in place of PettingZoo's `turn_based_aec_to_parallel`, the game inside it."""
+    is_converted = type(env).__name__ == "turn_based_aec_to_parallel_wrapper"
+    return env.aec_env if is_converted and is_multi_agent(env) else env
+
+
+def makes_multi_agent_envs(name: str, found: object) -> bool:
     """Whether a module's member is such an env's class, or has PettingZoo's name for its maker."""
-    return _is_a(found, "ParallelEnv") or (name == "parallel_env" and callable(found))
+    is_class = _is_a(found, "ParallelEnv") or _is_a(found, "AECEnv")
+    is_pettingzoos = str(getattr(found, "__module__", "")).startswith("pettingzoo.")
+    return is_class or (
+        callable(found) and (name == "parallel_env" or (name == "env" and is_pettingzoos))
+    )
 
 
 def refuse_near_miss(env: object) -> None:
-    """An error that says how to get a parallel env, if `env` is nearly one."""
-    if _is_a(type(env), "AECEnv"):
-        raise RecurlError(
-            "This is a turn-based (AEC) env, and recurl takes only PettingZoo's parallel envs. "
-            "If the agents can act at once, use the module's parallel_env, or "
-            "pettingzoo.utils.aec_to_parallel."
-        )
-    if isinstance(env, ModuleType) and hasattr(env, "parallel_env"):
-        raise RecurlError(f"This is a module. Pass its function {env.__name__}.parallel_env.")
+    """An error that says how to get a PettingZoo env, if `env` is nearly one."""
+    for name in ("parallel_env", "env") if isinstance(env, ModuleType) else ():
+        if hasattr(env, name):
+            raise RecurlError(f"This is a module. Pass its function {env.__name__}.{name}.")  # type: ignore[attr-defined]
     if hasattr(env, "possible_agents"):
         raise RecurlError(
-            f"{type(env).__name__} has several agents, so it must subclass pettingzoo.ParallelEnv."
+            f"{type(env).__name__} has several agents, so it must subclass pettingzoo.ParallelEnv, "
+            "or AECEnv if they take turns."
         )
 
 
@@ -55,7 +65,9 @@ def spaces_of(env: Any, added: tuple[str, ...]) -> Spaces:
         parts[key] = Discrete(len(agents)) if key == AGENT_ID else _state_space(env)
     spaces = Spaces(Dict(list(parts.items())) if added else own, action)
     own_keys = own.keys() if isinstance(own, Dict) else ()
-    spaces.agent_ids = AgentIds(names, tuple(key for key in parts if added and key not in own_keys))
+    spaces.agent_ids = AgentIds(
+        names, tuple(key for key in parts if added and key not in own_keys), takes_turns(env)
+    )
     return spaces
 
 

@@ -2,14 +2,18 @@
 
 import numpy as np
 import pytest
+import supersuit
 import torch
 from gymnasium.spaces import Dict, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from mpe2 import simple_spread_v4
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
 import recurl
+from tests.envs.test_infos import Shop
 from tests.sb3.helpers import VECTOR, Noise, noise
+from tests.teams.envs import Plain
 
 
 class Masked(Noise):
@@ -72,3 +76,45 @@ def test_vec_normalize_is_switched_off_and_the_audit_leaves_it_alone(caplog):
     assert recurl.audit(agent, updates=2, episodes=2).verdict == "clean"
     assert env.obs_rms.count < 1
     assert "VecNormalize is switched off" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, pytest.param(SubprocVecEnv, marks=pytest.mark.slow)])
+def test_nothing_that_the_info_holds_is_lost(kind):
+    agent = recurl.A2C(VecMonitor(kind([Shop] * 2)), rollout_length=6, log_info=("profit", "bonus"))
+    metrics = next(agent.updates(1))
+    agent.close()
+    assert (metrics["info/profit"], metrics["info/bonus"], metrics["env_return"]) == (3, 7, 3)
+    (episode,) = recurl.record(agent, DummyVecEnv([Shop]), 1)
+    np.testing.assert_equal(episode.infos["bonus"], [np.nan, np.nan, 7])
+
+
+class Alternating(Plain):
+    metadata, render_mode = {"name": "alternating"}, None
+
+    def info(self, agent):
+        return {"action_masks": np.arange(2) == self.time % 2}
+
+
+def through_supersuit(env):
+    envs = supersuit.pettingzoo_env_to_vec_env_v1(env)
+    return VecMonitor(supersuit.concat_vec_envs_v1(envs, 2, base_class="stable_baselines3"))
+
+
+def test_supersuits_envs_give_their_masks_and_final_observations():
+    agent = agent_on(through_supersuit(Alternating()))
+    rollout = agent.collect(agent.collector)
+    assert rollout.inputs["obs"][:8, :, 0].T.tolist() == [[0, 1, 2, 3] * 2] * 4
+    assert (
+        rollout.action[:3, :, 0].T.tolist()
+        == rollout.action[4:7, :, 0].T.tolist()
+        == [[0, 1, 0]] * 4
+    )
+    assert {(e.reward, e.env_return) for e in agent.collector.take_episodes()} == {(3, 3)}
+    assert rollout.truncated[2].all()
+
+
+def test_a_seed_reaches_supersuits_envs():
+    agents = [agent_on(through_supersuit(simple_spread_v4.parallel_env(N=2))) for _ in range(2)]
+    first, second = (agent.collector.collect(agent.policy(), 2).inputs["obs"] for agent in agents)
+    assert torch.equal(first, second)
+    assert not torch.equal(first[:, 0], first[:, 2])
