@@ -19,6 +19,7 @@ nav:
       - tensor-envs.md
       - demonstrations.md
       - teams.md
+      - games.md
       - own-modules.md
       - own-algorithm.md
       - runs.md

@@ -15,6 +15,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_number("--episodes", int, "how many to play [20]", 20, least=1)
     parser.add_number("--seed", int, "of the episodes [0]", 0, least=0)
     parser.add_argument("--stochastic", action="store_true", help="sample actions")
+    parser.add_argument("--opponent", help="in a turn-based game: random, self, or a saved agent")
     parser.add_run_flags(best=True)
     args = parser.parse(argv)
 
@@ -27,7 +28,12 @@ def main(argv: Sequence[str]) -> int:
         agent = open_agent(run, args)
         env = env_for(agent, args)
         result = evaluate(
-            agent, env, args.episodes, deterministic=not args.stochastic, seed=args.seed
+            agent,
+            env,
+            args.episodes,
+            deterministic=not args.stochastic,
+            seed=args.seed,
+            opponent=args.opponent,
         )
         print(f"{run!s:{width}}  {result}")
     return 0

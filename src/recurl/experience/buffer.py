@@ -8,7 +8,6 @@ from numpy import ndarray
 from torch import Tensor
 
 from recurl.cores.base import State
-from recurl.envs.adapters.tensor.values import map_tensors
 from recurl.envs.spaces import Arrays
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 
@@ -26,7 +25,8 @@ class Row(NamedTuple):
     valid: ndarray
 
     def tensors(self) -> "Row":
-        return Row._make(map_tensors(torch.from_numpy, tuple(self), ndarray))
+        named: Any = ({k: torch.from_numpy(v) for k, v in part.items()} for part in self[:2])
+        return Row(*named, *map(torch.from_numpy, self[2:]))  # type: ignore[arg-type]
 
 
 class RolloutBuffer:

@@ -98,16 +98,20 @@ class EpisodeStats:
             return []
 
         # Each step goes into its episode's bin, in order: as exact as adding them one by one.
-        envs, ends = np.arange(done.shape[1]), done.cumsum(0)
-        bins = np.vstack([envs, (ends - done) * len(envs) + envs])
-        sums = np.zeros((len(self._running), (ends[-1].max() + 1) * len(envs)))
-        for row, (running, term) in enumerate(zip(self._running, terms, strict=False)):
-            sums[row] = np.bincount(bins.ravel(), np.vstack([running, term]).ravel(), sums.shape[1])
-        is_whole = ~self._is_partial[env] | (ends[t, env] > 1)
-        self._running = sums[:, ends[-1] * len(envs) + envs]
-        self._is_partial &= ends[-1] == 0
-        t, env = t[is_whole], env[is_whole]
-        episodes = self._listed(env, sums[:, bins[t + 1, env]], report, t)
+        size, bins = done.shape[1], np.zeros((len(done) + 2, done.shape[1]), np.intp)
+        np.cumsum(done, 0, out=bins[2:])  # row 0 is the running sum's, and the last the next one's
+        bins *= size
+        bins += np.arange(size)
+        flat, sums = bins[:-1].ravel(), np.zeros((len(self._running), bins[-1].max() + 1))
+        for row, term in enumerate(terms):
+            weights = np.concatenate([self._running[row], term.ravel()])
+            sums[row] = np.bincount(flat, weights, sums.shape[1])
+        self._running, own = sums[:, bins[-1]], bins[t + 1, env]
+        if self._is_partial.any():
+            is_whole = ~self._is_partial[env] | (own >= size)
+            t, env, own = t[is_whole], env[is_whole], own[is_whole]
+            self._is_partial &= bins[-1] < size
+        episodes = self._listed(env, sums[:, own], report, t)
         self._episodes += episodes
         self._has_ended |= bool(episodes)
         return episodes

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy import ndarray
 
@@ -13,6 +14,7 @@ from recurl.ops.state import State
 
 DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 """Of the observations and actions that the kernel takes."""
+DTYPE_CODES = {np.dtype(name): code for code, name in enumerate(DTYPES)}  # `dtype.name` is slow
 
 SCALED, STANDARDIZED, ONE_HOT = range(3)
 CATEGORICAL, EPSILON_GREEDY, GAUSSIAN, SQUASHED_GAUSSIAN = range(4)
@@ -49,7 +51,7 @@ class FrozenPolicy(NamedTuple):
 def obstacle(policy: FrozenPolicy, spaces: Spaces) -> str | None:
     """Why the kernel does not take these observations and actions, as a clause."""
     for dtype in (*(leaf.dtype for leaf in spaces.leaves), spaces.action.dtype):
-        if str(dtype) not in DTYPES:
+        if dtype not in DTYPE_CODES:
             return f"the kernel has no {dtype}"
     size = spaces.action_size * (2 if policy.sampling.kind == SQUASHED_GAUSSIAN else 1)
     size = size if spaces.choices is None else int(spaces.choices.sum())
@@ -73,5 +75,5 @@ def stepper(frozen: FrozenNetwork | None, like: Arrays) -> Any:
 
 
 def _takes(frozen: FrozenNetwork, inputs: Arrays) -> bool:
-    are_known = all(array.dtype.name in DTYPES for array in inputs.values())
+    are_known = all(array.dtype in DTYPE_CODES for array in inputs.values())
     return are_known and inputs.keys() >= frozen.features.keys()

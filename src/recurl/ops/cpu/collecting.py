@@ -12,7 +12,7 @@ from recurl.envs.vector.base import Native
 from recurl.ops.cpu import features, network, rollout, tuning
 from recurl.ops.cpu.features import as_bytes
 from recurl.ops.cpu.threads import share_out
-from recurl.ops.rollout import DTYPES, FrozenPolicy
+from recurl.ops.rollout import DTYPE_CODES, FrozenPolicy
 from recurl.ops.state import State
 
 _WIDEST_SHARD = 64
@@ -86,9 +86,7 @@ class Collecting:
             rows, answer = self.arrays["inputs"][name], self._envs.observations[name]
             assert (answer.dtype, answer.shape) == (rows.dtype, rows.shape[1:])
             record = rollout.Answer.of(answer=as_bytes(answer), rows=as_bytes(rows))
-            record.set(
-                dtype=DTYPES.index(rows.dtype.name), size=answer[0].size, bytes=answer[0].nbytes
-            )
+            record.set(dtype=DTYPE_CODES[rows.dtype], size=answer[0].size, bytes=answer[0].nbytes)
             if rows.dtype.kind == "f":
                 largest = np.full(record.size, np.finfo(float).max)
                 record.set(low=-largest, high=largest)
@@ -114,7 +112,7 @@ class Collecting:
         record.set(
             spread=np.resize(np.array(sampling.spread, float), max(entries, len(for_env), 2))
         )
-        record.set(for_env=as_bytes(for_env), dtype=DTYPES.index(for_env.dtype.name))
+        record.set(for_env=as_bytes(for_env), dtype=DTYPE_CODES[for_env.dtype])
         record.set(to_env=np.stack(to_env, 1).astype(float))
         record.set(masks=self.arrays["inputs"].get("action_mask"))
         record.set(mask_answer=self._envs.observations.get("action_mask"))
