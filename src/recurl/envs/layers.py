@@ -7,7 +7,7 @@ from typing import Any
 from recurl.errors import RecurlError
 
 # Where Gymnasium, Stable-Baselines3, PettingZoo and recurl's own adapter keep what they wrap.
-_INNER = ("game", "env", "venv", "aec_env")
+_INNER = ("pettingzoo_env", "env", "venv", "aec_env")
 _ABSENT = object()
 
 

@@ -46,7 +46,7 @@ class ParallelAdapter(TeamAdapter):
         return arrays, self._masks(infos, self._playing, is_first=True)
 
     def step(self, actions: Any) -> tuple[Arrays, float, bool, bool, dict]:
-        answer = self.game.step({a: actions[self._seats[a]] for a in self._listed})
+        answer = self.pettingzoo_env.step({a: actions[self._seats[a]] for a in self._listed})
         observations, rewards, terminations, truncations, infos = _by_agent("step", answer)
         acted, listed, arrays = self._playing, self._agents(), self._nobody()
         had_ended = set(self._listed).difference(acted)

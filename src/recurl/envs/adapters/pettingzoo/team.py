@@ -57,7 +57,7 @@ class TeamAdapter(gym.Env):
         self, env: Any, spaces: Spaces, use_masks: bool = True, log_info: tuple[str, ...] = ()
     ) -> None:
         assert spaces.agent_ids is not None
-        self.game, self._spaces, self._log_info = env, spaces, log_info
+        self.pettingzoo_env, self._spaces, self._log_info = env, spaces, log_info
         self._seats = {agent: seat for seat, agent in enumerate(env.possible_agents)}
         if tuple(map(str, self._seats)) != spaces.agent_ids.names:
             raise RecurlError(
@@ -73,15 +73,17 @@ class TeamAdapter(gym.Env):
         self._successes: list[bool] = []
 
     def close(self) -> None:
-        self.game.close()
+        self.pettingzoo_env.close()
 
     def _reset_game(self, seed: int | None) -> Any:
         super().reset(seed=seed)
         self._successes = []
-        return self.game.reset(seed=int(self.np_random.integers(2**31)) if seed is None else seed)
+        return self.pettingzoo_env.reset(
+            seed=int(self.np_random.integers(2**31)) if seed is None else seed
+        )
 
     def _first_agents(self) -> list[Any]:
-        if not self._seats.keys() <= set(self.game.possible_agents):
+        if not self._seats.keys() <= set(self.pettingzoo_env.possible_agents):
             raise RecurlError(
                 "An agent has been removed from possible_agents. In reset, copy the list: "
                 "self.agents = list(self.possible_agents)."
@@ -91,7 +93,7 @@ class TeamAdapter(gym.Env):
         return agents
 
     def _agents(self) -> list[Any]:
-        agents = getattr(self.game, "agents", None)
+        agents = getattr(self.pettingzoo_env, "agents", None)
         if agents is None:
             raise RecurlError("The env's reset must set self.agents, the list of those who play.")
         for agent in agents:
@@ -108,7 +110,7 @@ class TeamAdapter(gym.Env):
 
     def _show_state(self, arrays: Arrays) -> None:
         if self._state:
-            _write(arrays, self._state, 0, {ENV_STATE: self.game.state()}, "env.state()")
+            _write(arrays, self._state, 0, {ENV_STATE: self.pettingzoo_env.state()}, "env.state()")
 
     def _masks(self, infos: Mapping, agents: list[Any], is_first: bool) -> dict[str, Any]:
         """All agents' masks in a row, if any has one."""

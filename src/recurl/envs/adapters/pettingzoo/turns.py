@@ -67,7 +67,7 @@ class TurnAdapter(TeamAdapter):
     def step(self, actions: Any) -> tuple[Arrays, float, bool, bool, dict]:
         if self._mover is not None:  # or the opponent ended the game before the learner's turn
             self._unsettled.add(self._mover)
-            self.game.step(actions[self._seats[self._mover]])
+            self.pettingzoo_env.step(actions[self._seats[self._mover]])
         arrays, info = self._until_a_turn(is_first=False)
         reward, self._unreported = self._unreported, 0.0
         return arrays, reward, self._mover is None, False, info
@@ -76,13 +76,13 @@ class TurnAdapter(TeamAdapter):
         """Plays the opponent's moves, and lets ended agents leave, until the learner is to move."""
         arrays, infos, self._mover = self._nobody(), {}, None
         while self._mover is None and self._agents():
-            agent = self.game.agent_selection
+            agent = self.pettingzoo_env.agent_selection
             if agent in self._have_left:
                 raise RecurlError(
                     f"{agent!r} has ended, but has another turn. Begin the env's step with: if the "
                     "agent is terminated or truncated, return self._was_dead_step(action)."
                 )
-            observation, reward, terminated, truncated, info = self.game.last()
+            observation, reward, terminated, truncated, info = self.pettingzoo_env.last()
             reward, info = checked_reward(reward, agent), info_of({agent: info}, agent)
             mask = first_of(info, masks.NAMES)
             self._gives_masks |= self._use_masks and mask is not None
@@ -92,9 +92,9 @@ class TurnAdapter(TeamAdapter):
             if terminated or truncated:
                 self._have_left.add(agent)
                 self._note_end(infos.get(agent, {}))
-                self.game.step(None)
+                self.pettingzoo_env.step(None)
             elif agent in self._players:
-                self.game.step(self._players[agent](observation, reward, mask))
+                self.pettingzoo_env.step(self._players[agent](observation, reward, mask))
             else:
                 self._mover, arrays[ACTS][self._seats[agent]] = agent, True
         if self._mover is None and self._unsettled:
