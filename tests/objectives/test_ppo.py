@@ -2,6 +2,7 @@ import functools
 import inspect
 import runpy
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -34,7 +35,7 @@ def assert_same_update(*agents):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.sampled_from([CARTPOLE, Masked, "Box action", "MultiDiscrete action"]),
     st.booleans(),
@@ -48,8 +49,10 @@ def test_the_kernel_has_autograds_gradient(env, shared, clip, value, entropy, ne
     env = functools.partial(CueRecall, 2, **FORMS[env]) if env in FORMS else env
     loss = {"clip_range": clip, "value_coef": value, "entropy_coef": entropy}
     agent = recurl.PPO(env, shared_core=shared, **loss, **network)
-    if (batch := a_batch(agent)).valid.any():
-        assert_kernel_equals_definition(agent, batch, 1e-4)
+    sequences = a_batch(agent)
+    for batch in sequences, next(sequences.minibatches(2, 1, agent.rng)):
+        if batch.valid.any():
+            assert_kernel_equals_definition(agent, batch, 1e-4)
 
 
 class Leaky(recurl.cores.Core):
@@ -144,6 +147,24 @@ def negated_features(self, batch):
     return {name: -x for name, x in recurl.PPO.features(self, batch).items()}
 
 
+def edited_minibatch(self, batch):
+    batch.extras["advantage"].neg_()
+    return recurl.PPO.losses(self, batch)
+
+
+def edited_between_epochs(self, sequences, count, epochs):
+    for _ in range(epochs):
+        yield from sequences.minibatches(count, 1, self.rng)
+        sequences.extras["advantage"].neg_()
+
+
+def edited_between_minibatches(self, sequences, count, epochs):
+    for batch in sequences.minibatches(count, epochs, self.rng):
+        yield batch
+        sequences.extras["target"].add_(5)
+        sequences.inputs["obs"].neg_()
+
+
 def other_mask(self, losses, valid):
     recurl.PPO.optimize(self, losses, valid & (torch.arange(len(valid)) % 2 == 0)[:, None])
 
@@ -157,6 +178,9 @@ def other_mask(self, losses, valid):
         ("losses", logged_term, False),
         ("features", negated_features, True),
         ("optimize", other_mask, True),
+        ("losses", edited_minibatch, True),
+        ("minibatches_of", edited_between_epochs, True),
+        ("minibatches_of", edited_between_minibatches, True),
     ],
 )
 def test_what_a_subclass_writes_is_what_runs(name, method, differs):
@@ -165,6 +189,18 @@ def test_what_a_subclass_writes_is_what_runs(name, method, differs):
     assert_same_update(*agents[:2])
     ours, plain = weights(agents[0]), weights(agents[2].learn(1))
     assert differs != all(torch.allclose(ours[k], plain[k], atol=2e-4) for k in ours)
+
+
+def test_two_losses_that_wait_keep_their_own_gradients():
+    agents = [cls(CARTPOLE, **SMALL) for cls in (recurl.PPO, in_pytorch(recurl.PPO))]
+    for agent in agents:
+        torch.manual_seed(0)
+        one, other, _ = a_batch(agent).minibatches(3, 1, np.random.default_rng(0))
+        losses = agent.losses(one)
+        agent.mean_kl(one, losses), agent.mean_kl(other, agent.losses(other))
+        agent.optimize(losses, one.valid)
+    gradients = ([weight.grad for weight in agent.parameters()] for agent in agents)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
 def test_scores_that_are_read_after_a_step_are_those_from_before_it():

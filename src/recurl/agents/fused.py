@@ -1,9 +1,11 @@
 """Terms of a loss that a kernel can compute in one go with their gradient."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, NoReturn
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from recurl.agents.metrics import Metrics, Tracker
@@ -15,10 +17,11 @@ from recurl.ops.means import Gradient
 class Computed(NamedTuple):
     """What a kernel found. A gradient is that of its terms' sum, averaged over the valid steps."""
 
-    values: Tensor  # the terms and then the extras, [N, T, B]
+    values: Tensor | ndarray  # the terms and then the extras, [N, T, B]
     means: Metrics  # of the terms
     metrics: Metrics
     gradients: dict[frozenset[str], Gradient]
+    release: Callable[[], None] | None = None  # lets the kernel use their memory again
 
 
 class FusedLoss:
@@ -45,7 +48,11 @@ class FusedLoss:
 
     def term(self, name: str) -> Tensor:
         if self._is_spent and self._computed:  # the weights have moved, so these are the values
-            value = self._computed.values[self.terms.index(name)].detach().requires_grad_()
+            value = (
+                torch.as_tensor(self._computed.values[self.terms.index(name)])
+                .detach()
+                .requires_grad_()
+            )
             value.register_hook(_refuse_gradient)
             return value
         return self._defined[name]
@@ -53,7 +60,7 @@ class FusedLoss:
     def extra(self, name: str) -> Tensor:
         if "_defined" in vars(self) or not self._computed:
             return self._defined[name]
-        return self._computed.values[(self.terms + self.extras).index(name)]
+        return torch.as_tensor(self._computed.values[(self.terms + self.extras).index(name)])
 
     def take(
         self, names: frozenset[str], valid: Tensor, weight: float
@@ -70,6 +77,8 @@ class FusedLoss:
             return None
         self._is_spent = True
         pairs = [pair for part in parts for pair in computed.gradients.pop(part).pairs]
+        if computed.release and not computed.gradients:
+            computed.release()
         return Gradient(pairs), {name: computed.means[name] for name in names}
 
     @cached_property

@@ -4,7 +4,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -19,10 +19,10 @@ from recurl.agents.optim import Optimizer, descend
 from recurl.agents.optimizers import Optimizers
 from recurl.agents.ranks import Ranks
 from recurl.agents.schedules import scheduled
-from recurl.agents.unroll import Unroll
+from recurl.agents.unroll import LazyFeatures, Unroll, features_of
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
-from recurl.experience.trajectory import Trajectory
+from recurl.experience.trajectory import Minibatch, Trajectory
 from recurl.networks.distributions import Distribution
 from recurl.networks.encoders import is_frozen
 from recurl.networks.network import Network, SideBySide, make_network
@@ -212,9 +212,9 @@ class Learner(nn.Module):
 
     def features(self, batch: Trajectory) -> Tensors:
         """The batch's inputs as a network reads them, [T * B, ...]."""
-        inputs = {name: value.flatten(0, 1) for name, value in batch.inputs.items()}
-        features = self.preprocessor(inputs, batch.first.flatten())
-        return {name: value.to(self.device) for name, value in features.items()}
+        if isinstance(batch, Minibatch) and batch.is_untouched and self.device.type == "cpu":
+            return cast(Tensors, LazyFeatures(self.preprocessor, batch, self.device))
+        return features_of(self.preprocessor, batch, self.device)
 
     def unroll(self, network: Network | SideBySide, batch: Trajectory) -> Tensors:
         """Each head's output [T, B, size] over the batch, from its stored state."""
@@ -226,7 +226,10 @@ class Learner(nn.Module):
         valid: Tensor,
         optimizer: Optimizer | None = None,
     ) -> None:
-        """One gradient step on the sum of `losses`, averaged over the `valid` steps."""
+        """One gradient step on the sum of `losses`, averaged over the `valid` steps.
+
+        The next step may write into the same `grad` tensors, so clone one to keep it.
+        """
         self._descend([self._reduce(losses, valid)], optimizer or self.optimizer, valid)
 
     def optimize_in_parts(self, batch: Trajectory, rows: int) -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from recurl.agents.optim import Adam
-from recurl.ops import descent
 
 _LEAST_SIDE = 16  # narrower matrices read a few inputs or give a few outputs
 _QUINTIC = 3.4445, -4.7750, 2.0315
@@ -24,15 +23,15 @@ class Muon(Adam):
     """
 
     def step(self) -> None:
-        for rows, rate, betas, eps in self._groups():
+        for weights, rate, betas, eps in self._groups():
             by_block = defaultdict(list)
-            for row in rows:
-                by_block[_block_shape(row[1])].append(row)
+            for weight in weights:
+                by_block[_block_shape(weight)].append(weight)
             for shape, alike in by_block.items():
                 if shape is None:
-                    descent.adam(alike, rate, betas, eps)
+                    self._table(alike).adam(rate, betas, eps)
                 else:
-                    _step_blocks(alike, shape, rate, betas[0])
+                    _step_blocks(self._table(alike).rows, shape, rate, betas[0])
 
 
 def orthogonal(matrices: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Adam:
         self.defaults = {"lr": lr, "betas": (0.9, 0.999), "eps": eps}
         self.param_groups: list[dict[str, Any]] = []
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
+        self._tables: dict[tuple[int, int], descent.Table] = {}
         given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
@@ -49,15 +50,29 @@ class Adam:
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def step(self) -> None:
-        for group in self._groups():
-            descent.adam(*group)
+    def clip_norm(self, max_norm: float) -> float:
+        """Scales the gradients down to a joint norm of `max_norm`; returns the norm they had."""
+        weights = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        return self._table(weights).clip_norm(max_norm) if weights else 0.0
 
-    def _groups(self) -> Iterator[tuple[list[Any], float, Any, float]]:
+    def step(self) -> None:
+        for weights, *options in self._groups():
+            self._table(weights).adam(*options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tables": {}}  # they hold addresses
+
+    def _groups(self) -> Iterator[tuple[list[Tensor], float, Any, float]]:
         for group in self.param_groups:
             _check_options(group)
-            if rows := [(p.grad, p, *self._of(p)) for p in group["params"] if p.grad is not None]:
-                yield rows, float(group["lr"]), group["betas"], group["eps"]
+            if weights := [p for p in group["params"] if p.grad is not None]:
+                yield weights, float(group["lr"]), group["betas"], group["eps"]
+
+    def _table(self, weights: list[Tensor]) -> descent.Table:
+        table = self._tables.get(key := (id(weights[0]), len(weights)))
+        if not (table and table.serves(weights)):
+            table = self._tables[key] = descent.Table(weights, self._of)
+        return table
 
     def _of(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Its two moments and its count of steps. They start anew if its shape has changed."""
@@ -89,7 +104,7 @@ Optimizer = Adam | torch.optim.Optimizer
 
 
 def _check_options(group: dict[str, Any]) -> None:
-    if lacking := [name for name in _LACKING if group.get(name)]:
+    if lacking := [*filter(group.get, _LACKING)]:
         raise RecurlError(
             f"recurl's Adam has no option {lacking[0]!r}, only 'lr', 'betas' and 'eps'. "
             "For others, set self.optimizer to one of torch.optim in build."
@@ -114,8 +129,11 @@ def descend(
     groups = optimizer.param_groups
     if average is not None:
         average([parameter for group in groups for parameter in group["params"]])
-    gradients = [g for group in groups for p in group["params"] if (g := p.grad) is not None]
-    norm = _finite(descent.clip_norm(gradients, max_norm or math.inf))
+    if isinstance(optimizer, Adam):
+        norm = _finite(optimizer.clip_norm(max_norm or math.inf))
+    else:
+        gradients = [g for group in groups for p in group["params"] if (g := p.grad) is not None]
+        norm = _finite(descent.clip_norm(gradients, max_norm or math.inf))
     if fraction is not None:
         schedule(optimizer, fraction)
     optimizer.step()

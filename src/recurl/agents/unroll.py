@@ -1,16 +1,51 @@
 """A policy's pass over a batch, which all the terms of a loss share."""
 
+from collections import UserDict
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from recurl.experience.trajectory import Trajectory
+from recurl.experience.trajectory import Minibatch, Trajectory
 from recurl.networks.distributions import Distribution
 from recurl.networks.network import Network, SideBySide, own_state
-from recurl.networks.preprocessing import Tensors
+from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.fusion import why_not_fusable
+
+
+def features_of(preprocessor: Preprocessor, batch: Trajectory, device: torch.device) -> Tensors:
+    """[T * B, ...]."""
+    inputs = {name: value.flatten(0, 1) for name, value in batch.inputs.items()}
+    features = preprocessor(inputs, batch.first.flatten())
+    return {name: value.to(device) for name, value in features.items()}
+
+
+class LazyFeatures(UserDict[str, Tensor]):
+    """A minibatch's features, made when first read. A kernel takes them from the whole's."""
+
+    def __init__(self, preprocessor: Preprocessor, batch: Minibatch, device: torch.device) -> None:
+        self.preprocessor, self.batch, self.device = preprocessor, batch, device
+        self._has_graph = torch.is_grad_enabled()
+
+    @cached_property
+    def data(self) -> Tensors:  # type: ignore[override]
+        with torch.set_grad_enabled(self._has_graph):
+            return features_of(self.preprocessor, self.batch, self.device)
+
+    @property
+    def is_untouched(self) -> bool:
+        return "data" not in vars(self) and self.batch.is_untouched
+
+    def copy(self) -> Any:
+        return dict(self)
+
+    def __or__(self, other: Any) -> Any:
+        return {**self, **other}
+
+    def __ror__(self, other: Any) -> Any:
+        return {**other, **self}
 
 
 class Unroll:

@@ -1,8 +1,8 @@
 """The one data type: steps of several envs, time first."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from recurl.cores.base import State
 ACTION_PARAMETERS = "action_parameters"
 
 _COLUMNS = ("first", "action", "reward", "terminated", "truncated", "valid", "padding")
+_LEARNED_FROM = "inputs", "first", "action", "states", "extras"
 _NUMPY_HAS = {torch.float32, torch.int64, torch.bool}
 
 
@@ -25,7 +26,7 @@ class Trajectory:
     episode's final one or the rollout's last, are not valid: the core reads them, no loss does.
 
     A rollout's `extras` are the actor's head outputs: "value", and "action_parameters", which are
-    logits, means or action values. The key "action" holds those too, and not the action.
+    logits, means or action values.
     """
 
     inputs: dict[str, Tensor]  # raw and in their own dtype, on the device where the env gave them
@@ -66,13 +67,7 @@ class Trajectory:
 
     def columns(self, index: Tensor) -> "Trajectory":
         """The columns at `index` [N], with their states."""
-        indices, index = index.numpy(force=True), index.to(self.first.device)
-
-        def select(value: Tensor) -> Tensor:
-            if value.dtype in _NUMPY_HAS and value.is_cpu and not value.requires_grad:
-                return torch.from_numpy(value.numpy().take(indices, 1))  # in half the time
-            return value.index_select(1, index.to(value.device))
-
+        select = _Selector(index.numpy(force=True))
         states = {name: select(value) for name, value in self.states.items()}
         return replace(self.map(select), states=states)
 
@@ -100,19 +95,55 @@ class Trajectory:
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator["Trajectory"]:
         """Each epoch, all columns once, in `count` random groups; fewer if columns are fewer."""
-        columns = self.first.shape[1]
-        groups = column_groups(columns, count, epochs, rng)
-        for _ in range(epochs):  # all of an epoch at once, while this code is in the cache
-            epoch = itertools.islice(groups, min(count, columns))
-            yield from [self.columns(torch.from_numpy(group)) for group in epoch]
+        columns, shared = self.first.shape[1], dict[Any, Any]()
+        for _ in range(epochs):
+            # With one group and one epoch, the order makes no difference.
+            order = np.arange(columns) if count == epochs == 1 else rng.permutation(columns)
+            groups = np.array_split(order, min(count, columns))
+            yield from [Minibatch.of(self, index, shared) for index in groups]
 
 
-def column_groups(
-    columns: int, count: int, epochs: int, rng: np.random.Generator
-) -> Iterator[np.ndarray]:
-    """The indices of the columns of each of `Trajectory.minibatches`."""
-    if count == epochs == 1:  # the order makes no difference
-        yield np.arange(columns)
-        return
-    for _ in range(epochs):
-        yield from np.array_split(rng.permutation(columns), min(count, columns))
+class Minibatch(Trajectory):
+    """The columns `index` of the `whole`. Each field is gathered when it is first read.
+
+    A kernel reads those columns where they lie, unless someone has had the chance to edit them.
+    """
+
+    whole: Trajectory
+    index: np.ndarray
+    select: Callable[[Tensor], Tensor]  # takes these columns from a tensor of the whole
+    shared: dict[Any, Any]  # for what is computed once for all minibatches of the whole
+
+    @classmethod
+    def of(cls, whole: Trajectory, index: np.ndarray, shared: dict[Any, Any]) -> "Minibatch":
+        batch = object.__new__(cls)
+        vars(batch).update(whole=whole, index=index, shared=shared, stride=whole.stride)
+        vars(batch).update(select=(select := _Selector(index)), valid=select(whole.valid))
+        return batch
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether its inputs, states, actions, extras and masks are those of the whole."""
+        own = vars(self)
+        is_unread = "whole" in own and own.keys().isdisjoint(_LEARNED_FROM)
+        return is_unread and not self.valid._version
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dataclass_fields__ or "whole" not in vars(self):
+            raise AttributeError(f"Trajectory has no attribute {name!r}")
+        value, select = getattr(self.whole, name), self.select
+        is_dict = isinstance(value, dict)
+        vars(self)[name] = {k: select(v) for k, v in value.items()} if is_dict else select(value)
+        return vars(self)[name]
+
+
+class _Selector:
+    def __init__(self, index: np.ndarray) -> None:
+        self._index, self._on_device = index, dict[torch.device, Tensor]()
+
+    def __call__(self, value: Tensor) -> Tensor:
+        if value.is_cpu and value.dtype in _NUMPY_HAS and not value.requires_grad:
+            return torch.from_numpy(value.numpy().take(self._index, 1))  # in half the time
+        if value.device not in self._on_device:
+            self._on_device[value.device] = torch.from_numpy(self._index).to(value.device)
+        return value.index_select(1, self._on_device[value.device])

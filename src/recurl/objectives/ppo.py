@@ -1,19 +1,23 @@
 """PPO's clipped loss."""
 
 import contextlib
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from recurl.agents.fused import Computed, FusedLoss
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Tracker
-from recurl.agents.unroll import Unroll
-from recurl.experience.trajectory import Trajectory
+from recurl.agents.unroll import LazyFeatures, Unroll, features_of
+from recurl.cores.base import State
+from recurl.experience.trajectory import Minibatch, Trajectory
 from recurl.networks.distributions import Categorical, Gaussian
+from recurl.networks.joining import Joined
 from recurl.networks.network import Network, SideBySide
+from recurl.networks.preprocessing import Preprocessor
 from recurl.ops import network
 from recurl.ops import ppo_loss as op
 from recurl.ops.fusion import NotFusable, require, why_changed, why_not_fusable
@@ -37,7 +41,8 @@ def ppo_loss(
     `scores` are log pi, H and V, as from `evaluate_actions`. The batch's extras hold the actor's
     "log_prob", the "advantage" A and the "target"; r = pi / pi_old, and e is the `clip_range`.
     """
-    loss = _Loss(scores, batch, _Coefficients(clip_range, value_coef, entropy_coef), tracker)
+    coefficients = _Coefficients(clip_range, value_coef, entropy_coef)
+    loss = _Loss(scores, batch.valid, _Targets(batch), coefficients, tracker)
     return Losses(loss, unroll=scores if isinstance(scores, Unroll) else None)
 
 
@@ -47,19 +52,33 @@ class _Coefficients(NamedTuple):
     entropy_coef: float
 
 
+class _Targets:
+    """The actor's log-probability, the advantage and the target [T, B], as they are now."""
+
+    def __init__(self, batch: Trajectory) -> None:
+        self.batch, self.is_lazy = batch, isinstance(batch, Minibatch) and batch.is_untouched
+        source = batch.whole if isinstance(batch, Minibatch) and self.is_lazy else batch
+        self.tensors = [source.extras[name] for name in ("log_prob", "advantage", "target")]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if isinstance(self.batch, Minibatch) and self.is_lazy:
+            return map(self.batch.select, self.tensors)
+        return iter(self.tensors)
+
+
 class _Loss(FusedLoss):
     terms, extras = ("policy", "value", "entropy"), ("kl",)
 
     def __init__(
         self,
         scores: Unroll | Iterable[Tensor],
-        batch: Trajectory,
+        valid: Tensor,
+        targets: Iterable[Tensor],
         coefficients: _Coefficients,
         tracker: Tracker | None,
     ) -> None:
-        super().__init__(batch.valid, tracker)
-        self.scores, self.coefficients = scores, coefficients
-        self.targets = [batch.extras[name] for name in ("log_prob", "advantage", "target")]
+        super().__init__(valid, tracker)
+        self.scores, self.targets, self.coefficients = scores, targets, coefficients
 
     def definition(self) -> dict[str, Tensor]:
         log_prob, entropy, value = self.scores
@@ -84,27 +103,82 @@ class _Loss(FusedLoss):
     def kernel(self) -> Computed:
         if not isinstance(unroll := self.scores, Unroll) or unroll.has_outputs:
             raise NotFusable("the heads' outputs were read")
-        distribution, batch = unroll.distribution, unroll.batch
+        distribution = unroll.distribution
         if type(distribution) not in (Categorical, Gaussian):
             raise NotFusable(f"it has no kernel for {type(distribution).__name__} actions")
         require(why_changed(distribution))
-        compiled, x = _program_and_input(unroll)
-        mask = unroll.features.get("action_mask")
-        values, means, gradient = op.run(
-            *(compiled, x, batch.state),
-            unroll.network.initial_state(x.shape[1]) if compiled.layout.states else {},
-            batch.first,
-            op.Steps(self.valid, batch.action, mask, *self.targets),
-            distribution.counts if isinstance(distribution, Categorical) else distribution.log_std,
-            self.coefficients,
+        spread = (
+            distribution.counts if isinstance(distribution, Categorical) else distribution.log_std
         )
+        arguments, columns = self._in_place(unroll) or (self._gathered(unroll), None)
+        values, means, gradient, release = op.run(*arguments, spread, self.coefficients, columns)
         unroll.is_fused = True
         return Computed(
             values,
             dict(zip(self.terms, means, strict=False)),
             dict(zip(("kl", "clip_fraction", "entropy"), means[3:], strict=True)),
             {frozenset(self.terms): gradient},
+            release,
         )
+
+    def _gathered(self, unroll: Unroll) -> tuple[Any, ...]:
+        batch, (compiled, x) = unroll.batch, _program_and_input(unroll)
+        initial = unroll.network.initial_state(x.shape[1]) if compiled.layout.states else {}
+        mask = unroll.features.get("action_mask")
+        steps = op.Steps(self.valid, batch.action, mask, *self.targets)
+        return compiled, x, batch.state, initial, batch.first, steps
+
+    def _in_place(self, unroll: Unroll) -> tuple[tuple[Any, ...], ndarray] | None:
+        """All the sequences and a minibatch's columns, if nothing has gathered those."""
+        features: object = unroll.features
+        if not (isinstance(features, LazyFeatures) and isinstance(self.targets, _Targets)):
+            return None
+        batch, net = features.batch, unroll.network
+        if not (features.is_untouched and batch is unroll.batch is self.targets.batch):
+            return None
+        whole = batch.whole
+        sources = [*whole.inputs.values(), *whole.states.values()]
+        key = features.preprocessor, net, *map(id, sources), *[x._version for x in sources]
+        if key not in batch.shared:
+            batch.shared[key] = _Sequences.of(features.preprocessor, net, whole, sources)
+        if not (known := batch.shared[key]) or not (
+            compiled := network.compile(_whole, [net], known.x)
+        ):
+            return None
+        initial = net.initial_state(known.x.shape[1]) if known.initial is None else known.initial
+        steps = op.Steps(whole.valid, whole.action, known.mask, *self.targets.tensors)
+        return (compiled, known.x, known.state, initial, whole.first, steps), batch.index
+
+
+class _Sequences(NamedTuple):
+    """What all minibatches of an update share."""
+
+    x: Tensor
+    mask: Tensor | None
+    state: State
+    initial: State | None  # None if it is learned
+    sources: list[Tensor]  # so that their ids stay theirs
+
+    @classmethod
+    def of(
+        cls,
+        preprocessor: Preprocessor,
+        net: Network | SideBySide,
+        whole: Trajectory,
+        sources: list[Tensor],
+    ) -> "_Sequences | None":
+        """None unless the network's input is free of weights, and of chance."""
+        try:
+            joined = Joined(*(part.encoder for part in net.parts.values()))
+            require(why_not_fusable(preprocessor, *preprocessor.steps))
+        except NotFusable:
+            return None
+        features = features_of(preprocessor, whole, net.device)
+        x = joined.joined(features).unflatten(0, whole.first.shape).contiguous()
+        initial = {name: part.contiguous() for name, part in net.initial_state(x.shape[1]).items()}
+        is_learned = any(part.requires_grad for part in initial.values())
+        mask = features.get("action_mask")
+        return cls(x, mask, whole.state, None if is_learned else initial, sources)
 
 
 def _program_and_input(unroll: Unroll) -> tuple[network.Compiled, Tensor]:

@@ -121,7 +121,7 @@ class _Loss(FusedLoss):
         x = torch.cat([features, normal_like(batch.action), batch.action], -1)
         steps = self.reward, batch.terminated, batch.truncated, batch.valid
         alpha = math.exp(log_value := log_alpha.item())
-        terms, (critic_loss, actor_loss, entropy, q), d_actor, d_critic = op.run(
+        terms, (critic_loss, actor_loss, entropy, q), d_actor, d_critic, release = op.run(
             *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
             op.Steps(*(part[burn_in:] for part in steps)),
             *(self.settings.n_step, self.settings.gamma, alpha),
@@ -135,6 +135,7 @@ class _Loss(FusedLoss):
             dict(zip(self.terms, (critic_loss, actor_loss, log_value * excess), strict=True)),
             {"q": q, "entropy": entropy, "temperature": alpha},
             {frozenset([name]): d for name, d in zip(self.terms, gradients, strict=True)},
+            release,
         )
 
 

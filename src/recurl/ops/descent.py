@@ -1,7 +1,8 @@
 """Gradient clipping and Adam's step."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,30 +25,54 @@ def clip_norm(gradients: list[Tensor], max_norm: float) -> float:
     return norm
 
 
-def adam(rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], eps: float) -> None:
-    """A step for each row of gradient, weight, its two moments, and its count of steps."""
-    gradients, weights, means, squares, steps = map(list, zip(*rows, strict=True))
-    if step := _compiled(rows, rate, betas, eps):
-        cpu.optim.take_step(step)
-        torch.autograd.graph.increment_version(weights)
-        return
-    with torch.no_grad():
-        torchs_adam(
-            *(weights, gradients, means, squares, [], steps),
-            fused=not any(weight.is_complex() for weight in weights),
-            amsgrad=False,
-            beta1=betas[0],
-            beta2=betas[1],
-            lr=rate,
-            weight_decay=0.0,
-            eps=eps,
-            maximize=False,
-        )
+class Table:
+    """Weights with their gradients, and where all that Adam needs lies, for as long as it stays."""
+
+    def __init__(
+        self, weights: list[Tensor], state_of: Callable[[Tensor], Sequence[Tensor]]
+    ) -> None:
+        """`state_of` gives a weight's two moments, and its count of steps."""
+        self.weights, self.gradients = weights, [weight.grad for weight in weights]
+        self.rows: list[Any] = [(w.grad, w, *state_of(w)) for w in weights]
+        self._step = _compiled(self.rows)
+        self._addresses = self._step and self._places()
+
+    def serves(self, weights: list[Tensor]) -> bool:
+        """Whether these are its weights, with the same tensors as their gradients."""
+        given = weights + [weight.grad for weight in weights]
+        is_same = len(weights) == len(self.weights)
+        is_same = is_same and all(map(operator.is_, given, self.weights + self.gradients))
+        return bool(self._step) and is_same and self._places() == self._addresses
+
+    def clip_norm(self, max_norm: float) -> float:
+        if not self._step:
+            return clip_norm(self.gradients, max_norm)  # type: ignore[arg-type]
+        return cpu.optim.clip_norm.function(self._step.tensors, len(self.rows), max_norm)
+
+    def adam(self, rate: float, betas: Sequence[float], eps: float) -> None:
+        if self._step:
+            cpu.optim.take_step(self._step, rate, *betas, eps)
+            torch.autograd.graph.increment_version(self.weights)
+            return
+        gradients, weights, means, squares, steps = map(list, zip(*self.rows, strict=True))
+        with torch.no_grad():
+            torchs_adam(
+                *(weights, gradients, means, squares, [], steps),
+                fused=not any(weight.is_complex() for weight in weights),
+                amsgrad=False,
+                beta1=betas[0],
+                beta2=betas[1],
+                lr=rate,
+                weight_decay=0.0,
+                eps=eps,
+                maximize=False,
+            )
+
+    def _places(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self.weights + self.gradients)]  # type: ignore[operator, arg-type]
 
 
-def _compiled(
-    rows: Sequence[Sequence[Tensor]], rate: float, betas: Sequence[float], eps: float
-) -> Any:
+def _compiled(rows: Sequence[Sequence[Tensor]]) -> Any:
     # The moments were made like the weight, which may have been given other data since.
     for gradient, weight, means, *_ in rows:
         is_alike = gradient.shape == weight.shape == means.shape and means.dtype is weight.dtype
@@ -55,9 +80,7 @@ def _compiled(
             return None
     if not _lie_in_memory([tensor for row in rows for tensor in row[:2]]):
         return None
-    return cpu.optim.step_on(
-        [(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows], rate, *betas, eps
-    )
+    return cpu.optim.step_on([(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows])
 
 
 def _lie_in_memory(tensors: list[Tensor]) -> bool:

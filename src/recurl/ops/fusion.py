@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 Class = TypeVar("Class", bound=type)
 
@@ -63,7 +64,8 @@ class Watch:
         parts = [part for module in modules for part in module.modules()]
         self._inner = [part for part in parts if part not in modules]  # it may outlive the others
         owns = [vars(part) for part in parts]
-        self._sized = [*owns, *(own[name] for own in owns for name in _HOOKS + _HOLDERS)]
+        self._sized = [*owns, *(own["_modules"] for own in owns)]
+        self._sized += [own[name] for own in owns for name in _HOOKS + _HOLDERS if own[name]]
         self._holders = [own[name].values() for own in owns for name in _HOLDERS if own[name]]
         self._held = list(itertools.chain(*self._holders))  # so that their ids stay theirs
         self._tensors = [x for x in self._held if isinstance(x, Tensor)]
@@ -90,6 +92,7 @@ class Watch:
 
     def _mark(self) -> list[object]:
         return [
+            RemovableHandle.next_id,  # which counts the hooks that were ever registered
             *map(len, self._sized),
             *map(id, itertools.chain(*self._holders)),
             *map(Tensor.data_ptr, self._tensors),

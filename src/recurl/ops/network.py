@@ -31,6 +31,7 @@ _ACTIVATIONS = {
 }
 _LEAST_ROWS = 32  # for fewer, PyTorch runs a few dense layers as quickly
 _WRONG_TENSORS = "the kernels take plain float32 tensors on the CPU"
+_MOST_SPARE = 3
 FEW_ROWS = 4  # for no more, laying the weights out costs more than using them
 
 _held: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("held", default=None)
@@ -131,6 +132,14 @@ class Compiled:
         self.layout = cpu.network.lay_out(tuple(program.layers))
         self.weights = [weight.contiguous() for weight in program.weights]
         self.prefixes = program.prefixes
+        self._spare: dict[Any, Any] = {}
+
+    def borrow(self, key: Any, make: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Memory for a kernel to work in, and the function that gives it back for the next call."""
+        if len(self._spare) > _MOST_SPARE:
+            self._spare.clear()
+        work = self._spare.pop(key, None) or make()
+        return work, functools.partial(self._spare.__setitem__, key, work)
 
     def inputs(self, x: Tensor, state: Tensors, initial: Tensors) -> list[Tensor]:
         """As the kernels take them: the weights, x, the states, and the initial ones."""

@@ -1,9 +1,11 @@
 """PPO's loss, compiled together with a network. `objectives.ppo` has its definition."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from recurl.ops import backend, cpu
@@ -33,27 +35,48 @@ def run(
     steps: Steps,
     spread: list[int] | Tensor,
     coefficients: Sequence[float],
-) -> tuple[Tensor, list[float], Gradient]:
+    columns: ndarray | None = None,
+) -> tuple[ndarray, list[float], Gradient, Callable[[], None]]:
     """The program reads x [T, B, D], and ends in the heads "action" and "value".
 
     `spread` is the number of values of each choice, or a Gaussian's log deviation [K]. The
-    `coefficients` are the clip range, and the weights of the value and of the entropy. Returns the
-    three terms and the KL [4, T, B]; their means, and those of clipping and the entropy; and the
-    gradient of the terms' mean.
+    `coefficients` are the clip range, and the weights of the value and of the entropy. Returns,
+    for the `columns` or for all: the three terms and the KL [4, T, N]; their means, and those of
+    clipping and the entropy; the gradient of the terms' mean; and what releases its memory.
     """
-    (valid, action, mask, *targets), layout = steps, compiled.layout
+    inputs = compiled.inputs(x, state, initial)
+    needs = tuple([tensor.requires_grad for tensor in inputs])
+    width = x.shape[1] if columns is None else len(columns)
+    work, release = compiled.borrow(
+        (x.shape, needs, width), lambda: cpu.ppo_loss.Pass(compiled.layout, inputs, needs, width)
+    )
+    given = [t for t in (*inputs[compiled.layout.input :], first, *steps) if t is not None]
+    if (marks := [(id(t), t._version) for t in given]) != work.marks or spread is not work.spread:
+        _check(compiled.layout, x, [*state.values(), *initial.values()], steps, spread)
+        work.read(inputs, first, steps, spread, by_column=columns is not None)
+        work.marks, work.marked = marks, given
+    terms, means = work(np.arange(width) if columns is None else columns, coefficients)
+    pairs = [(inputs[i], gradient) for i, gradient in work.pairs]
+    if isinstance(spread, Tensor) and spread.requires_grad:
+        pairs.append((spread, work.d_log_std))
+    return terms, means, Gradient(pairs), release
+
+
+def _check(
+    layout: Any, x: Tensor, states: list[Tensor], steps: Steps, spread: list[int] | Tensor
+) -> None:
+    valid, action, mask, *targets = steps
     is_box = isinstance(spread, Tensor)
     size = len(spread) if isinstance(spread, Tensor) else sum(spread)
     if layout.outputs != {"action": size, "value": 1} or not cpu.network.ends_apart(layout):
         raise NotFusable("the heads are not a policy and a value")
     if not (
-        backend.accepts(x, *targets, *[spread] * is_box)  # type: ignore[list-item]
+        backend.accepts(x, *states, *targets, *[spread] * is_box)  # type: ignore[list-item]
         and not any(tensor.requires_grad for tensor in (action, *targets))
+        and all(tensor.is_cpu for tensor in steps if tensor is not None)
         and {tensor.shape for tensor in (valid, *targets)} == {x.shape[:2]}
         and (valid.dtype, action.dtype) == (torch.bool, torch.float32 if is_box else torch.int64)
         and action.shape == (*valid.shape, len(spread))
         and (mask is None or (mask.dtype, mask.shape) == (torch.bool, (valid.numel(), size)))
     ):
         raise NotFusable("the batch's tensors are not plain float32 [T, B] on the CPU")
-    inputs = compiled.inputs(x, state, initial)
-    return cpu.ppo_loss.run(layout, inputs, first, steps, spread, coefficients)

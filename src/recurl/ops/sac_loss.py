@@ -80,25 +80,30 @@ def run(
     n_step: int,
     gamma: float,
     alpha: float,
-) -> tuple[Tensor, list[float], Gradient, Gradient]:
+) -> tuple[Tensor, list[float], Gradient, Gradient, Callable[[], None]]:
     """The critic's loss, the actor's and the entropy [3, T, B]; their means, and the first twin's
-    value's; the gradient of the actor's loss; and that of the critic's."""
+    value's; the gradients of the actor's loss and of the critic's; and what releases their memory.
+    """
     if not (
         backend.accepts(x, steps.reward)
         and not (x.requires_grad or steps.reward.requires_grad)
         and {tensor.shape for tensor in steps} == {x.shape[:2]}
-        and {tensor.dtype for tensor in steps[1:]} == {torch.bool}
+        and {(tensor.dtype, tensor.is_cpu) for tensor in steps[1:]} == {(torch.bool, True)}
     ):
         raise NotFusable("the batch's tensors are not plain float32 [T, B] on the CPU")
     inputs = compiled.inputs(x, state, initial)
     owners = [*compiled.prefixes, TARGET, *compiled.layout.states, *compiled.layout.states]
-    needs = [
-        t.requires_grad and not k.startswith(TARGET) for t, k in zip(inputs, owners, strict=True)
-    ]
-    work = cpu.network.LossPass(compiled.layout, inputs, needs, first)
-    terms, means, found = cpu.sac_loss.run(work, compiled.layout, steps, n_step, gamma, alpha)
+    learn = (not owner.startswith(TARGET) for owner in owners)
+    needs = tuple([tensor.requires_grad and may for tensor, may in zip(inputs, learn, strict=True)])
+    work, release = compiled.borrow(
+        (x.shape, needs), lambda: cpu.sac_loss.Pass(compiled.layout, inputs, needs, x.shape[1])
+    )
+    work.bind(inputs, first)
+    terms, means = work(steps, n_step, gamma, alpha)
     actor, critic = (
-        Gradient([(inputs[i], gradient) for i, gradient in found if owners[i].startswith(side)])
+        Gradient(
+            [(inputs[i], gradient) for i, gradient in work.pairs if owners[i].startswith(side)]
+        )
         for side in (ACTOR, CRITIC)
     )
-    return terms, means, actor, critic
+    return terms, means, actor, critic, release

@@ -117,28 +117,51 @@ def _add_backward(
 
 
 class LossPass:
-    """For a kernel that reads and writes the outputs' slots between forward and backward."""
+    """For a kernel that reads and writes the outputs' slots between forward and backward.
+
+    It takes `width` columns of inputs shaped like these, again and again in the same memory.
+    `pairs` are the positions of the inputs that get a gradient, each with where it is left.
+    """
 
     def __init__(
-        self, layout: Layout, inputs: list[Tensor], needs: Sequence[bool], first: Tensor
+        self, layout: Layout, inputs: list[Tensor], needs: tuple[bool, ...], width: int
     ) -> None:
         x, *states = inputs[layout.input :]
-        check(layout, x, states, first := first.contiguous())
-        self.job = job = new_job(layout, x.shape[0], x.shape[1], 2)
-        job.layers, job.layer_count = ctypes.addressof(layout.trunk), len(layout.trunk)
-        job.keeps_tape = False
-        tape = floats(job.groups * (job.slots_size + job.scratch_size) + layout.packed_sizes[2])
-        after = [*map(torch.empty_like, states[: len(layout.states)])]
-        self._kept = tape, _addresses(inputs + after), first, after
-        _place(job, *self._kept[:3])
-        self._gradients = _add_backward(job, layout, [x.shape for x in inputs], tuple(needs), None)
+        self.layout, self.columns = layout, np.arange(width)
+        self.job = job = new_job(layout, len(x), width, 2)
+        job.set(layers=layout.trunk, layer_count=len(layout.trunk), keeps_tape=False)
+        job.set(columns=self.columns)
+        size = job.groups * (job.slots_size + job.scratch_size) + layout.packed_sizes[2]
+        self._tape, self._after = (
+            floats(size),
+            [*map(torch.empty_like, states[: len(layout.states)])],
+        )
+        gradients = _add_backward(job, layout, [x.shape for x in inputs], needs, None)
+        self.pairs = [(i, one) for i, one in enumerate(gradients) if one is not None]
+        self._sums = [one for i, one in self.pairs if i > layout.input]  # those of states
 
-    def run(self, kernel: Kernel, loss: Record) -> list[tuple[int, Tensor]]:
-        """The position of each input that gets a gradient, with that gradient."""
-        share_out(passes.pack, self.job, self.job.shares)
-        share_out(kernel, loss, self.job.groups)
-        share_out(passes.add_up, self.job, self.job.shares)
-        return [pair for pair in enumerate(self._gradients) if pair[1] is not None]  # type: ignore[misc]
+    def bind(self, inputs: list[Tensor], first: Tensor, by_column: bool = False) -> None:
+        at, (T, B) = self.layout.input, first.shape
+        check(self.layout, inputs[at], inputs[at + 1 :], first)
+        if by_column:
+            inputs = [*inputs[:at], columns_first(inputs[at]), *inputs[at + 1 :]]
+        first = columns_first(first) if by_column else first.contiguous()
+        self.job.step_stride, self.job.column_stride = (1, T) if by_column else (B, 1)
+        self._bound = inputs, first, _addresses(inputs + self._after)
+        _place(self.job, self._tape, self._bound[2], first)
+
+    def run(self, kernel: Kernel, loss: Record) -> None:
+        job = self.job
+        job.shares = min(job.template.shares, tuning.thread_count())
+        for gradient in self._sums:
+            gradient.zero_()
+        share_out(passes.pack, job, job.shares)
+        share_out(kernel, loss, job.groups)
+        share_out(passes.add_up, job, job.shares)
+
+
+def columns_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1).contiguous()
 
 
 @functools.cache

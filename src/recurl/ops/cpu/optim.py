@@ -90,14 +90,15 @@ def adam(step: Step, share: int, thread: int) -> None:
             store_part(weight + i, left, load_part(weight + i, left) - change)
 
 
-def step_on(table: list[tuple[int, ...]], *settings: float) -> Step:
-    """From the fields of each `Trained`, and the rate, betas and eps."""
-    shares = min(sum([row[0] for row in table]) // _WEIGHTS_PER_SHARE, tuning.thread_count())
-    step = Step(0, len(table), max(1, shares), *settings)
-    step.set(tensors=Trained.array(table))
+def step_on(table: list[tuple[int, ...]]) -> Step:
+    """From the fields of each `Trained`."""
+    step = Step.of(tensors=Trained.array(table), count=len(table))
+    step.most_shares = max(1, sum([row[0] for row in table]) // _WEIGHTS_PER_SHARE)
     return step
 
 
-def take_step(step: Step) -> None:
+def take_step(step: Step, *settings: float) -> None:
+    step.rate, step.beta1, step.beta2, step.eps = settings
+    step.shares = min(step.most_shares, tuning.thread_count())
     count_step.function(step.tensors, step.count)
     share_out(adam, step, step.shares)

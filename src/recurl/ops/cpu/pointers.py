@@ -75,12 +75,6 @@ class Record(_Structure, metaclass=_RecordClass):
         record.set(**fields)
         return record
 
-    @classmethod
-    def in_order(cls: Any, *values: Any) -> typing.Self:
-        """`of` for all the fields, and quicker. The caller keeps the values alive."""
-        pairs = zip(values, cls.numba_type.fields.values(), strict=True)
-        return cls(*[x if type(x) in (int, float) else as_word(x, kind) for x, kind in pairs])
-
     def set(self, **fields: Any) -> None:
         """Takes what `as_word` takes, and a list of tensors for a `Table`; keeps each alive."""
         kinds, owned = self.numba_type.fields, self.__dict__.setdefault("owned", {})

@@ -2,18 +2,18 @@
 the cache. `objectives.ppo` has the definition. A vector's lanes are consecutive rows of the shard.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
-from numpy import inf
+from numpy import inf, ndarray
 from torch import Tensor
 
 from recurl.ops.categorical import FORBIDDEN
 from recurl.ops.cpu import network
 from recurl.ops.cpu.jit import Kernel, inline
-from recurl.ops.cpu.layout import Layout
 from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
 from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Integers, Record
 from recurl.ops.cpu.records import Job, Shard, Slot, gradients, place, values
@@ -32,7 +32,6 @@ from recurl.ops.cpu.simd import (
     vector,
     zero_unless_above,
 )
-from recurl.ops.means import Gradient
 from recurl.ops.ppo_loss import Steps
 
 VALID, OLD_LOG_PROB, ADVANTAGE, TARGET, ACTION = range(5)  # then the action's entries, and the mask
@@ -50,7 +49,7 @@ class Loss(Record):
     log_prob: Floats
     advantage: Floats
     target: Floats
-    terms: Floats  # [KL + 1, T, B]
+    terms: Floats  # [KL + 1, T, the job's columns]
     entries: int
     counts: Integers  # null for a Gaussian
     log_std: Floats
@@ -197,7 +196,7 @@ def _next_row(shard: Shard, t: int, b: int) -> tuple[int, int]:
 
 
 @inline
-def _shard(loss: Loss, shard: Shard, x: Floats, sums: Doubles) -> None:
+def _shard(loss: Loss, shard: Shard, column: int, x: Floats, sums: Doubles) -> None:
     size, pitch, rows = (
         loss.parameters.width,
         loss.parameters.pitch,
@@ -219,7 +218,7 @@ def _shard(loss: Loss, shard: Shard, x: Floats, sums: Doubles) -> None:
         _steps(loss, given, x, sums)
         t, b = t_first, b_first
         for i in range(count):
-            row, at = start + i, place(shard, t, b)
+            row, at = start + i, t * loss.job.count + column + b
             t, b = _next_row(shard, t, b)
             clear(d_heads + row * pitch, size)
             clear(d_value + row * LANES, 1)
@@ -237,42 +236,67 @@ def _gradient(loss: Loss, group: int, thread: int) -> None:
     start, stop = shards_of(job, group)
     x, sums = loss.scratch + group * loss.scratch_size, loss.sums + group * loss.sums_size
     clear(x, loss.scratch_size)
+    for i in range(loss.sums_size):
+        sums[i] = 0
     clear(job.sums + group * job.sums_size, job.sums_size)
     for index in range(start, stop):
         open_shard(shard, job, group, thread, index)
         run_layers(shard, job.layers, job.layer_count)
-        _shard(loss, shard, x, sums)
+        _shard(loss, shard, index * job.shard_width, x, sums)
         run_layers(shard, job.backward, job.backward_count)
 
 
-def run(
-    layout: Layout,
-    inputs: list[Tensor],
-    first: Tensor,
-    steps: Steps,
-    spread: list[int] | Tensor,
-    coefficients: Sequence[float],
-) -> tuple[Tensor, list[float], Gradient]:
-    """See `ops.ppo_loss.run`, which has checked the steps."""
-    work = network.LossPass(layout, inputs, [x.requires_grad for x in inputs], first)
-    valid, action, mask, *targets = (x if x is None else x.contiguous() for x in steps)
-    (T, B), K, groups = first.shape, len(spread), work.job.groups
-    scratch_size = (3 * layout.outputs["action"] + 3 + ACTION + K) * LANES
-    terms, scratch = network.floats(KL + 1, T, B), network.floats(groups, scratch_size)
-    sums = np.zeros((groups, LOG_STD + K + 8))  # each on cache lines of its own
-    weight = 1 / max(1, np.count_nonzero(steps.valid.numpy()))
-    is_box = isinstance(spread, Tensor)
-    given = spread.contiguous() if isinstance(spread, Tensor) else np.array(spread, np.int64)
-    ends = network.output_slots(layout)
-    loss = Loss.in_order(
-        *(work.job, ends["action"], ends["value"], valid),
-        *((None, action) if is_box else (action, None)),
-        *(mask, *targets, terms, K),
-        *((None, given) if is_box else (given, None)),
-        *(*coefficients, weight, scratch, scratch_size, sums, sums.shape[1]),
-    )
-    pairs = [(inputs[i], gradient) for i, gradient in work.run(_gradient, loss)]
-    totals = sums.sum(0)
-    if isinstance(spread, Tensor) and spread.requires_grad:
-        pairs.append((spread, spread.new_tensor(totals[LOG_STD : LOG_STD + K])))
-    return terms, (totals[:LOG_STD] * weight).tolist(), Gradient(pairs)
+class Pass(network.LossPass):
+    """See `ops.ppo_loss.run`, which checks the steps."""
+
+    marks: Sequence[object] = ()  # of the tensors that it last read
+    marked: Sequence[Tensor] = ()  # kept, so that their ids stay theirs
+    spread: list[int] | Tensor | None = None
+
+    def read(
+        self,
+        inputs: list[Tensor],
+        first: Tensor,
+        steps: Steps,
+        spread: list[int] | Tensor,
+        by_column: bool,
+    ) -> None:
+        """`by_column` copies the steps so that each column's lie together, to pick from often."""
+        if steps.mask is not None:
+            steps = steps._replace(mask=steps.mask.unflatten(0, first.shape))
+        arrange = network.columns_first if by_column else Tensor.contiguous
+        valid, action, mask, *targets = (x if x is None else arrange(x) for x in steps)
+        self.bind(inputs, first, by_column)
+        self.spread = spread
+        K, groups, ends = len(spread), self.job.groups, network.output_slots(self.layout)
+        size = (3 * self.layout.outputs["action"] + 3 + ACTION + K) * LANES
+        self._totals = np.zeros((groups, LOG_STD + K + 8))  # each on cache lines of its own
+        self._valid_steps = steps.valid.numpy().sum(0)
+        self._loss = loss = Loss.of(job=self.job, parameters=ends["action"], value=ends["value"])
+        loss.set(valid=valid, mask=mask, **dict(zip(Steps._fields[3:], targets, strict=True)))
+        loss.set(entries=K, scratch=network.floats(groups, size), scratch_size=size)
+        loss.set(sums=self._totals, sums_size=self._totals.shape[1])
+        if isinstance(spread, Tensor):
+            loss.set(floats=action)
+        else:
+            loss.set(choices=action, counts=np.array(spread, np.int64))
+
+    @functools.cached_property
+    def d_log_std(self) -> Tensor:
+        return network.floats(self._loss.entries)
+
+    def __call__(
+        self, columns: ndarray, coefficients: Sequence[float]
+    ) -> tuple[ndarray, list[float]]:
+        loss, terms = self._loss, np.empty((KL + 1, self.job.steps, len(columns)), np.float32)
+        self.columns[:] = columns
+        if isinstance(self.spread, Tensor):
+            loss.set(log_std=self.spread.contiguous())
+        loss.clip_range, loss.value_coef, loss.entropy_coef = coefficients
+        loss.weight = weight = 1 / max(1, sum(self._valid_steps[self.columns].tolist()))
+        loss.terms = terms.ctypes.data
+        self.run(_gradient, loss)
+        totals = self._totals.sum(0)
+        if not loss.counts:
+            self.d_log_std.numpy()[:] = totals[LOG_STD : LOG_STD + loss.entries]
+        return terms, [weight * total for total in totals[:LOG_STD].tolist()]

@@ -3,6 +3,7 @@
 `objectives.sac` has the definition. A policy's parameters are K means and then K log deviations.
 """
 
+import functools
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from recurl.ops.cpu import network
 from recurl.ops.cpu.jit import Kernel, inline
-from recurl.ops.cpu.layout import Layout
 from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
 from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Record
 from recurl.ops.cpu.records import Job, Layer, LayerKind, Shard, Slot, gradients, place, values
@@ -202,15 +202,23 @@ def _gradient(loss: Loss, group: int, thread: int) -> None:
 KINDS = {"squash": LayerKind(squash_forward, squash_backward)}
 
 
-def run(
-    work: network.LossPass, layout: Layout, steps: Steps, *settings: float
-) -> tuple[Tensor, list[float], list[tuple[int, Tensor]]]:
-    """See `ops.sac_loss.run`, which has checked the steps. The `settings` end with alpha."""
-    given = [part.contiguous() for part in steps]
-    outputs = Slot.array([*network.output_slots(layout).values()])
-    terms, sums = network.floats(Q, *steps.valid.shape), np.zeros((work.job.groups, SUMS))
-    weight = 1 / max(1, np.count_nonzero(steps.valid.numpy()))
-    found = work.run(
-        _gradient, Loss.in_order(work.job, outputs, *given, terms, *settings, weight, sums)
-    )
-    return terms, (sums.sum(0)[: Q + 1] * weight).tolist(), found
+class Pass(network.LossPass):
+    """See `ops.sac_loss.run`, which checks the steps."""
+
+    @functools.cached_property
+    def _loss(self) -> Loss:
+        outputs = Slot.array([*network.output_slots(self.layout).values()])
+        return Loss.of(job=self.job, outputs=outputs, sums=np.zeros((self.job.groups, SUMS)))
+
+    def __call__(
+        self, steps: Steps, n_step: int, gamma: float, alpha: float
+    ) -> tuple[Tensor, list[float]]:
+        loss, terms = self._loss, network.floats(Q, *steps.valid.shape)
+        given = [terms, *(part.contiguous() for part in steps)]
+        addresses = map(Tensor.data_ptr, given)
+        loss.terms, loss.reward, loss.terminated, loss.truncated, loss.valid = addresses
+        loss.n_step, loss.gamma, loss.alpha = n_step, gamma, alpha
+        loss.weight = 1 / max(1, np.count_nonzero(steps.valid.numpy()))
+        (sums := loss.owned["sums"]).fill(0)
+        self.run(_gradient, loss)
+        return terms, (sums.sum(0)[: Q + 1] * loss.weight).tolist()
