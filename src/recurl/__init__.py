@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from recurl.algorithms.bc import BC as BC
     from recurl.algorithms.drqn import DRQN as DRQN
     from recurl.algorithms.hybrid_dqn import HybridDQN as HybridDQN
+    from recurl.algorithms.iql import IQL as IQL
     from recurl.algorithms.ppo import PPO as PPO
     from recurl.algorithms.r2d2 import R2D2 as R2D2
     from recurl.algorithms.reinforce import REINFORCE as REINFORCE
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from recurl.auditing import audit_training as audit_training
     from recurl.cores import check_core as check_core
     from recurl.envs.compiled import CompiledEnv as CompiledEnv
+    from recurl.experience.offline.table import read_table as read_table
     from recurl.exporting import export as export
     from recurl.runs.api import resume as resume
     from recurl.runs.api import train as train
@@ -55,6 +57,7 @@ _HOMES = {
     "evaluate": "agents.evaluation",
     "export": "exporting",
     "load": "runs.loading",
+    "read_table": "experience.offline.table",
     "record": "agents.recording",
     "resume": "runs.api",
     "train": "runs.api",

@@ -18,7 +18,7 @@ from recurl.settings.common import CORES
 from tests.envs import CueRecall
 from tests.runs.helpers import ALGORITHMS, CARTPOLE, env_for, small
 
-LEARNERS = [name for name in ALGORITHMS if name != "bc"]  # of rewards
+LEARNERS = [name for name in ALGORITHMS if name not in ("bc", "iql")]  # of rewards
 PAIRS = [*itertools.product(LEARNERS, CORES)]
 if os.environ.get("RECURL_TEST_PAIRS") == "few":  # every algorithm and every core, but not crossed
     PAIRS = [*itertools.zip_longest(LEARNERS, CORES, fillvalue="")]

@@ -2,20 +2,27 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from recurl.agents import references
 from recurl.agents.base import Agent
+from recurl.agents.metrics import Metrics
 from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
+from recurl.errors import RecurlError
+from recurl.experience.offline.dataset import Dataset
+from recurl.experience.offline.playback import read_out, streams
 from recurl.experience.replay import EpisodeReplay, Replay, WindowReplay
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
 from recurl.returns import n_step_returns
 from recurl.settings import OffPolicySettings
+from recurl.settings.fields import Recorded
 from recurl.settings.ram import require_memory
 
 
@@ -60,6 +67,14 @@ class OffPolicy(Agent):
         self.replay = self.make_replay()
         if self.envs.maker is not None:
             self._check_replay_fits()
+        data = references.given(settings, "data")
+        self._logs = None if data is None or isinstance(data, Recorded) else self._opened(data)
+
+    def train_step(self, rollout: Trajectory, holds_weights: bool = False) -> Metrics:
+        if self.settings.data and not self.replay.transitions:
+            self._fill_replay(self._logs or self._opened(self.settings.data), rollout)
+        self._logs = None
+        return super().train_step(rollout, holds_weights)
 
     def update(self, rollout: Trajectory) -> None:
         settings, replay = self.settings, self.replay
@@ -129,6 +144,35 @@ class OffPolicy(Agent):
         A row's `bonus` is earned on reaching it, unless the episode has terminated.
         """
         return bootstrapped(batch, self.reward_scale(batch.reward), value, self.settings, bonus)
+
+    def _references(self) -> dict[str, Any]:
+        return {"data": None}  # a twin's replay starts empty
+
+    def _opened(self, data: Any) -> Dataset:
+        data = references.opened("data", data, vars(self.settings))
+        logs = references.dataset_for(self, data, self.spaces, learns_values=True, masks=True)
+        ring = self.replay.ring
+        if len(logs.action) > ring.envs * (ring.rows - 1):
+            raise RecurlError(
+                f"The data overflows the replay. Raise buffer_size above {len(logs.action):,}."
+            )
+        return logs
+
+    def _fill_replay(self, logs: Dataset, first: Trajectory) -> None:
+        """Ahead of the `first` rollout. The normalisers take in the logs too."""
+        if "action_mask" in first.inputs and "action_mask" not in logs.observations:
+            raise RecurlError(
+                "The env masks actions, but the data has no infos['action_mask'], so forbidden "
+                "actions would enter the targets. Record the mask that each step returned."
+            )
+        rows = streams(logs, self.replay.ring.envs, self.replay.ring.rows)
+        for rollout in read_out(logs, *rows, self.policy(), with_states=False):
+            self.preprocessor.update({k: rollout.inputs[k] for k in first.inputs}, rollout.valid)
+            if self.settings.normalize_rewards:
+                self.reward_scale.update(rollout.reward, rollout.first, rollout.valid)
+        self.reward_scale.returns = None
+        for rollout in read_out(logs, *rows, self.policy(), self.stores_state):
+            self.replay.add(replace(rollout, inputs={k: rollout.inputs[k] for k in first.inputs}))
 
     def _for_replay(self, rollout: Trajectory) -> Trajectory:
         """The extras that an algorithm has added are kept. The heads' outputs soon go stale."""

@@ -3,13 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from recurl.settings import ALGORITHMS
+from recurl.settings import ALGORITHMS, OfflineSettings
 
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
-NAMES = {key: f"{module}:{name}" for key, (module, name, _) in ALGORITHMS.items() if key != "bc"}
-"""Those that learn from rewards, and so need nothing but an env."""
+NAMES = {
+    key: f"{module}:{name}"
+    for key, (module, name, settings) in ALGORITHMS.items()
+    if not issubclass(settings, OfflineSettings)
+}
+"""Those that need nothing but an env."""
 
 
 def by_name(name: str) -> "type[Agent]":

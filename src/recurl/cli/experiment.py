@@ -13,7 +13,7 @@ from recurl.envs.registry import import_module, trusted
 from recurl.errors import RecurlError, unknown
 from recurl.runs import folder
 from recurl.runs.plan import ENV_ARGUMENTS, require_credentials
-from recurl.settings import BY_ALGORITHM, Settings
+from recurl.settings import BY_ALGORITHM, OfflineSettings, Settings
 from recurl.settings.common import SYNONYMS
 from recurl.settings.fields import Rule, convert, describe
 from recurl.settings.on_policy import LENGTHS
@@ -29,7 +29,7 @@ _CHOICES = ("env", "algo", "out", folder.ENV_MADE)  # keys of a config that are 
 class Experiment(NamedTuple):
     args: argparse.Namespace
     config: dict[str, Any]
-    env: str
+    env: str  # empty if the data has the spaces
     algorithm: str
     settings_class: type[Settings]
     given: dict[str, Any]  # the settings among the flags and the config
@@ -79,7 +79,7 @@ def parse(
         trusted(_text(config, "eval_env") or "")
     env = args.env or trusted(_text(config, "env") or "")
     require_imported_cores({key: given[key] for key in given if not hasattr(args, key)})
-    if not env:
+    if not env and not (issubclass(settings_class, OfflineSettings) and given.get("data")):
         parser.error("Name the env to train on: as ENV, or as the config's key env")
 
     name = family(agent_class(algorithm)) if ":" in algorithm else algorithm.lower()
@@ -95,7 +95,11 @@ def parse(
             "beat it. Leave out --config, or remove them from the file."
         )
     named = args.out or _text(config, "out")
-    out = Path(os.path.expanduser(named)) if named else _stem(env, algorithm)
+    out = (
+        Path(os.path.expanduser(named))
+        if named
+        else _stem(env or Path(str(given["data"])).stem, algorithm)
+    )
     return Experiment(args, config, env, algorithm, settings_class, given, plan, out, bool(named))
 
 

@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     if not seeds and os.environ.get("WORLD_SIZE", "1") == "1":  # or the cores are taken
         asked.given.setdefault("workers", "auto")
     agent_class = experiment.agent_class(asked.algorithm)
-    make_agent = functools.partial(agent_class, asked.env, **asked.given)
+    make_agent = functools.partial(agent_class, asked.env or None, **asked.given)
     place = contextlib.nullcontext if asked.is_named or not is_writer else folder.numbered
     with place(asked.out) as out:
         if seeds:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from recurl.agents.base import Agent
-from recurl.agents.imitation import Imitator
+from recurl.agents.offline import Offline
 from recurl.envs.maker import EnvLike
 from recurl.errors import RecurlError
 from recurl.exporting import c, onnx
@@ -66,7 +66,7 @@ def export(
     if suffix == ".c":
         source = c.Source(policy, action_mask, path)
         title = f"The policy of a {type(agent).__name__} agent after {agent.steps:,} steps"
-        files = source.files(steps, reference, title, {})
+        files = source.files(steps, reference, title, _labels(agent))
         agreement = source.check(files, steps, reference)
     else:
         graph = onnx.Graph(policy, action_mask)
@@ -98,8 +98,17 @@ def _require_usual_acting(agent: Agent) -> None:
             )
 
 
+def _labels(agent: Agent) -> dict[str, c.Labels]:
+    if not isinstance(agent, Offline):
+        return {}
+    seen, keys = agent.columns.observations, agent.actor_spaces.keys
+    if agent.actor_spaces is not agent.spaces:  # the critic's columns are no input
+        seen = {name: seen[name] for name in keys} if set(keys) <= seen.keys() else {}
+    return {"observations": list(seen.items()), "actions": list(agent.columns.actions.items())}
+
+
 def _has_env(agent: Agent) -> bool:
     """An agent that learned from data may have been given an env that has nothing but spaces."""
-    if isinstance(agent, Imitator) and agent.settings.data:
+    if isinstance(agent, Offline) and agent.settings.data:
         return False
     return agent.envs.maker.can_make if agent.envs.maker else agent.envs.id is not None

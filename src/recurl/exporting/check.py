@@ -11,9 +11,9 @@ from gymnasium.spaces import Box
 from numpy import ndarray
 
 from recurl.agents.base import Agent
-from recurl.agents.playing import playing
+from recurl.agents.evaluation import playing
+from recurl.envs.factory import EnvLike
 from recurl.envs.leaves import Arrays, Leaf, codes
-from recurl.envs.maker import EnvLike
 from recurl.errors import RecurlError
 from recurl.networks.normalization import Moments
 from recurl.ops.backend import in_float32

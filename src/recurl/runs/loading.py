@@ -21,6 +21,7 @@ from recurl.agents.configure import keywords_for
 from recurl.agents.devices import for_saved
 from recurl.agents.env_description import EnvDescription
 from recurl.agents.off_policy import OffPolicy
+from recurl.agents.offline import Offline
 from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -74,7 +75,10 @@ def reopened(
     saved: dict[str, Any], env: EnvLike | None, given: dict[str, Any], modules: dict[str, Any]
 ) -> tuple[Agent, list[dict[str, Any]]]:
     """A run's agent with the `given` settings, and a record of each of those that differs."""
-    env = saved_env(saved, given) if env is None else env
+    with trees.well_formed("The saved agent"):
+        is_offline = issubclass(find_class(saved["algorithm"]), Offline)
+        needs_no_env = is_offline and saved["settings"]["data"] and not saved["env"]
+    env = saved_env(saved, given) if env is None and not needs_no_env else env
     agent = from_state(saved, env, given, **modules)
     source = EnvDescription.of_saved(saved)
     kwargs = dict(source.kwargs)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from recurl.settings.common import Settings
 from recurl.settings.fields import setting
-from recurl.settings.imitation import BCSettings
+from recurl.settings.imitation import BCSettings, IQLSettings, OfflineSettings
 from recurl.settings.off_policy import (
     DRQNSettings,
     HybridDQNSettings,
@@ -38,6 +38,7 @@ ALGORITHMS = {
         Algorithm("hybrid_dqn", "HybridDQN", HybridDQNSettings),
         Algorithm("sac", "SAC", SACSettings),
         Algorithm("bc", "BC", BCSettings),
+        Algorithm("iql", "IQL", IQLSettings),
     )
 }
 """The one list of the algorithms. It is here so that the command line can read it without torch."""
@@ -50,7 +51,9 @@ __all__ = [
     "BCSettings",
     "DRQNSettings",
     "HybridDQNSettings",
+    "IQLSettings",
     "OffPolicySettings",
+    "OfflineSettings",
     "PPOSettings",
     "QLearningSettings",
     "R2D2Settings",

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from recurl.settings.common import PresetSettings
 from recurl.settings.fields import setting
+from recurl.settings.imitation import DataSettings
 from recurl.settings.roles import RoleSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicySettings(PresetSettings):
+class OffPolicySettings(PresetSettings, DataSettings):
     num_envs: int = 8
     rollout_length: int = 16
     learning_rate: float = 2e-3

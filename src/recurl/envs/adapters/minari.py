@@ -9,11 +9,7 @@ from recurl.errors import RecurlError, optional
 
 def open_dataset(name: str) -> Any:
     """By its id, or its folder. Nothing is downloaded, and no env is made."""
-    if os.path.isfile(path := os.path.expanduser(name)):
-        raise RecurlError(
-            f"data names the file {name}, but must be a Minari data set's id or folder. "
-            "Read other files in Python, and pass their arrays: data=np.load(path)."
-        )
+    path = os.path.expanduser(name)
     minari = optional("minari", "minari")
     home = Path(path) if os.path.isdir(path) else minari.storage.get_dataset_path() / name
     folder = home / "data" if (home / "data").is_dir() else home
