@@ -65,6 +65,19 @@ def test_credentials_and_what_differs_between_copies_do_not_count():
     assert len({fingerprint(lambda: Holding(time.perf_counter_ns())) for _ in "12"}) == 1
 
 
+@pytest.mark.parametrize(("held", "num_envs"), [(time.time, 1), (time.perf_counter_ns, 4)])
+def test_a_runs_evaluation_envs_are_known_again(held, num_envs):
+    def of_evaluation(env):
+        agent = recurl.PPO(CueRecall, core="gru", hidden_size=2, num_envs=num_envs)
+        kept = agent.envs.evaluation.open(env, {})
+        assert len(recurl.evaluate(agent, kept, 5).returns) == 5
+        assert len(kept.envs) == num_envs
+        return kept.fingerprint
+
+    first, again = (of_evaluation(lambda: Holding(held())) for _ in "12")
+    assert first == again != of_evaluation(None) == fingerprint(CueRecall)
+
+
 def holding_all():
     return Holding([make(1) for make in HELD.values()])
 

@@ -68,6 +68,10 @@ GENERATORS = {
     "NumPy": (lambda env: np.random.default_rng(42), lambda env: env.own.random()),
     "unseeded": (lambda env: np.random.default_rng(), lambda env: env.own.random()),
     "RandomState": (lambda env: np.random.RandomState(0), lambda env: env.own.rand()),
+    "np_random": (
+        lambda env: setattr(env, "np_random", np.random.default_rng(42)),
+        lambda env: env.np_random.random(),
+    ),
     "held": (lambda env: SimpleNamespace(rng=random.Random(0)), lambda env: env.own.rng.random()),
 }
 

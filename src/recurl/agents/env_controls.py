@@ -90,7 +90,7 @@ class EnvControls:
                     "recurl.load(run, env=...), after making the change again."
                 )
         return [
-            Change(str(entry["name"]), *values.thaw(entry["content"]), step=int(entry["step"]))
+            Change._make([str(entry["name"]), *values.thaw(entry["content"]), int(entry["step"])])
             for entry in tree
             if entry["content"] is not None
         ]

@@ -18,7 +18,7 @@ from recurl.agents.env_controls import EnvControls
 from recurl.agents.seeding import seeded
 from recurl.envs.changes import Change, compacted
 from recurl.envs.factory import EnvFactory, EnvLike, is_recipe
-from recurl.envs.fingerprint import fingerprint, inputs_checksum
+from recurl.envs.fingerprint import COMPARED, fingerprint, inputs_checksum
 from recurl.envs.layers import package_of
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
@@ -183,7 +183,7 @@ class KeptEnvs:
 
     @property
     def fingerprint(self) -> str | None:
-        """Tells these envs from others, once one has been made."""
+        """Tells the envs of a run from others, once they have been played on."""
         if not (self._fingerprint and self._changes):
             return self._fingerprint
         changes = [{change.name: list(change[1:])} for change in compacted(self._changes)]
@@ -208,15 +208,19 @@ class KeptEnvs:
             self._make_first()
         if self.is_training_env:
             self._owner.note_loan()
-        waiting = self.envs[::-1]
+        taken = 0
 
         def take() -> Any:
-            if not waiting:
+            nonlocal taken
+            if taken == len(self.envs):
                 self.envs.append(self._factory())
-            return wrap(waiting.pop() if waiting else self.envs[-1])
+            taken += 1
+            return wrap(self.envs[taken - 1])
 
         can_make = self._factory.can_make and not self.is_training_env
         maker = self._owner.maker_of(take if can_make else take())
+        if self._fingerprint is None and self._owner.evaluation.of_run is self:
+            self._fingerprint = self._identify(maker)
         has_more = size > 1 and maker.size is None and maker.makes_a_second()
         collector = self._owner.open_for_playing(maker, rng, size if has_more else 1, opponent)
         for change in compacted(self._changes[self.applied :]):
@@ -245,9 +249,16 @@ class KeptEnvs:
                 raise
             logger.warning("No second env can be made (%r), so training lends its own.", error)
             self.envs, self.is_training_env = [own], True
-            self._fingerprint = self._owner.description.fingerprint
-        else:
-            self._fingerprint = fingerprint(self.envs, self._factory.env, self._factory.kwargs)
+
+    def _identify(self, maker: EnvMaker) -> str | None:
+        """The fingerprint of envs that are new. It takes several to see what is only drawn."""
+        owner, factory = self._owner, self._factory
+        if factory.can_make and owner.maker and owner.maker.factory.is_like(factory):
+            return owner.description.fingerprint
+        count = min(owner.num_envs, COMPARED) if callable(factory.env) else 1
+        if count > 1 and maker.size is None and maker.makes_a_second():
+            self.envs += [factory() for _ in range(count - len(self.envs))]
+        return fingerprint(self.envs, factory.env, factory.kwargs)
 
 
 class EvaluationEnvs(EnvControls):
@@ -259,14 +270,14 @@ class EvaluationEnvs(EnvControls):
     def __init__(self, owner: AgentEnvs) -> None:
         super().__init__()
         self._owner = owner
-        self._of_run: KeptEnvs | None = None
+        self.of_run: KeptEnvs | None = None
         self._kept: list[tuple[object, int, KeptEnvs]] = []
         self._retired: list[KeptEnvs] = []
 
     def open(self, env: EnvLike | None, kwargs: Mapping[str, Any]) -> KeptEnvs:
         """For a run's evaluations: `env`, or else the agent's own, with these arguments."""
-        self._of_run = KeptEnvs(self._owner, self._owner.factory_for(env, kwargs), self.changes)
-        return self._of_run
+        self.of_run = KeptEnvs(self._owner, self._owner.factory_for(env, kwargs), self.changes)
+        return self.of_run
 
     @contextlib.contextmanager
     def lend(self, env: EnvLike | KeptEnvs | None) -> Iterator[KeptEnvs]:
@@ -295,8 +306,8 @@ class EvaluationEnvs(EnvControls):
             self.retire(self._kept.pop(0)[2])
 
     def retire(self, kept: KeptEnvs) -> None:
-        if kept is self._of_run:
-            self._of_run = None
+        if kept is self.of_run:
+            self.of_run = None
         if not kept.envs or package_of(kept.envs[0]) != self._owner.package:
             kept.close_now()
             return
@@ -319,11 +330,11 @@ class EvaluationEnvs(EnvControls):
         self.changes[:] = self._from_tree(saved["evaluation"], self._owner.description.kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": [], "_retired": [], "_of_run": None}
+        return vars(self) | {"_kept": [], "_retired": [], "of_run": None}
 
     @contextlib.contextmanager
     def _reached(self) -> Iterator[EnvBatch]:
-        with self.lend(self._of_run) as kept, self._owner.beside_workers():
+        with self.lend(self.of_run) as kept, self._owner.beside_workers():
             with seeded(2**32, torch.device("cpu"), True):  # as `evaluate` would make them
                 collector, _ = kept.open(np.random.default_rng(0), None)
             if kept.is_training_env:

@@ -9,6 +9,7 @@ import itertools
 import os
 import sys
 import sysconfig
+import time
 import types
 import zlib
 from collections import deque
@@ -24,6 +25,7 @@ from recurl.envs.compiled import CompiledEnv
 from recurl.envs.layers import layers_of_first
 from recurl.envs.randomness import generator_state
 
+COMPARED = 4  # copies of an env, to find the attributes that differ between them anyway
 _DEPTH = 5  # containers and objects within each other
 _MOST_VALUES = 5_000  # under one attribute
 _MOST_ITEMS = 500  # of a container, evenly spread
@@ -41,11 +43,14 @@ def fingerprint(envs: Sequence[Any], recipe: object, kwargs: Mapping[str, Any]) 
     if isinstance(recipe, str):
         found = surroundings(envs[0]) | {"id": _Reader().read([recipe.rpartition(":")[2], kwargs])}
     else:
-        first, *others = map(attributes, envs)
+        first, *others = map(attributes, envs[:COMPARED])
         found = {k: v for k, v in first.items() if all(repr(o.get(k)) == repr(v) for o in others)}
+        found = {k: v for k, v in found.items() if not _is_the_time(v)}
         if len(found) < len(first):  # the rest is drawn or counted, by rules that the code has
             found["code"] = _Reader().read(getattr(recipe, "__code__", None))
-    text = repr(credentials.masked([classes, *({k[-1]: v} for k, v in sorted(_keyed(found)))]))
+    # A credential is known by the last part of its name.
+    named = [{name.rpartition(".")[2]: found[name]} for name in sorted(found)]
+    text = repr(credentials.masked([classes, *named]))
     return f"{_checksum(credentials.without(credentials.found_in(kwargs), text)):08x}"
 
 
@@ -61,7 +66,8 @@ def attributes(env: Any, is_closed: bool = False) -> dict[str, Any]:
 
 def surroundings(env: Any, is_closed: bool = False) -> dict[str, Any]:
     """A summary of each global and class attribute that the user's env reads as it runs."""
-    stack, found = layers_of_first(env), {}
+    stack = layers_of_first(env)
+    found: dict[str, Any] = {}
     for layer in stack:
         methods = [f for name, f in _methods(type(layer)).items() if name != "__init__"]
         names = {name for method in methods for name in method.__code__.co_names}
@@ -246,6 +252,10 @@ def _is_users(thing: Any) -> bool:
     return package != "recurl" and not is_installed
 
 
+def _is_the_time(value: object) -> bool:
+    return isinstance(value, float) and abs(value - time.time()) < 3600
+
+
 def _is_data(value: object) -> bool:
     return not hasattr(type(value), "__get__")
 
@@ -264,11 +274,6 @@ def _sampled(array: np.ndarray) -> tuple[Any, ...]:
 
 def _spread(items: list[Any]) -> list[Any]:
     return items[:: 1 + len(items) // _MOST_ITEMS]
-
-
-def _keyed(found: dict[str, Any]) -> list[tuple[list[str], Any]]:
-    """By the last part of its name, a value is known as a credential."""
-    return [(name.split("."), value) for name, value in found.items()]
 
 
 def _checksum(summary: object) -> int:

@@ -82,7 +82,7 @@ def warn_of_constructor(env: Any) -> None:
 
 def warn_of_own_generators(envs: Sequence[Env]) -> None:
     """For envs that were just reset, each with another seed: of generators made in `reset`."""
-    first, last = _generators(envs[0], True), _generators(envs[-1], True)
+    first, last = _generators(envs[0]), _generators(envs[-1])
     for name, generator in first.items():
         twin, problem = last.get(name), None
         if _is_from_system(generator) and name not in _marked(envs[0]):
@@ -106,7 +106,7 @@ def generator_state(generator: Any) -> str | None:
     return generator.get_state().numpy().tobytes().hex() if is_torchs else None
 
 
-def _generators(env: Any, with_gymnasiums: bool = False) -> dict[str, Any]:
+def _generators(env: Any) -> dict[str, Any]:
     """Those that are attributes of `env`, of a wrapper, or of an object that these hold."""
     stack = list(layers(env))
     owners = {type(layer).__name__: layer for layer in stack}
@@ -119,7 +119,7 @@ def _generators(env: Any, with_gymnasiums: bool = False) -> dict[str, Any]:
         f"{prefix}.{name}": value
         for prefix, owner in owners.items()
         for name, value in getattr(owner, "__dict__", {}).items()
-        if (with_gymnasiums or name != "_np_random") and generator_state(value)
+        if generator_state(value)
     }
 
 
@@ -127,6 +127,7 @@ def _states(env: Any, index: int = 0) -> dict[str, str | None]:
     return {
         name: _FROM_SYSTEM if _is_from_system(generator) else generator_state(generator)
         for name, generator in _generators(env).items()
+        if not (name.endswith("._np_random") and _is_from_system(generator))  # `reset` seeds that
     }
 
 

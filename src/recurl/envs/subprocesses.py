@@ -71,7 +71,7 @@ class _Guard:
         """Reads each pipe up to the echo of a token: earlier answers would spoil every call."""
         batch, token = self._batch, secrets.token_hex()
         is_gymnasiums = isinstance(batch, AsyncVectorEnv)
-        requests = [("set_attr", (_SLOT, token)), ("get_attr", _SLOT)]
+        requests: list[Any] = [("set_attr", (_SLOT, token)), ("get_attr", _SLOT)]
         if is_gymnasiums:
             requests = [("_setattr", (_SLOT, token)), ("_call", (_SLOT, (), {}))]
         try:
