@@ -1,9 +1,10 @@
-"""PPO's defaults and its memory preset on the small tasks of `probe_tasks.py`.
+"""PPO's defaults, its memory preset and their ablations, on small tasks of unlike kinds.
 
 python -m benchmarks.probes [SETUP ...] [--tasks TASK ...] [--steps 1000000]
 
 A score is 0 at chance and 1 at the best return. A run stops once greedy play scores 0.97, which is
-tried every 100,000 steps on episodes of its own. Results are kept in results/probes.jsonl.
+tried every 50,000 steps on episodes of its own. Results are kept in results/probes.jsonl.
+The tasks that are set aside must have no say in any setting.
 """
 
 import argparse
@@ -13,28 +14,27 @@ import statistics
 import torch
 
 import recurl
-from benchmarks import stored
-from benchmarks.probe_tasks import PROBES
+from benchmarks import probe_control, probe_exploration, probe_tasks, stored
 
-PRESET = dict(preset="memory")
+TUNING = probe_tasks.PROBES | probe_exploration.PROBES | probe_control.PROBES
+SET_ASIDE = probe_exploration.SET_ASIDE | probe_control.SET_ASIDE
+PROBES = TUNING | SET_ASIDE
 SETUPS = {
     "defaults": {},
-    "preset": PRESET,
-    "defaults-without-growth": dict(rollout_growth="none"),
-    "preset-without-growth": PRESET | dict(rollout_growth="none"),
-    "preset-with-gru": PRESET | dict(core="gru"),
-    "preset-with-adam": PRESET | dict(optimizer="adam"),
-    "preset-without-decay": PRESET | dict(learning_rate_schedule="constant"),
-    "preset-with-usual-gae": PRESET | dict(gae_lambda=0.95, monte_carlo_weight=0),
-    "preset-without-monte-carlo": PRESET | dict(monte_carlo_weight=0),
-    "preset-with-usual-entropy": PRESET | dict(entropy_coef=0.01, entropy_coef_schedule="constant"),
-    "preset-without-prev-action": PRESET | dict(prev_action=False),
+    "preset": dict(preset="memory"),
+    "gru": dict(core="gru"),
+    "adam": dict(optimizer="adam"),
+    "without-bonus": dict(exploration_bonus=0),
+    "without-floor": dict(advantage_floor=0),
+    "without-value-scale": dict(scale_value_loss=False),
+    "without-growth": dict(rollout_growth="none"),
+    "constant-rate": dict(learning_rate_schedule="constant"),
 }
-INTERVAL, SOLVED, EPISODES = 100_000, 0.97, 500
+INTERVAL, SOLVED, EPISODES = 50_000, 0.97, 500
 
 
 def train(probe, settings, steps, seed):
-    agent = recurl.PPO(probe.make, seed=seed, schedule_steps=steps, **settings)
+    agent = recurl.PPO(probe.make, seed=seed, **settings)
 
     def score(episodes, seed, deterministic=True):
         played = recurl.evaluate(agent, episodes=episodes, seed=seed, deterministic=deterministic)
@@ -42,15 +42,22 @@ def train(probe, settings, steps, seed):
 
     for until in range(INTERVAL, steps + 1, INTERVAL):
         agent.learn(max(0, until - agent.steps))
-        if score(200, until) >= SOLVED:
+        if score(32, until) >= 0.9 and score(200, until + 1) >= SOLVED:
             break
-    greedy, sampled = score(EPISODES, seed), score(EPISODES, seed, False)
+    greedy, sampled = score(EPISODES, seed), score(EPISODES // 5, seed, False)
     return {"steps": agent.steps, "greedy": greedy, "sampled": sampled}
+
+
+def report(title, scores):
+    """`scores` has each task's by seed. The mean counts no task as more than solved."""
+    if scores:
+        mean = statistics.fmean(statistics.fmean(min(1, x) for x in xs) for xs in scores.values())
+        print(f"| Mean of {len(scores)} {title} | {mean:.2f} | | |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("setups", nargs="*", default=["defaults", "preset"], help=" ".join(SETUPS))
+    parser.add_argument("setups", nargs="*", default=["defaults"], help=" ".join(SETUPS))
     parser.add_argument("--tasks", nargs="+", choices=PROBES, default=list(PROBES))
     parser.add_argument("--steps", type=int, default=1_000_000)
     stored.add_flags(parser)
@@ -58,18 +65,18 @@ def main():
     torch.set_num_threads(1)
     for setup in args.setups:
         print(f"{setup}\n| Task | Greedy, by seed | Sampled | Steps |")
-        means = []
+        scores = {}
         for task in args.tasks:
             plan = f"{task}, {setup}, {args.steps}"
             run = functools.partial(train, PROBES[task], SETUPS[setup], args.steps)
             results.complete(plan, args, run)
             if runs := results.of(plan).values():
                 cells = [", ".join(f"{x[key]:.2f}" for x in runs) for key in ("greedy", "sampled")]
-                steps = ", ".join(f"{x['steps'] / 1e6:.1f}M" for x in runs)
+                steps = ", ".join(f"{x['steps'] / 1e3:.0f}k" for x in runs)
                 print(f"| {task} | {' | '.join(cells)} | {steps} |", flush=True)
-                means.append([statistics.fmean(x[k] for x in runs) for k in ("greedy", "sampled")])
-        cells = (f"{statistics.fmean(column):.2f}" for column in zip(*means, strict=True))
-        print(f"| Mean of {len(means)} | {' | '.join(cells)} | |")
+                scores[task] = [x["greedy"] for x in runs]
+        report("used in tuning", {task: x for task, x in scores.items() if task in TUNING})
+        report("set aside", {task: x for task, x in scores.items() if task in SET_ASIDE})
 
 
 if __name__ == "__main__":
