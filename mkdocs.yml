@@ -8,6 +8,7 @@ nav:
   - tutorial.md
   - Guides:
       - guide.md
+      - ppo-defaults.md
       - environments.md
       - own-env.md
       - compiled-envs.md

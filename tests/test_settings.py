@@ -20,10 +20,11 @@ from tests.probes import MODES, batches_of, collect, vector
     ("algorithm", "given", "sizes"),
     [
         (recurl.PPO, {}, (64, None)),
-        (recurl.PPO, {"num_envs": 1}, (512, 64)),
-        (recurl.PPO, {"num_envs": 3}, (320, 64)),
-        (recurl.PPO, {"num_envs": 12}, (64, None)),
-        (recurl.PPO, {"num_envs": 4, "bptt_length": 128}, (256, 128)),
+        (recurl.PPO, {"num_envs": 1}, (1024, 64)),
+        (recurl.PPO, {"num_envs": 1, "core": "gru"}, (512, 64)),
+        (recurl.PPO, {"num_envs": 3}, (704, 64)),
+        (recurl.PPO, {"num_envs": 24}, (64, None)),
+        (recurl.PPO, {"num_envs": 4, "bptt_length": 128}, (512, 128)),
         (recurl.PPO, {"num_envs": 1, "rollout_length": 300}, (300, None)),
         (recurl.A2C, {"num_envs": 2}, (256, 32)),
         (recurl.REINFORCE, {"num_envs": 1}, (256, 1024)),
@@ -38,7 +39,7 @@ def test_unset_sizes_suit_the_number_of_envs(algorithm, given, sizes):
 def test_one_env_gives_minibatches_of_several_sequences(tmp_path):
     recurl.PPO(CueRecall, hidden_size=4).save(tmp_path)
     for agent in recurl.PPO(CueRecall(), hidden_size=4), recurl.load(tmp_path, env=CueRecall()):
-        assert [tuple(batch.valid.shape) for batch in batches_of(agent)] == [(64, 2)] * 16
+        assert [tuple(batch.valid.shape) for batch in batches_of(agent)] == [(64, 4)] * 8
 
 
 def test_a_vector_env_that_is_also_an_env_may_be_given_its_num_envs():

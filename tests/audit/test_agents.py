@@ -16,7 +16,7 @@ from recurl import algorithms
 from recurl.cores import GRU
 
 SMALL = {"hidden_size": 11, "seed": 0, "env_kwargs": {"max_episode_steps": 9}}
-PPO = SMALL | {"num_envs": 5, "rollout_length": 7, "epochs": 1, "minibatches": 2}
+PPO = SMALL | {"core": "gru", "num_envs": 5, "rollout_length": 7, "epochs": 1, "minibatches": 2}
 pytestmark = pytest.mark.usefixtures("no_replays")
 
 

@@ -216,7 +216,7 @@ def test_scores_that_are_read_after_a_step_are_those_from_before_it():
 def test_the_entropy_bonus_follows_its_schedule(cls):
     given = dict(entropy_coef=0.4, entropy_coef_schedule="linear", schedule_steps=10, value_coef=0)
     env = Scripted([1] * 99, rewards=[[0] * 99])
-    agent = cls(env, rollout_length=2, gamma=0, seed=0, **given)
+    agent = cls(env, core="gru", rollout_length=2, gamma=0, exploration_bonus=0, seed=0, **given)
     agent.network.heads["value"].requires_grad_(False)[-1].weight.zero_()  # so no advantages
     agent.network.heads["action"][-1].bias.data[0] = 1
     seen = list(agent.updates(10))

@@ -64,7 +64,13 @@ def test_metrics_are_the_teams_and_steps_are_the_agents(backend):
 
 def test_each_agent_learns_to_remember_its_own_cue():
     agent = recurl.PPO(
-        Shifts, seed=0, num_envs=8, rollout_length=16, hidden_size=16, learning_rate=0.01
+        Shifts,
+        core="gru",
+        seed=0,
+        num_envs=8,
+        rollout_length=16,
+        hidden_size=16,
+        learning_rate=0.01,
     )
     agent.learn(8_000)
     made = []

@@ -2,14 +2,20 @@
 
 import functools
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from recurl.agents.base import Agent
+from recurl.agents.exploration import BonusFade, NoveltyBonus
 from recurl.agents.learner import Losses
+from recurl.agents.metrics import Metrics
 from recurl.agents.optim import Optimizer, follow_kl
+from recurl.agents.pace import Pace
 from recurl.agents.unroll import Unroll
+from recurl.envs.factory import EnvLike
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.experience.source import Source
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
@@ -24,6 +30,11 @@ class ActorCritic(Agent):
 
     settings_class = ActorCriticSettings
     settings: ActorCriticSettings
+
+    def __init__(self, env: EnvLike | Spaces, *stray: object, **settings: Any) -> None:
+        super().__init__(env, *stray, **settings)
+        self.novelty_bonus, self.bonus_fade = NoveltyBonus(self.settings.gamma), BonusFade()
+        self.pace = Pace()
 
     def build(self) -> None:
         distribution = policy_distribution(self.spaces, self.settings.initial_std)
@@ -44,6 +55,17 @@ class ActorCritic(Agent):
     def stride(self) -> int | None:
         return self.rollout_lengths.stride(self.settings)
 
+    @property
+    def value_weight(self) -> float:
+        """`value_coef`; with `scale_value_loss`, divided as the advantages were.
+
+        Small advantages are scaled up, and the critic's errors are as small. Left so, the critic
+        would have no say in the layers that it shares with the actor.
+        """
+        settings = self.settings
+        is_scaled = settings.scale_value_loss and settings.normalize_advantages
+        return settings.value_coef / (self.pace.scale if is_scaled else 1.0)
+
     def evaluate_actions(self, batch: Trajectory) -> Unroll:
         """Log-probability, entropy and value, each [T, B], recomputed through time."""
         unroll = Unroll(self.network, self.distribution, self.features(batch), batch)
@@ -56,13 +78,15 @@ class ActorCritic(Agent):
             target = V + GAE(lambda);   advantage = (1 - w) GAE(lambda) + w GAE(1)
 
         A low lambda has little noise. The share w, `monte_carlo_weight`, still credits an action
-        with a late reward that the critic does not foresee.
+        with a late reward that the critic does not foresee. The normalised rewards get the
+        rollout's extra "exploration_bonus", if it has one.
         """
         settings, valid = self.settings, rollout.valid
         value = rollout.extras["value"].squeeze(-1)
+        reward = self.reward_scale(rollout.reward)
         gae_at = functools.partial(
             gae,
-            self.reward_scale(rollout.reward),
+            reward + rollout.extras.get("exploration_bonus", 0),
             value,
             value.roll(-1, 0),  # the next row; the last is never valid
             rollout.terminated,
@@ -76,8 +100,9 @@ class ActorCritic(Agent):
         if settings.monte_carlo_weight and has_critic:
             advantage = advantage.lerp(gae_at(1.0), settings.monte_carlo_weight)
         self.tracker.add(explained_variance=self.ranks.explained_variance(value, target, valid))
+        share = self.pace.measure(rollout, advantage, reward, settings.advantage_floor, self.ranks)
         if settings.normalize_advantages:
-            advantage = self.ranks.standardized(advantage, valid)
+            advantage = share * self.ranks.standardized(advantage, valid)
         log_prob, _ = self.distribution.score(rollout.extras[ACTION_PARAMETERS], rollout.action)
         targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
         return self.ranks.dealt(rollout.with_extras(**rollout.extras | targets).sequences())
@@ -118,8 +143,25 @@ class ActorCritic(Agent):
             self.tracker.add(learning_rate=optimizer.param_groups[0]["lr"])
         super().optimize(losses, valid, optimizer)
 
+    def train_step(self, rollout: Trajectory, holds_weights: bool = False) -> Metrics:
+        if weight := self.settings.exploration_bonus:
+            weight *= self.bonus_fade.advance(rollout, self.spaces, self.ranks)
+            self.tracker.add(exploration_bonus=weight)
+        if weight:
+            bonus = weight * self.novelty_bonus(rollout, self.preprocessor, self.ranks)
+            rollout = rollout.with_extras(**rollout.extras, exploration_bonus=bonus)
+        else:
+            self.novelty_bonus.forget()
+        return super().train_step(rollout, holds_weights)
+
+    def rate_fraction(self) -> float | None:
+        if self.settings.learning_rate_schedule == "auto":
+            return self.pace.rate(self.steps)
+        return super().rate_fraction()
+
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         super().apply_settings(old, new, names)
+        self.novelty_bonus.scale.gamma = new.gamma
         if "rollout_growth" in changes.between(old, new):
             self.rollout_lengths.set_span(0)
 

@@ -70,6 +70,9 @@ class Agent(Learner):
         tuning.keep_freed_memory()
         with self._seeded(makes_modules=True), tuning.one_thread():
             self.build()
+        if "optimizer" not in settings and self.optimizers.lack_muon(settled):
+            # Only the default asked for it, and `build` has made an optimiser of its own.
+            vars(self)["settings"] = settled = dataclasses.replace(settled, optimizer="adam")  # type: ignore[call-arg]
         self.optimizers.finish(settled)
         self.eval()
         self.collector: Source | None = None

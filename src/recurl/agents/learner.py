@@ -254,6 +254,11 @@ class Learner(nn.Module):
         settings = self.settings
         return isinstance(settings, FineTuningSettings) and self.steps < settings.warmup_steps
 
+    def rate_fraction(self) -> float | None:
+        """The share of the learning rate that its schedule leaves; None if it sets the rate."""
+        schedule = self.settings.learning_rate_schedule
+        return None if schedule == "adaptive" else scheduled(1.0, schedule, self.progress)
+
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         """Carries the settings `names` into what has a copy of them. The rest is read when used."""
         self.optimizers.follow(old, new, names)
@@ -336,9 +341,7 @@ class Learner(nn.Module):
         for unroll in self._unread:
             unroll.settle()
         self.optimizers.steps_in_update += 1
-        schedule = self.settings.learning_rate_schedule
-        fraction = None if schedule == "adaptive" else scheduled(1.0, schedule, self.progress)
-        average = self.ranks.averager(valid)
+        fraction, average = self.rate_fraction(), self.ranks.averager(valid)
         norm = descend(optimizer, losses, fraction, self.settings.max_grad_norm, average)
         self.tracker.add(gradient_norm=norm)
         if id(optimizer) not in self._optimizers_seen:

@@ -55,10 +55,14 @@ class Optimizers:
         self._links += [_Link(optimizer, option, name, []) for option, name in fed.items()]
         return optimizer
 
+    def lack_muon(self, settings: Settings) -> bool:
+        """Whether the settings ask for Muon, and `build` has made none."""
+        optimizers = attributes.optimizers(self._agent).values()
+        return _wants_muon(settings) and not any(isinstance(one, Muon) for one in optimizers)
+
     def finish(self, settings: Settings) -> None:
         """After `build`, which may have added groups, and made optimisers by hand."""
-        optimizers = attributes.optimizers(self._agent).values()
-        if _wants_muon(settings) and not any(isinstance(one, Muon) for one in optimizers):
+        if self.lack_muon(settings):
             raise RecurlError(
                 "This algorithm builds its own optimiser, which Muon cannot replace. Set "
                 "optimizer='adam', and its own is used; or make it with self.make_optimizer."

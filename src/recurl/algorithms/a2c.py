@@ -26,7 +26,7 @@ class A2C(ActorCritic):
         self.tracker.add(batch.valid, entropy=entropy)
         terms = {
             "policy": -batch.extras["advantage"] * log_prob,
-            "value": self.settings.value_coef * (value - batch.extras["target"]).square(),
+            "value": self.value_weight * (value - batch.extras["target"]).square(),
             "entropy": -self.settings.entropy_coef * entropy,
         }
         return Losses(terms, unroll=unroll)

@@ -39,4 +39,4 @@ class PPO(ActorCritic):
         clip = scheduled(settings.clip_range, settings.clip_range_schedule, self.progress)
         bonus = scheduled(settings.entropy_coef, settings.entropy_coef_schedule, self.progress)
         scores = self.evaluate_actions(batch)
-        return ppo_loss(scores, batch, clip, settings.value_coef, bonus, self.tracker)
+        return ppo_loss(scores, batch, clip, self.value_weight, bonus, self.tracker)

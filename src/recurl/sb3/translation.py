@@ -88,6 +88,8 @@ def training_settings(model: Any, normalize_rewards: bool) -> dict[str, Any]:
         normalize_advantages=model.normalize_advantage,
         normalize_rewards=normalize_rewards,
         adam_epsilon=group["eps"] if is_adam else 1e-5,
+        advantage_floor=0.0,
+        exploration_bonus=0.0,
         action_masks=False,
         seed=model.seed,
         **{name: schedule(1.0) for name, schedule in schedules.items()},

@@ -1,6 +1,8 @@
 """Settings of the algorithms that learn from fresh rollouts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from recurl.errors import RecurlError
 from recurl.settings.common import SCHEDULES, PresetSettings
@@ -24,7 +26,11 @@ class PolicyGradientSettings(FineTuningSettings):
         fixed="weights",
     )
     optimizer: str = setting(
-        "adam", "muon steps the larger weight matrices", choices=("adam", "muon"), fixed="weights"
+        "adam",
+        "muon steps the larger weight matrices",
+        choices=("adam", "muon"),
+        fixed="weights",
+        when_absent="adam",
     )
 
 
@@ -42,6 +48,23 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
         when_absent=0.0,
     )
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
+    advantage_floor: float = setting(
+        0.0,
+        "advantages are divided by at least this share of a typical return, as less is noise",
+        least=0,
+        when_absent=0.0,
+    )
+    scale_value_loss: bool = setting(
+        False,
+        "divide the value loss as the advantages are; off if you give value_coef",
+        when_absent=False,
+    )
+    exploration_bonus: float = setting(
+        0.0,
+        "weight of the bonus for novel observations, which ends as rewards are found",
+        least=0,
+        when_absent=0.0,
+    )
     adam_epsilon: float = setting(1e-5, "epsilon in Adam's denominator", above=0)
     rollout_growth: str = setting(
         "none",
@@ -66,17 +89,30 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings, PresetSettings):
-    gae_lambda: float = 0.8  # this and the next were chosen over many tasks: see docs/results.md
+    """The defaults were chosen together, on many tasks. `presets.implied` has the exceptions."""
+
+    core: str | Callable[..., Any] = "mixed"
+    prev_action: bool = True
+    num_envs: int = 32
+    optimizer: str = "muon"
+    learning_rate: float = 2e-3
+    adam_epsilon: float = 1e-8
+    advantage_floor: float = 0.03
+    scale_value_loss: bool = True
+    exploration_bonus: float = 1.0
+    gae_lambda: float = 0.8
     monte_carlo_weight: float = 0.1
     rollout_growth: str = "sparse"
-    epochs: int = setting(4, "passes over each rollout", least=1)
+    epochs: int = setting(2, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
     clip_range: float = setting(0.2, "clips the probability ratio to 1 +/- this", above=0)
     clip_range_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
     entropy_coef_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
     target_kl: float | None = setting(None, "end an update at 1.5 times this KL", above=0)
     learning_rate_schedule: str = setting(
-        "constant", "how it decays to 0; adaptive follows the KL", choices=(*SCHEDULES, "adaptive")
+        "auto",
+        "auto slows as the task is solved; adaptive follows the KL; constant if you give the rate",
+        choices=(*SCHEDULES, "adaptive", "auto"),
     )
     desired_kl: float = setting(0.01, "the KL that the adaptive schedule aims at", above=0)
 

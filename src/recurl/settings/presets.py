@@ -1,5 +1,6 @@
 """The built-in tasks' settings, and `preset="memory"`. Keywords and flags override them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -38,13 +39,15 @@ _PRESETS: dict[tuple[str, str], Preset] = {
         150_000,
         dict(
             _CARTPOLE_ROLLOUTS,
+            core="gru",
+            learning_rate_schedule="auto",
             num_envs=32,
             rollout_length=32,
             minibatches=2,
             gae_lambda=0.95,
             monte_carlo_weight=0.0,
             value_coef=1.0,
-            target_kl=0.005,  # once no pole falls, advantages are noise, and the policy wanders
+            target_kl=0.005,
         ),
     ),
     ("recurl/CartPoleNoVel-v0", "a2c"): Preset(
@@ -62,6 +65,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
     ("recurl/PendulumNoVel-v0", "ppo"): Preset(
         100_000,
         dict(
+            core="gru",
             prev_action=True,
             num_envs=8,
             rollout_length=201,  # a whole episode and its reset, so each update sees a swing-up
@@ -78,40 +82,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             learning_rate_schedule="linear",
         ),
     ),
-    ("recurl/Counter-v0", "ppo"): Preset(10_000, dict(gamma=0.5, learning_rate=3e-3)),
-    ("recurl/Hallway-v0", "ppo"): Preset(
-        1_000_000,
-        dict(
-            core="mingru",
-            num_envs=64,
-            rollout_length=64,
-            epochs=3,
-            minibatches=8,
-            gamma=0.995,
-            gae_lambda=0.95,
-            monte_carlo_weight=0.0,
-            entropy_coef=0.03,
-            learning_rate=2e-3,
-            learning_rate_schedule="linear",
-        ),
-    ),
-    ("recurl/TMaze-v0", "ppo"): Preset(
-        60_000,
-        dict(
-            core="mingru",
-            hidden_size=32,
-            head_sizes=(),
-            prev_action=True,
-            num_envs=32,
-            rollout_length=24,
-            minibatches=2,
-            gae_lambda=0.95,
-            monte_carlo_weight=0.0,
-            entropy_coef=0.2,  # with less, it never turns again once it has learned to walk
-            learning_rate=4e-3,
-            learning_rate_schedule="linear",
-        ),
-    ),
+    ("recurl/Hallway-v0", "ppo"): Preset(500_000, {}),
     ("recurl/Pong-v0", "reinforce"): Preset(
         3_000_000,
         dict(
@@ -173,19 +144,17 @@ for _name in ("drqn", "r2d2", "hybriddqn"):
 
 
 _MEMORY_REPLAY = dict(core="mixed", prev_action=True)
-_MEMORY_PPO = dict(
-    _MEMORY_REPLAY,
-    num_envs=32,
-    rollout_growth="always",
-    optimizer="muon",
-    adam_epsilon=1e-8,
-    epochs=2,
-    gae_lambda=0.5,
-    monte_carlo_weight=0.05,
-    entropy_coef=0.06,
-    entropy_coef_schedule="linear",
-    learning_rate=2e-3,
-    learning_rate_schedule="linear",  # Muon's steps keep their size however small the gradient
+_MEMORY_PPO = dict(rollout_growth="always", entropy_coef=0.05)
+# For any core but PPO's own. Muon's cost grows with the cube of the width, and with the previous
+# action even core="none" would have a memory.
+_PLAIN_PPO = dict(
+    prev_action=False,
+    num_envs=16,
+    optimizer="adam",
+    learning_rate=1e-3,
+    adam_epsilon=1e-5,
+    epochs=4,
+    scale_value_loss=False,
 )
 
 
@@ -211,12 +180,41 @@ def under(
 ) -> dict[str, Any]:
     """What stands between the defaults and the `given` settings: their preset, or the task's."""
     is_ppo, tuned = issubclass(settings_class, PPOSettings), preset(env, algorithm).settings
-    if issubclass(settings_class, PresetSettings) and convert(
-        "preset", given.get("preset"), *describe(settings_class)["preset"]
-    ):
+    if issubclass(settings_class, PresetSettings) and _read("preset", given, settings_class):
         tuned = _MEMORY_PPO if is_ppo else _MEMORY_REPLAY
-    if is_ppo and LENGTHS & {*given, *tuned}:
+    if not is_ppo:
+        return tuned
+    # A subclass's own defaults count as given, and are never overruled.
+    own = {
+        field.name: field.default
+        for field in dataclasses.fields(settings_class)
+        if field.default != getattr(PPOSettings, field.name, field.default)
+    }
+    follows = implied(own | tuned | dict(given), settings_class)
+    tuned = {name: value for name, value in follows.items() if name not in own} | tuned
+    if LENGTHS & {*given, *tuned}:
         tuned = tuned | {"rollout_growth": "none"}
-    if is_ppo and "gae_lambda" in given:
+    if "gae_lambda" in given:
         tuned = tuned | {"monte_carlo_weight": 0.0}  # who names a lambda expects plain GAE
     return tuned
+
+
+def implied(chosen: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
+    """The defaults of PPO that give way to the `chosen` settings."""
+    changes: dict[str, Any] = {}
+    if _read("core", chosen, settings_class) != "mixed" or chosen.get("warm_start"):
+        changes |= _PLAIN_PPO
+    if chosen.get("warm_start"):  # that policy is to be kept
+        changes["exploration_bonus"] = 0.0
+    if "learning_rate" in chosen:
+        changes["learning_rate_schedule"] = "constant"
+    if "value_coef" in chosen:
+        changes["scale_value_loss"] = False
+    if not _read("normalize_rewards", chosen, settings_class):  # these are in its units
+        changes |= dict(exploration_bonus=0.0, advantage_floor=0.0)
+    return changes
+
+
+def _read(name: str, given: Mapping[str, Any], settings_class: type[Settings]) -> Any:
+    value = given.get(name, getattr(settings_class, name))
+    return convert(name, value, *describe(settings_class)[name])
