@@ -66,7 +66,7 @@ def test_exploration_carries_on_and_an_empty_replay_is_mentioned(tmp_path, caplo
 def test_too_few_steps_and_long_replays_are_announced(tmp_path, caplog, monkeypatch):
     recurl.train(ppo().learn(50), tmp_path / "short", 10)
     assert "steps is the total" in caplog.text
-    monkeypatch.setattr("recurl.agents.state._LONG_REPLAY", 20)
+    monkeypatch.setattr("recurl.envs.vector.action_log._LONG_REPLAY", 20)
     recurl.train(ppo(CueRecall, env_kwargs={"delay": 99}), tmp_path / "long", 42)
     recurl.resume(tmp_path / "long", env=CueRecall, steps=43)
     assert "takes 42 steps" in caplog.text

@@ -82,7 +82,7 @@ class Evaluator:
             score = float(best["evaluation"]["return"])
         except (RecurlError, KeyError):
             return -math.inf
-        if best.get("evaluated_on") == self._conditions:
+        if best["evaluated_on"] == self._conditions:
             return score
         own = copy.deepcopy(state.weights(self._agent))
         try:

@@ -20,7 +20,8 @@ _DROPPED_VALUES = ("_networks_made", "_has_played", "_span", "_lead_in")
 
 def agent(saved: Tree) -> Tree:
     """Of agent.json."""
-    saved = {"sequence_length": None, "other_weights": {}, "after_checkpoints": None} | saved
+    unknown = dict.fromkeys(("sequence_length", "after_checkpoints", "evaluated_on"))
+    saved = unknown | {"other_weights": {}} | saved
     for part in saved["parts"].values():
         groups = part.get("groups", part.get("param_groups")) if isinstance(part, dict) else None
         for group in groups if isinstance(groups, list) else ():
@@ -39,10 +40,17 @@ def was_saved_after(saved: Tree, checkpoint: Path) -> bool:
 def training(saved: Tree) -> Tree:
     """Of training.json."""
     return saved | {
+        "env_made": saved.get("env_made"),
         "eval_origin": saved.get("eval_origin", {}),
         "changes": credentials.masked(saved.get("changes", [])),
         "ranks": list(map(_process, saved["ranks"])),
     }
+
+
+def study(definition: Tree) -> Tree:
+    """Of study.json. A checksum that is a number cannot be compared with today's."""
+    made = definition.get(folder.ENV_MADE)
+    return definition | {folder.ENV_MADE: made if isinstance(made, list) else None}
 
 
 def metrics(run: Path) -> list[dict[str, float]]:

@@ -108,10 +108,8 @@ class Run:
                 else:
                     records.compare_versions(training["versions"], agent)
                     state.restore_process(agent, _own_share(training["ranks"], ranks))
-                    is_elsewhere = training.get("env_made") not in (
-                        None,
-                        agent.envs.description.fingerprint,
-                    )
+                    here = agent.envs.description.fingerprint
+                    is_elsewhere = training["env_made"] not in (None, here)
                     if is_elsewhere and run.plan.stop_at_return is not None:
                         agent.tracker.recent.clear()  # returns earned there must not meet it
             if run.is_writer:

@@ -131,7 +131,7 @@ def _require_same(path: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
             )
     if new["plan"]["same_env"]:
         return
-    if not isinstance(old.get(folder.ENV_MADE), list):
+    if old[folder.ENV_MADE] is None:
         logger.warning("This study is too old to tell whether its env's code or data has changed.")
     elif old[folder.ENV_MADE] != new[folder.ENV_MADE]:
         raise RecurlError(

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from recurl import credentials
 from recurl.errors import RecurlError
-from recurl.runs import folder
+from recurl.runs import folder, migrations
 from recurl.storage import trees, values
 from recurl.storage.files import write_atomically, writing
 from recurl.tuning.plan import StudyPlan
@@ -51,7 +51,7 @@ class Study:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        study = cls(path, trees.read(path / folder.STUDY))
+        study = cls(path, migrations.study(trees.read(path / folder.STUDY)))
         stored = credentials.found_in(study.definition)  # as an older study may have
         with trees.well_formed(path / folder.STUDY):
             _ = study.plan, study.space, study.rerun_seeds
