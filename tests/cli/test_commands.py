@@ -49,6 +49,7 @@ def test_a_bad_value_after_the_env_is_still_the_flags(tmp_path, capsys):
     assert "must be true or false" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_one_of_a_thing_is_singular(tmp_path, capsys):
     assert run("train", *UNSEEDED, "--out", tmp_path, "--steps=1", "--seeds", 4, CARTPOLE) == 0
     assert run("eval", tmp_path / "seed-4", "--episodes", 1) == 0
@@ -58,6 +59,7 @@ def test_one_of_a_thing_is_singular(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("options", [[], ["--best"]], ids=str)
+@pytest.mark.slow
 def test_eval_takes_a_folder_of_seeds(tmp_path, options, capsys):
     for seed in 2, 10:
         agent = recurl.PPO(CARTPOLE, **small(seed=seed))

@@ -33,6 +33,7 @@ def runs(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_seeds_are_grouped_and_labelled_by_what_differs(runs):
     groups = read_groups([runs / "gru", runs / HOSTILE, runs / "gru" / "seed-1"])
     assert [(group.label, len(group.records)) for group in groups] == [
@@ -56,6 +57,7 @@ def test_points_lie_where_the_axes_say():
     assert list(map(float, points)) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_page_has_every_part_and_needs_nothing_else(runs):
     text = (runs / "report.html").read_text()
     for part in "Return in evaluation", "value_loss", "Steps a second", "hidden_size", "loss step":
@@ -65,6 +67,7 @@ def test_the_page_has_every_part_and_needs_nothing_else(runs):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+@pytest.mark.slow
 def test_a_browser_draws_it_and_names_stay_text(runs, tmp_path):
     # The page allows no script, so it is measured from one that frames it, at a phone's width too.
     (probe := tmp_path / "probe.html").write_text(f"""
@@ -97,6 +100,7 @@ def test_a_browser_draws_it_and_names_stay_text(runs, tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.slow
 def test_every_algorithm_gets_curves_and_a_gradient_map(tmp_path, algorithm):
     train(tmp_path, algorithm=algorithm, steps=80, env_kwargs="max_episode_steps=9")
     assert run("report", tmp_path) == 0
@@ -106,6 +110,7 @@ def test_every_algorithm_gets_curves_and_a_gradient_map(tmp_path, algorithm):
     assert "loss step" in text
 
 
+@pytest.mark.slow
 def test_a_run_before_its_first_update_has_a_page_too(runs, tmp_path, capsys):
     shutil.copytree(runs / HOSTILE, young := tmp_path / "young")
     (young / "metrics.jsonl").write_text("")

@@ -43,6 +43,7 @@ def test_each_frame_comes_with_the_memory_that_has_read_it():
 
 
 @pytest.mark.parametrize("index", range(max(len(ALGORITHMS), len(CORES))))
+@pytest.mark.slow
 def test_every_algorithm_and_core_makes_a_gif(tmp_path, index):
     algorithm, core = ALGORITHMS[index % len(ALGORITHMS)], CORES[index % len(CORES)]
     train(tmp_path, algorithm=algorithm, core=core, steps=1)

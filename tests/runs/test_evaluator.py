@@ -77,6 +77,7 @@ def test_no_score_from_another_training_env_stands(tmp_path):
     assert read_metrics(tmp_path)[-1]["best_eval_return"] == 2
 
 
+@pytest.mark.slow
 def test_the_terminal_shows_evaluations_and_the_result(tmp_path, capsys):
     options = "--eval-env-kwargs", "max_episode_steps=2", "--keep-checkpoints", 4
     train(tmp_path, *options, eval_every=100, checkpoint_every=1, eval_episodes=1)

@@ -61,6 +61,7 @@ def test_cut_or_flipped_bytes_are_noticed(original, tmp_path_factory, data):
 
 @settings(max_examples=60)
 @given(st.sampled_from(["agent.json", "training.json"]), st.randoms(use_true_random=False))
+@pytest.mark.slow
 def test_nonsense_with_right_checksums_opens_or_is_refused(original, tmp_path_factory, name, rng):
     checkpoint = copied(original, tmp_path_factory)
     tree = trees.read(checkpoint / name)
@@ -132,6 +133,7 @@ class Mine(recurl.PPO): ...
 
 
 @pytest.mark.parametrize("named", [{"env": "own_code:Env"}, {"algo": "own_code:Mine"}], ids=str)
+@pytest.mark.slow
 def test_no_command_imports_a_module_because_a_file_names_it(tmp_path, named, monkeypatch, capsys):
     (tmp_path / "own_code.py").write_text(MODULE)
     monkeypatch.syspath_prepend(tmp_path)

@@ -48,6 +48,7 @@ def interrupted(out, sent=signal.SIGTERM, update=4, **settings):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "reinforce", "r2d2"])
+@pytest.mark.slow
 def test_five_kills_change_nothing(tmp_path, algorithm, capfd):
     steps = {"reinforce": 1200}.get(algorithm, 400)
     options = {"algorithm": algorithm, "steps": steps, "checkpoint_every": 30}
@@ -65,6 +66,7 @@ def test_five_kills_change_nothing(tmp_path, algorithm, capfd):
     assert NEW_EPISODES not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_kill_in_any_write_leaves_no_folder_or_one_that_opens(tmp_path):
     options = {"steps": 60, "checkpoint_every": 1}
     train(tmp_path / "alone", **options)
@@ -94,6 +96,7 @@ def test_a_start_killed_in_an_empty_folder_can_be_made_again(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_sigterm_saves_and_resuming_is_exact(tmp_path, options, capfd):
     train(tmp_path / "alone", **options)
     interrupted(tmp_path / "stopped", **options)
@@ -109,6 +112,7 @@ def test_ctrl_c_saves_and_says_how_to_carry_on(tmp_path, capfd):
     assert f"recurl resume '{tmp_path}/my run'" in capfd.readouterr().out
 
 
+@pytest.mark.slow
 def test_episodes_longer_than_the_journals_trimming_resume_exactly(tmp_path, monkeypatch):
     monkeypatch.setattr(action_log, "_TRIM_EVERY", 2)
     train(tmp_path / "alone", steps=400)
@@ -150,6 +154,7 @@ def test_envs_that_cannot_be_rebuilt_start_anew_and_say_so(tmp_path, env, capsys
     assert steps_saved(tmp_path) >= 200
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_and_steps_extend_it(tmp_path):
     short, long = tmp_path / "short", tmp_path / "long"
     train(short, steps=100, learning_rate_schedule="constant")
@@ -164,6 +169,7 @@ def test_a_finished_run_is_left_alone_and_steps_extend_it(tmp_path):
     assert_same_run(short, long)
 
 
+@pytest.mark.slow
 def test_a_run_that_reached_its_return_is_finished_until_extended(tmp_path):
     train(tmp_path, steps=5000, stop_at_return=5)
     reached = steps_saved(tmp_path)
@@ -175,6 +181,7 @@ def test_a_run_that_reached_its_return_is_finished_until_extended(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["agent.json", "agent-*", "training.json", "training-*"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_with_a_warning(tmp_path, pattern, capsys):
     train(tmp_path / "alone", checkpoint_every=50)
     train(out := tmp_path / "damaged", checkpoint_every=50)
@@ -273,6 +280,7 @@ def test_a_users_algorithm_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("is_made", [False, True])
+@pytest.mark.slow
 def test_resuming_on_an_env_from_python_keeps_the_runs_id(tmp_path, is_made):
     def make():
         return gym.make(CARTPOLE, max_episode_steps=4)

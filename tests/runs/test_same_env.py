@@ -32,6 +32,7 @@ def length(agent, env=None):
 
 
 @pytest.mark.parametrize("prices", [np.zeros(4), [0.123456789] * 9000], ids=["array", "long"])
+@pytest.mark.slow
 def test_load_resume_and_the_config_make_the_same_env(tmp_path, prices, caplog):
     trained(path := tmp_path / "run", prices=prices, shape=(2, 2))
     assert run("train", "--config", path, "--out", tmp_path / "again") == 0

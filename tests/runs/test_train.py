@@ -77,6 +77,7 @@ def test_a_refused_call_leaves_no_folder(tmp_path, words, message, capsys, monke
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_seeds_train_side_by_side_as_they_would_alone(tmp_path, capsys):
     settings = [flag for flag in flags() if not flag.startswith("--seed=")]
     out = tmp_path / "all"
@@ -123,6 +124,7 @@ def test_a_background_job_does_not_take_an_interrupted_run_for_finished(tmp_path
         signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.slow
 def test_help_needs_no_torch_and_training_nothing_optional(tmp_path):
     script = f"""
 import contextlib, sys
@@ -143,6 +145,7 @@ class Stillborn(CueRecall):
         raise recurl.RecurlError("no simulator")
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_before_its_first_update_leaves_its_place_free(tmp_path):
     (empty := tmp_path / "empty").mkdir()
     for out in empty, tmp_path / "new":

@@ -35,6 +35,7 @@ def tune(env, out, **keywords):
     return recurl.tune(env, out, **TINY | BRIEF | keywords)
 
 
+@pytest.mark.slow
 def test_a_study_prunes_survives_failures_and_finds_the_best(tmp_path, capsys):
     out, space = tmp_path / "study", wages(0, 1, 2, 3, "<b>raise", "crash")
     tuned = tune(Paid, out, trials=24, space=space)
@@ -61,6 +62,7 @@ def test_a_study_prunes_survives_failures_and_finds_the_best(tmp_path, capsys):
     assert "came from Python" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_best_json_trains_the_winners_run_again_with_what_was_fixed(tmp_path, config):
     out, given = tmp_path / "study", ["--gamma=0.7", "--env-kwargs", "luck=1", "shape=(2,3)"]
     searched = config(space=RATES | {"gamma": [0.1, 0.2]})
@@ -77,6 +79,7 @@ def test_best_json_trains_the_winners_run_again_with_what_was_fixed(tmp_path, co
     assert study.fresh_score(winner) != winner.scores[-1]
 
 
+@pytest.mark.slow
 def test_trials_are_scored_on_eval_env_and_may_have_the_users_modules(tmp_path):
     space, other = {"core": ["gru", recurl.cores.LSTM]}, functools.partial(Paid, wage=7)
     encoder = torch.nn.Linear(1, 8)
@@ -88,6 +91,7 @@ def test_trials_are_scored_on_eval_env_and_may_have_the_users_modules(tmp_path):
 
 
 @pytest.mark.parametrize(("write", "way"), [(5, "tune"), (9, "resume")], ids=str)
+@pytest.mark.slow
 def test_a_killed_study_ends_as_one_left_alone(tmp_path, config, write, way):
     words = PAID, config(space=RATES), "--env-kwargs", "luck=1", "shape=(2,)", *flags(trials=4)
 
@@ -107,6 +111,7 @@ def test_a_killed_study_ends_as_one_left_alone(tmp_path, config, write, way):
     assert len({(tmp_path / name / "best.json").read_text() for name in ("killed", "alone")}) == 1
 
 
+@pytest.mark.slow
 def test_a_study_can_be_extended_but_not_changed(tmp_path, config, capsys, monkeypatch):
     out = tmp_path / "study"
     words = PAID, config(space=RATES), "--out", out
