@@ -30,7 +30,7 @@ from recurl.envs.actions import STAND_IN
 from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, ENV_STATE
 from recurl.envs.adapters.pettingzoo.reading import is_multi_agent
 from recurl.envs.factory import EnvFactory, EnvLike, is_recipe, resolved
-from recurl.envs.leaves import Leaf
+from recurl.envs.leaves import Entities, Leaf
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -64,6 +64,9 @@ def configure(
     """Complete settings, the env's spaces, and its maker unless `env` is only the spaces."""
     tuned = under(given, env := resolved(env), algorithm, settings_class)
     settings = settings_class.from_mapping(tuned | dict(given))
+    if settings.action_selects:  # an index says nothing of the element that was chosen
+        unsuited = {"prev_action", "dueling"} & vars(settings).keys() - given.keys()
+        settings = dataclasses.replace(settings, **dict.fromkeys(unsuited, False))  # type: ignore[arg-type]
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
@@ -125,7 +128,8 @@ def runs_users_code(agent: Agent) -> bool:
 def _maker_for(env: EnvLike, settings: Settings) -> EnvMaker:
     chosen = [name for name in _ADDED_KEYS if getattr(settings, name, False)]
     factory = env_factory(env, settings.env_kwargs, settings)
-    maker = EnvMaker(factory, added=tuple(_ADDED_KEYS[name] for name in chosen))
+    added = tuple(_ADDED_KEYS[name] for name in chosen)
+    maker = EnvMaker(factory, added=added, max_entities=settings.max_entities)
     if chosen and not maker.spaces.agent_ids:
         raise RecurlError(f"{chosen[0]} needs a PettingZoo env; leave it out.")
     return maker
@@ -303,6 +307,8 @@ def _reading(leaf: Leaf, spaces: Spaces, settings: Settings) -> str:
         return "the action mask"
     if not isinstance(leaf.space, Box):
         return "flags" if isinstance(leaf.space, MultiBinary) else "one-hot codes"
+    if isinstance(leaf.space, Entities):
+        return f"a list of up to {leaf.shape[0]}"
     if settings.encoder is not None:
         return f"an array {list(leaf.shape)} for your encoder"
     if not (settings.cnn and (image := as_image(leaf, settings.space_rules))):

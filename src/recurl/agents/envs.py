@@ -114,7 +114,7 @@ class AgentEnvs(EnvControls):
         """For envs from `factory_for`; an error unless the actor can play on them."""
         added = self._spaces.agent_ids.added if self._spaces.agent_ids else ()
         keys = tuple(key for key in added if key in self._actor_spaces.keys)
-        maker = EnvMaker(env, added=keys)
+        maker = EnvMaker(env, added=keys, max_entities=self._settings.max_entities)
         if self._actor_spaces is self._spaces:
             self._spaces.check_same(maker.spaces)
         else:

@@ -1,6 +1,7 @@
 """The arrays that a space is made of."""
 
 import functools
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 from numpy import ndarray
 
 from recurl.errors import RecurlError
@@ -55,6 +56,113 @@ def _flags(text: object, size: int) -> ndarray:
     return np.unpackbits(codes.view(np.uint8), bitorder="little").view(np.int8)
 
 
+class Entities(Box):
+    """A `Sequence` of up to `most` elements, as that many rows.
+
+    A row is 1 and then the element's numbers, with its discrete values one-hot; or else all 0.
+    """
+
+    def __init__(self, sequence: Sequence, most: int) -> None:
+        self.sequence, self.parts = sequence, list(leaves(sequence.feature_space, "element"))
+        self._widths = [
+            math.prod(part.shape) if _is_flat(part) else int(codes(part.space)[0].sum())  # type: ignore[arg-type]
+            for part in self.parts
+        ]
+        if not 0 < most * sum(self._widths) <= 2**24:
+            raise RecurlError(f"{most} elements of {sequence} have no numbers, or too many.")
+        boxes = [isinstance(part.space, Box) for part in self.parts]
+        self.is_number = np.repeat([False, *boxes], [1, *self._widths])  # by column
+        dtypes = (part.dtype for part in self.parts if isinstance(part.space, Box))
+        dtype = np.result_type(np.float32, *dtypes).type
+        super().__init__(-np.inf, np.inf, (most, len(self.is_number)), dtype)
+
+    def __repr__(self) -> str:
+        return f"{self.sequence} of up to {self.shape[0]}"
+
+    def encode(self, value: Any) -> Any:
+        """A list, or several -> rows [..., most, 1 + F]. Rows stay as they are."""
+        if isinstance(value, ndarray) and value.shape[-2:] == self.shape:
+            return value
+        try:
+            arrays = self._arrays(value)
+        except RecurlError as error:
+            try:
+                batch = [self._arrays(one) for one in value]
+            except (RecurlError, TypeError):
+                batch = []
+            if not batch:
+                raise error from None
+            return np.stack(list(map(self._rows, batch)))
+        return self._rows(arrays)
+
+    def decode(self, rows: ndarray) -> Any:
+        """The list that `encode` made these rows of."""
+        rows, arrays = rows[rows[:, 0] > 0, 1:], []
+        for part, block in zip(self.parts, np.hsplit(rows, np.cumsum(self._widths)), strict=False):
+            if not _is_flat(part):
+                counts, start = codes(part.space)  # type: ignore[arg-type]
+                block = (
+                    block.nonzero()[1].reshape(-1, len(counts)) + start + counts - counts.cumsum()
+                )
+            arrays.append(block.reshape(len(rows), *part.shape).astype(part.space.dtype))
+        element = self.sequence.feature_space
+        if self.sequence.stack:
+            return nest(element, iter(arrays))
+        return tuple(nest(element, iter(values)) for values in zip(*arrays, strict=True))
+
+    def _arrays(self, value: Any) -> list[ndarray]:
+        """For each part of the elements, its values [count, *part.shape]."""
+        is_stacked = self.sequence.stack or not self.parts[0].path
+        try:
+            found = [
+                part.pick(value) if is_stacked else [part.pick(element) for element in value]
+                for part in self.parts
+            ]
+            count = len(found[0])
+        except TypeError:
+            raise RecurlError(f"This is no list of {self.sequence}: {value!r:.80}.") from None
+        return [
+            part.read(values if count else np.zeros((0, *part.shape)), (count, *part.shape))
+            for part, values in zip(self.parts, found, strict=True)
+        ]
+
+    def _rows(self, arrays: list[ndarray]) -> ndarray:
+        if (count := len(arrays[0])) > self.shape[0]:
+            raise RecurlError(
+                f"A list has {count} elements, but max_entities is {self.shape[0]}. Train with a "
+                "higher one, or have the env leave out the elements that matter least."
+            )
+        rows, at = np.zeros(self.shape, self.dtype), 1
+        rows[:count, 0] = 1
+        for part, array, width in zip(self.parts, arrays, self._widths, strict=True):
+            block, at = rows[:count, at : at + width], at + width
+            array = array.reshape(count, math.prod(part.shape))
+            if _is_flat(part):
+                block[...] = array
+                continue
+            counts, start = codes(part.space)  # type: ignore[arg-type]
+            if ((array < start) | (array >= start + counts)).any():
+                raise RecurlError(f"A list's {part.name} lies outside its space, {part.space}.")
+            np.put_along_axis(block, array - start + counts.cumsum() - counts, 1, 1)
+        return rows
+
+
+_ENCODED = Words, Entities
+
+
+def _is_flat(leaf: "Leaf") -> bool:
+    return isinstance(leaf.space, Box | MultiBinary)
+
+
+def with_entities(space: Space, most: int) -> Space:
+    """`space` with `Entities` for each `Sequence`."""
+    if isinstance(space, Dict):
+        return Dict([(key, with_entities(child, most)) for key, child in space.items()])
+    if isinstance(space, Tuple):
+        return Tuple([with_entities(child, most) for child in space])
+    return Entities(space, most) if isinstance(space, Sequence) else space
+
+
 @dataclass(frozen=True)
 class Leaf:
     """One array of an observation or action. `name` spells its `path`, such as `obs['goal'][0]`."""
@@ -71,7 +179,7 @@ class Leaf:
                 observation = observation[key]
         except (KeyError, IndexError, TypeError):
             raise RecurlError(f"The observation has no {self.name}, as its space has.") from None
-        return self.space.encode(observation) if type(self.space) is Words else observation
+        return self.space.encode(observation) if isinstance(self.space, _ENCODED) else observation
 
     def read(self, value: Any, shape: tuple[int, ...]) -> ndarray:
         """A copy of `value` in the leaf's dtype; an error unless it is numbers of that shape."""
@@ -115,6 +223,11 @@ def leaves(space: Space, root: str, path: Path = ()) -> Iterator[Leaf]:
         if dtype.itemsize > 8 or (dtype.kind == "u" and dtype.itemsize > 1):  # torch lacks these
             dtype = np.promote_types(dtype, np.int8) if dtype.kind == "u" else np.dtype(float)
         yield Leaf(name, path, space, tuple(space.shape or ()), dtype)
+    elif isinstance(space, Sequence) and root == "obs":
+        raise RecurlError(
+            f"{name} is a list, so pass max_entities: the most elements that it may have. "
+            "That is for Gymnasium envs, and not yet for those of several agents."
+        )
     else:
         raise RecurlError(
             f"The space of {name}, {space}, is not supported. Wrap the env so that it has Box, "

@@ -42,6 +42,7 @@ class EnvMaker:
         env: EnvLike | EnvFactory,
         kwargs: Mapping[str, Any] | None = None,
         added: tuple[str, ...] = (),
+        max_entities: int | None = None,
     ) -> None:
         factory = env if isinstance(env, EnvFactory) else EnvFactory(env, kwargs or {})
         self.factory, self.can_make = factory, factory.can_make
@@ -62,7 +63,7 @@ class EnvMaker:
         elif self.can_make:
             warn_of_constructor(first)
         is_team = reading.is_multi_agent(first)
-        self.spaces = reading.spaces_of(first, added) if is_team else Spaces.of(first)
+        self.spaces = reading.spaces_of(first, added) if is_team else Spaces.of(first, max_entities)
         self.device = str(first.tensors.device) if isinstance(first, OnHost) else None
         """Where a tensor env's tensors lie."""
         self.opponent: Opponent | None = None

@@ -6,14 +6,14 @@ from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 from gymnasium.vector import VectorEnv
 from numpy import ndarray
 
 from recurl.envs import masks, minigrid
 from recurl.envs.actions import ActionCoding
 from recurl.envs.adapters.pettingzoo.agent_ids import AGENT_ID, AgentIds
-from recurl.envs.leaves import Arrays, Leaf, Words, codes, leaves, nest
+from recurl.envs.leaves import Arrays, Entities, Leaf, Words, codes, leaves, nest, with_entities
 from recurl.errors import RecurlError
 
 __all__ = ["Arrays", "Leaf", "Spaces", "codes"]
@@ -33,7 +33,7 @@ class Spaces(ActionCoding):
         self._read(action, 3, True)
 
     @classmethod
-    def of(cls, env: Any) -> "Spaces":
+    def of(cls, env: Any, max_entities: int | None = None) -> "Spaces":
         """Those of an env, or of each in a vector env."""
         prefix = "single_" if isinstance(env, VectorEnv) else ""
         names = f"{prefix}observation_space", f"{prefix}action_space"
@@ -47,6 +47,7 @@ class Spaces(ActionCoding):
                     else f"The env has no {name}. Set it in __init__, to one of gymnasium.spaces."
                 )
         observation, action = found
+        observation = with_entities(observation, max_entities) if max_entities else observation
         is_coded = minigrid.holds_codes(env) if minigrid.has_mission(observation) else None
         return cls(observation, action, is_coded)
 
@@ -134,6 +135,11 @@ class Spaces(ActionCoding):
         """The leaves put back into the dicts and tuples of the observation space."""
         return nest(self.observation, iter(arrays[leaf.name] for leaf in self.leaves))
 
+    def unflatten(self, arrays: Mapping[str, ndarray]) -> Any:
+        """One observation as the env gave it, from its arrays [*leaf.shape]."""
+        lists = (leaf for leaf in self.leaves if isinstance(leaf.space, Entities))
+        return self.nest({**arrays, **{x.name: x.space.decode(arrays[x.name]) for x in lists}})  # type: ignore[union-attr]
+
     def check_same(self, other: "Spaces") -> None:
         """An error unless a network made for these spaces fits `other`'s."""
         ours, theirs = self.agent_ids, other.agent_ids
@@ -178,6 +184,9 @@ def _to_json(space: Any) -> dict[str, Any]:
         return {"type": "Dict", "parts": [[key, _to_json(part)] for key, part in space.items()]}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "parts": [_to_json(part) for part in space]}
+    if isinstance(space, Entities):
+        element, stack = _to_json(space.sequence.feature_space), space.sequence.stack
+        return {"type": "Sequence", "parts": [element], "stack": stack, "most": space.shape[0]}
     common = {"shape": [int(n) for n in space.shape], "dtype": np.dtype(space.dtype).name}
     if isinstance(space, Box):
         return {"type": "Box", **common, "low": _brief(space.low), "high": _brief(space.high)}
@@ -200,6 +209,8 @@ def _from_json(data: Mapping[str, Any]) -> Space:
         return Dict([(key, _from_json(part)) for key, part in data["parts"]])
     if data["type"] == "Tuple":
         return Tuple([_from_json(part) for part in data["parts"]])
+    if data["type"] == "Sequence":
+        return Entities(Sequence(_from_json(*data["parts"]), stack=data["stack"]), data["most"])
     shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type
 
     def full(key: str) -> ndarray:

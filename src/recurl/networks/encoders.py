@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks import images
+from recurl.networks.entities import SetEncoder
 from recurl.networks.layers import MLP, initialized
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.backend import is_traced
@@ -18,7 +19,7 @@ from recurl.ops.fusion import fusable
 
 @fusable("forward", "joined")
 class Encoder(nn.Module):
-    """A CNN for each image; their outputs and all other features, joined, go through an MLP."""
+    """A CNN for each image and a `SetEncoder` for each list; with the rest, they enter an MLP."""
 
     def __init__(
         self,
@@ -30,12 +31,15 @@ class Encoder(nn.Module):
         super().__init__()
         shapes = preprocessor.shapes_of(spaces) if spaces else preprocessor.shapes
         self.images = [name for name in shapes if name in preprocessor.images]
-        self.widths = {name: math.prod(shapes[name]) for name in shapes if name not in self.images}
+        self.lists = [name for name in shapes if name in preprocessor.lists]
+        flat = (name for name in shapes if name not in self.images + self.lists)
+        self.widths = {name: math.prod(shapes[name]) for name in flat}
         self.widths |= {"history": preprocessor.history_size} if preprocessor.history else {}
         self.vectors = list(self.widths)
         cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
-        width = sum(cnn.output_size for cnn in cnns) + sum(self.widths.values())
-        self.cnns = nn.ModuleList(cnns)
+        sets = [SetEncoder(shapes[name][1]) for name in self.lists]
+        width = sum(part.output_size for part in (*cnns, *sets)) + sum(self.widths.values())
+        self.cnns, self.sets = nn.ModuleList(cnns), nn.ModuleList(sets)
         self.joined_size, self.mlp = width, make_mlp(width)
         self.output_size = self.mlp.output_size
 
@@ -45,6 +49,7 @@ class Encoder(nn.Module):
     def joined(self, features: Tensors) -> Tensor:
         """The MLP's input [N, joined_size]."""
         parts = [cnn(features[name]) for name, cnn in zip(self.images, self.cnns, strict=True)]
+        parts += [one(features[name]) for name, one in zip(self.lists, self.sets, strict=True)]
         parts += [features[name].flatten(1) for name in self.vectors]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
+from recurl.envs.leaves import Entities
 from recurl.envs.spaces import Leaf
 
 
@@ -48,6 +49,8 @@ def channel_axis(shape: tuple[int, ...], rules: int = 2) -> int | None:
 
 
 def _has_image_shape(leaf: Leaf) -> bool:
+    if isinstance(leaf.space, Entities):
+        return False
     """A Box [C, H, W] or [H, W, C] of at least 8 x 8, [H, W], or [frames, H, W, C]."""
     shape = leaf.shape if isinstance(leaf.space, Box) else ()
     if len(shape) == 3:

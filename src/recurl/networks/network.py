@@ -13,6 +13,7 @@ from recurl.cores.built_in import BuiltIn
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.encoders import Encoder, UserEncoder
+from recurl.networks.entities import Pointer
 from recurl.networks.joining import Joined
 from recurl.networks.layers import MLP, Ensemble
 from recurl.networks.preprocessing import Preprocessor, Tensors
@@ -66,9 +67,11 @@ class Network(nn.Module):
         outputs = (
             network.feed_forward(Network.heads_as_layers, self, memory) if is_one_call else None
         )
-        return _masked(
-            outputs or {name: head(memory) for name, head in self.heads.items()}, features
-        )
+        outputs = outputs or {
+            name: head(memory, features) if isinstance(head, Pointer) else head(memory)
+            for name, head in self.heads.items()
+        }
+        return _masked(outputs, features)
 
     def forward(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensors, State]:
         if found := self._in_one_call(Network._whole_layers, features, state, first):
@@ -248,8 +251,8 @@ def network_backend(whole: Network | SideBySide) -> str:
     except NotFusable as reason:
         return f"part by part, as {reason}"
     encoders = (part.encoder for part in whole.parts.values())
-    has_more = any(type(one) is not Encoder or one.images for one in encoders)
-    return "compiled" + " after its convolutions or your encoder" * has_more
+    has_more = any(type(one) is not Encoder or one.images + one.lists for one in encoders)
+    return "compiled" + " after its convolutions, lists or your encoder" * has_more
 
 
 @fusable("forward")
@@ -291,6 +294,10 @@ def make_network(
     core = make_core(settings, encoder.output_size, duplicate=is_taken)
     made = Network(encoder, core, torch.device(settings.device))
     for name, size in heads.items():
+        if name == "action" and (selected := preprocessor.selected):
+            sizes = preprocessor.shapes[selected][1], made.memory_size, size
+            made.heads[name] = Pointer(selected, *sizes, settings.activation)
+            continue
         gain = 0.01 if name == "action" else 1.0  # a policy starts out close to uniform
         made.heads[name] = MLP(
             made.memory_size, settings.head_sizes, size, gain, settings.activation

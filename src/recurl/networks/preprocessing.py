@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary
 from numpy import ndarray
 from torch import Tensor, nn
 
+from recurl.envs.leaves import Entities
 from recurl.envs.spaces import Leaf, Spaces, codes
+from recurl.errors import RecurlError
 from recurl.networks.images import Image, as_image
 from recurl.networks.normalization import Moments, Pool
 from recurl.ops.backend import is_traced
@@ -41,10 +43,12 @@ class Preprocessor(nn.Module):
         self.register_buffer("has_seen_masks", torch.tensor(False))
         found = {leaf.name: as_image(leaf, settings.space_rules) for leaf in spaces.leaves}
         self.images = {name: image for name, image in found.items() if image and settings.cnn}
+        self.lists = [leaf.name for leaf in spaces.leaves if isinstance(leaf.space, Entities)]
+        self.selected = _selected(spaces, settings)  # the list that the action is an index into
         self.mask_names = [leaf.name for leaf in spaces.mask_leaves]
         self._choices, self._floats = spaces.choices, spaces.floats
         steps: dict[str, _Step] = {
-            leaf.name: _for_leaf(leaf, self.images.get(leaf.name), settings.normalize_observations)
+            leaf.name: _for_leaf(leaf, found[leaf.name] if settings.cnn else None, settings)
             for leaf in spaces.leaves
         }
         self.shapes = {name: step.shape for name, step in steps.items()}
@@ -63,6 +67,8 @@ class Preprocessor(nn.Module):
             features["history"] = torch.where(first[:, None].to(history.device), 0.0, history)
         if "action_mask" in inputs or self.mask_names:
             features["action_mask"] = self._mask(inputs)
+        if self.selected in inputs:
+            features["action_mask"] = self._only_present(inputs[self.selected], features)
         return features
 
     def shapes_of(self, spaces: Spaces) -> dict[str, tuple[int, ...]]:
@@ -105,6 +111,15 @@ class Preprocessor(nn.Module):
         if self._floats:
             return torch.cat([mask, mask.new_ones(mask.shape[0], self._floats)], 1)
         return mask
+
+    def _only_present(self, rows: Tensor, features: Tensors) -> Tensor:
+        """With nothing to choose, the env's own mask stands; without one, the action is 0."""
+        actions = int(self._choices[0])  # type: ignore[index]
+        flags = rows[:, :actions, 0]
+        present = nn.functional.pad(flags, (0, actions - flags.shape[1])) > 0.5
+        otherwise = features.get("action_mask", torch.arange(actions, device=rows.device) == 0)
+        mask = present & otherwise if "action_mask" in features else present
+        return mask | (otherwise & ~mask.any(1, keepdim=True))
 
     def _by_name(self) -> list[tuple[str, "_Step"]]:
         return list(zip(self.names, self.steps, strict=True))  # type: ignore[arg-type]
@@ -176,6 +191,33 @@ class _Standardize(_Step):
         return mean.to(self.dtype, copy=True), deviation.to(self.dtype)
 
 
+class _StandardizeEntities(_Standardize):
+    """All rows share the statistics of those that are present. Flags and padding stay."""
+
+    def __init__(self, space: Entities) -> None:
+        super().__init__(space.shape, space.dtype, pooled=(0,))
+        self.is_number = torch.from_numpy(space.is_number)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.where(x[..., :1] > 0.5, super().forward(x), 0.0)
+
+    def update(self, x: Tensor, rows: Tensor, pool: Pool | None = None) -> None:
+        x = x[rows].flatten(0, 1)
+        self.moments.update(x[x[:, 0] > 0.5, None], pool)
+
+    def _constants(self) -> tuple[Tensor, Tensor]:
+        mean, deviation = super()._constants()
+        return torch.where(self.is_number, mean, 0.0), torch.where(self.is_number, deviation, 1.0)
+
+
+class _ScaleRows(_Standardize):
+    """Each column over its root mean square. Equal rows stay equal, and padding stays 0."""
+
+    def _constants(self) -> tuple[Tensor, Tensor]:
+        size = (self.moments.variance + self.moments.mean.square()).sqrt().to(self.dtype)
+        return torch.zeros_like(size), torch.where(size > 0, size, 1.0)
+
+
 @fusable("forward")
 class _OneHot(_Step):
     """Each entry's one-hot code, side by side."""
@@ -217,14 +259,48 @@ def _beside(x: Tensor, constant: Tensor) -> Tensor:
     return constant if x.is_cpu else constant.to(x.device, non_blocking=True)
 
 
-def _for_leaf(leaf: Leaf, image: Image | None, normalize: bool) -> _Step:
+def _for_leaf(leaf: Leaf, image: Image | None, settings: Settings) -> _Step:
     if isinstance(leaf.space, MultiBinary):
         return _Cast(leaf.shape)
     if not isinstance(leaf.space, Box):
         return _OneHot(*codes(leaf.space))
-    if normalize:
+    if settings.normalize_observations:
+        if isinstance(leaf.space, Entities):
+            return _StandardizeEntities(leaf.space)
+        if not image and _is_read_by_rows(leaf, settings):
+            return _ScaleRows(leaf.shape, leaf.dtype, pooled=(0,))
         return _Standardize(leaf.shape, leaf.dtype, image.pooled if image else ())
     return _Cast(leaf.shape, 1 / 255 if image and leaf.dtype == np.uint8 else 1.0)
+
+
+def _is_read_by_rows(leaf: Leaf, settings: Settings) -> bool:
+    """Whether `leaf` is a table of like rows, and the user's encoder has a layer for one row."""
+    encoder, space = settings.encoder, leaf.space
+    if settings.space_rules < 3 or len(leaf.shape) != 2 or not isinstance(encoder, nn.Module):
+        return False
+    assert isinstance(space, Box)
+    are_alike = all((bound == bound[0]).all() for bound in (space.low, space.high))
+    layers = (layer for layer in encoder.modules() if isinstance(layer, nn.Linear))
+    return are_alike and any(layer.in_features == leaf.shape[1] for layer in layers)
+
+
+def _selected(spaces: Spaces, settings: Settings) -> str | None:
+    lists = {
+        str(leaf.path[0]) if len(leaf.path) == 1 else leaf.name: leaf.name
+        for leaf in spaces.leaves
+        if isinstance(leaf.space, Entities)
+    }
+    if settings.max_entities and not lists:
+        raise RecurlError(f"max_entities is for a Sequence space; {spaces.observation} has none.")
+    if (key := settings.action_selects) is None:
+        return None
+    if key not in lists:
+        raise RecurlError(f"action_selects is {key!r}, but the lists are {list(lists)}.")
+    if not isinstance(spaces.action, Discrete):
+        raise RecurlError(f"action_selects needs a Discrete action, not {spaces.action}.")
+    if key not in (getattr(settings, "actor_inputs", None) or [key]):
+        raise RecurlError(f"The actor must read the list that it selects from: add {key!r}.")
+    return lists[key]
 
 
 def _history_steps(spaces: Spaces, settings: Settings) -> dict[str, _Step]:

@@ -49,6 +49,12 @@ class Settings:
     cnn: bool = setting(
         True, "read images with a convolutional network, not as flat vectors", **_POLICY
     )
+    max_entities: int | None = setting(
+        None, "the most elements of a Sequence space", least=1, most=65536, **_POLICY
+    )
+    action_selects: str | None = setting(
+        None, "the key of the list into which the Discrete action is an index", **_POLICY
+    )
     space_rules: int = setting(
         3,
         "how an env's spaces and wrappers are read; older agents keep 1 or 2",

@@ -196,7 +196,7 @@ class SerialEnvs(EnvBatch):
     def _write(self, arrays: Arrays, index: int, observation: Any) -> None:
         try:
             for leaf in self._spaces.leaves:
-                value = leaf.pick(observation) if leaf.path else observation
+                value = leaf.pick(observation)
                 is_plain = type(value) is ndarray and value.shape == leaf.shape
                 is_plain = is_plain and (value.dtype == leaf.dtype or leaf.dtype.kind == "f")
                 arrays[leaf.name][index] = value if is_plain else leaf.read(value, leaf.shape)

@@ -138,6 +138,8 @@ def encoder_of(network: Network) -> Encoder:
         raise unsupported(f"the encoder {_name(encoder)}")
     if encoder.images:
         raise unsupported(f"the CNN that reads {encoder.images[0]}")
+    if encoder.lists:
+        raise unsupported(f"the encoder of the list {encoder.lists[0]}")
     return encoder
 
 
