@@ -64,7 +64,7 @@ class Teacher:
             raise CannotRestore("the teacher's memory was not saved")
 
     def _observation(self, arrays: dict[str, Any]) -> Any:
-        observation = self._spaces.nest(arrays)
+        observation = self._spaces.unflatten(arrays)
         return observation if self._key is None else observation[self._key]
 
     def _check_masks(self, label: ndarray, rollout: Trajectory) -> None:

@@ -1,0 +1,43 @@
+"""A courier chooses among the open orders. docs/lists.md trains an agent on it."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+MOST = 16
+HANDLING, SHIFT = 0.2, 20.0  # in the time that it takes to cross the town
+
+
+class Dispatch(gym.Env):
+    """An order is (east, north, pay), seen from the courier, and takes its distance in time.
+
+    After each delivery, other couriers have taken a third of the orders, and new ones come in until
+    there are between 1 and `level`. The return is the pay of one shift.
+    """
+
+    observation_space = spaces.Dict(
+        orders=spaces.Sequence(spaces.Box(-1, 1, (3,)), stack=True),
+        courier=spaces.Box(0, 1, (3,)),  # where it is, and how much of the shift is over
+    )
+    action_space = spaces.Discrete(MOST)
+
+    def __init__(self, level=8):
+        self.level = level
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.time, self.orders = np.full(2, 0.5), 0.0, np.zeros((0, 3))
+        return self._look(), {}
+
+    def step(self, action):
+        *goal, pay = self.orders[action]
+        self.time += HANDLING + np.linalg.norm(goal - self.at)
+        self.at, self.orders = np.array(goal), np.delete(self.orders, action, 0)
+        self.orders = self.orders[self.np_random.random(len(self.orders)) > 1 / 3]
+        return self._look(), float(pay * (self.time <= SHIFT)), bool(self.time > SHIFT), False, {}
+
+    def _look(self):
+        new = max(0, self.np_random.integers(1, self.level + 1) - len(self.orders))
+        self.orders = np.concatenate([self.orders, self.np_random.random((new, 3))])
+        orders, courier = self.orders - [*self.at, 0], [*self.at, min(1, self.time / SHIFT)]
+        return {"orders": np.float32(orders), "courier": np.float32(courier)}
