@@ -98,8 +98,8 @@ def test_predict_obeys_a_mask_and_an_empty_one_is_an_error():
         agent.learn(1)
 
 
-def test_predict_warns_when_the_mask_is_left_out():
-    with pytest.warns(UserWarning, match="trained with action masks"):
+def test_predict_refuses_when_the_mask_is_left_out():
+    with pytest.raises(RecurlError, match="trained with action masks"):
         recurl.PPO(Masked, rollout_length=3).learn(1).predict(np.zeros(6))
 
 

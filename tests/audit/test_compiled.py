@@ -14,9 +14,7 @@ REPLAY = SMALL | {"learning_starts": 32, "batch_size": 4, "bptt_length": 4, "cri
 def test_a_wrong_compiled_ppo_loss_is_a_fault(monkeypatch):
     agent, run = recurl.PPO("recurl/CartPoleNoVel-v0", **SMALL), ppo_loss.run
     assert recurl.audit(agent, updates=2, episodes=2).findings == []
-    monkeypatch.setattr(
-        ppo_loss, "run", lambda *given: run(*given[:-2], (0.2, 7.0, 0.0), given[-1])
-    )
+    monkeypatch.setattr(ppo_loss, "run", lambda *given: run(*given[:-1], (0.2, 7.0, 0.0)))
     report = recurl.audit(agent, updates=2, episodes=2)
     assert [finding.code for finding in report.findings] == ["compiled-mismatch"]
     assert report.verdict == "faulty"

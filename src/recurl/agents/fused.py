@@ -1,7 +1,7 @@
 """Terms of a loss that a kernel can compute in one go with their gradient."""
 
+import contextlib
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recurl.agents.metrics import Metrics, Tracker
 from recurl.errors import RecurlError
-from recurl.ops.fusion import NotFusable, require
+from recurl.ops.fusion import NotFusable
 from recurl.ops.means import Gradient
 
 
@@ -36,7 +36,10 @@ class FusedLoss:
     def __init__(self, valid: Tensor, tracker: Tracker | None) -> None:
         self.valid, self.tracker = valid, tracker or Tracker()
         self.obstacle = "a term of it was read"  # why the kernel was not used, if it was not
-        self._is_spent, self._has_graph = False, torch.is_grad_enabled()
+        self._has_graph = torch.is_grad_enabled()
+        self._defined: dict[str, Tensor] | None = None
+        self._computed: Computed | None = None
+        self._may_fuse, self._is_spent = self._has_graph, False
 
     def definition(self) -> dict[str, Tensor]:
         """The terms and the extras in PyTorch. It logs the metrics."""
@@ -47,20 +50,16 @@ class FusedLoss:
         raise NotImplementedError
 
     def term(self, name: str) -> Tensor:
-        if self._is_spent and self._computed:  # the weights have moved, so these are the values
-            value = (
-                torch.as_tensor(self._computed.values[self.terms.index(name)])
-                .detach()
-                .requires_grad_()
-            )
-            value.register_hook(_refuse_gradient)
-            return value
-        return self._defined[name]
+        if not self._is_spent:
+            return self._define()[name]
+        value = self.extra(name).detach().requires_grad_()  # the weights have moved since
+        value.register_hook(_refuse_gradient)
+        return value
 
     def extra(self, name: str) -> Tensor:
-        if "_defined" in vars(self) or not self._computed:
-            return self._defined[name]
-        return torch.as_tensor(self._computed.values[(self.terms + self.extras).index(name)])
+        if computed := self._compute():
+            return torch.as_tensor(computed.values[(self.terms + self.extras).index(name)])
+        return self._define()[name]
 
     def take(
         self, names: frozenset[str], valid: Tensor, weight: float
@@ -69,7 +68,7 @@ class FusedLoss:
         if valid is not self.valid or weight != 1:
             self.obstacle = "it is averaged over other steps than the batch's"
             return None
-        if "_defined" in vars(self) or not (computed := self._computed):
+        if not (computed := self._compute()):
             return None
         parts = [part for part in computed.gradients if part <= names]
         if names != frozenset().union(*parts):
@@ -81,23 +80,25 @@ class FusedLoss:
             computed.release()
         return Gradient(pairs), {name: computed.means[name] for name in names}
 
-    @cached_property
-    def _defined(self) -> dict[str, Tensor]:
-        with torch.set_grad_enabled(self._has_graph):
-            return self.definition()
+    def _define(self) -> dict[str, Tensor]:
+        if self._defined is None:
+            self.tracker = Tracker() if self._computed else self.tracker  # log the metrics once
+            self._may_fuse, self._computed = False, None
+            with torch.set_grad_enabled(self._has_graph):
+                self._defined = self.definition()
+        return self._defined
 
-    @cached_property
-    def _computed(self) -> Computed | None:
-        try:
-            require(None if self._has_graph else "it was made under no_grad")
-            with torch.enable_grad():
-                computed = self.kernel()
-        except NotFusable as reason:
-            self.obstacle = str(reason)
-            return None
-        self.tracker.add_means(computed.metrics, self.valid)
-        self.tracker = Tracker()  # so that they are logged once
-        return computed
+    def _compute(self) -> Computed | None:
+        if self._may_fuse:
+            self._may_fuse = False
+            try:
+                with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+                    self._computed = self.kernel()
+            except NotFusable as reason:
+                self.obstacle = str(reason)
+            else:
+                self.tracker.add_means(self._computed.metrics, self.valid)
+        return self._computed
 
 
 def _refuse_gradient(gradient: Tensor) -> NoReturn:

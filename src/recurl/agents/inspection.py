@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,21 +12,18 @@ from torch import Tensor
 from recurl.cores.base import State
 from recurl.envs.adapters.tensor.values import to_numpy
 from recurl.envs.leaves import nest
-from recurl.networks.distributions import (
-    Categorical,
-    EpsilonGreedy,
-    Gaussian,
-    Mixed,
-    SquashedGaussian,
-)
+from recurl.networks.distributions import SquashedGaussian
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
 from recurl.networks.roles import critic_role
 from recurl.ops.backend import in_float32
-from recurl.ops.categorical import FORBIDDEN
 from recurl.policy.acting import CRITIC, batch_size, predict
 from recurl.policy.policy import Policy
 from recurl.returns import unrescale
+from recurl.settings import R2D2Settings
+
+if TYPE_CHECKING:
+    from recurl.agents.base import Agent
 
 _KNOWN = f"{CRITIC}known"  # whether the critic has read this episode from its start
 
@@ -61,7 +58,7 @@ class Inspection:
 
 @torch.no_grad()
 def inspect(
-    agent: Any,
+    agent: "Agent",
     policy: Policy,
     observation: Any,
     state: State | None,
@@ -76,7 +73,7 @@ def inspect(
     (inputs, before, first), (outputs, _) = calls[-1]
     with in_float32(agent.device):
         arrays = {"memory": core_output(policy, inputs, before, first)}
-        arrays |= _of_actions(agent, outputs["action"].cpu())
+        arrays |= _of_actions(agent, outputs["action"])
         if "value" in outputs:
             arrays["value"] = outputs["value"][:, 0]
         elif (critic := _critic(agent)) and ((seen := _for_critic(agent, observation)) is not None):
@@ -96,7 +93,7 @@ def core_output(policy: Policy, inputs: Tensors, state: State, first: Tensor) ->
     return policy.network.remember(features, state, first[None])[0][0]
 
 
-def _for_critic(agent: Any, observation: Any) -> Tensors | None:
+def _for_critic(agent: "Agent", observation: Any) -> Tensors | None:
     """The leaves that only the critic reads; None if the observation lacks one."""
     if agent.actor_spaces is agent.spaces:
         return {}
@@ -108,39 +105,19 @@ def _for_critic(agent: Any, observation: Any) -> Tensors | None:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _of_actions(agent: Any, parameters: Tensor) -> dict[str, Any]:
+def _of_actions(agent: "Agent", parameters: Tensor) -> dict[str, Any]:
+    """What the distribution says of its parameters, in the env's terms."""
     distribution, spaces = agent.distribution, agent.spaces
-    if isinstance(distribution, EpsilonGreedy):
-        is_rescaled = getattr(agent.settings, "value_rescaling", False)
-        q = unrescale(parameters) if is_rescaled else parameters
-        value = distribution.value(parameters, distribution.mode(parameters))
-        return {
-            "q_values": torch.where(parameters > FORBIDDEN / 2, q, -torch.inf),
-            "value": unrescale(value) if is_rescaled else value,
-        }
-    if isinstance(distribution, Categorical):
-        return {"probabilities": _probabilities(distribution, parameters)}
-    found = {}
-    if isinstance(distribution, Mixed):
-        logits, mean = distribution.split(parameters)
-        found["probabilities"] = _probabilities(distribution.discrete, logits)
-        std = distribution.continuous.log_std.exp().cpu().expand_as(mean)
-    elif isinstance(distribution, Gaussian):
-        std = distribution.log_std.exp().cpu().expand_as(parameters)
-    elif isinstance(distribution, SquashedGaussian):
-        mean, log_std = distribution._split(parameters)
-        std = ((mean + log_std.exp()).tanh() - (mean - log_std.exp()).tanh()) / 2
-    else:
-        return {}
-    row = np.full((len(std), spaces.action_size), np.nan)
-    row[:, -spaces.floats :] = std.numpy() * spaces.radius
+    found: dict[str, Any] = {k: v.cpu() for k, v in distribution.describe(parameters).items()}
+    if isinstance(agent.settings, R2D2Settings) and agent.settings.value_rescaling:
+        found = {name: x.where(x.isinf(), unrescale(x)) for name, x in found.items()}
+    if "std" not in found:
+        return found
+    row = np.full((len(parameters), spaces.action_size), np.nan)
+    row[:, -spaces.floats :] = found["std"].numpy() * spaces.radius
     parts = (row[:, part.columns].reshape(len(row), *part.leaf.shape) for part in spaces.parts)
-    mode = distribution.mode(parameters).numpy()
+    mode = distribution.mode(parameters).numpy(force=True)
     return found | {"mean": spaces.to_env(mode), "std": nest(spaces.action, parts)}
-
-
-def _probabilities(distribution: Categorical, logits: Tensor) -> Tensor:
-    return torch.cat([part.softmax(-1) for part in logits.split(distribution.counts, -1)], -1)
 
 
 def _rows(arrays: Any, row: int | slice) -> Any:
@@ -151,16 +128,21 @@ def _rows(arrays: Any, row: int | slice) -> Any:
     return (arrays.numpy(force=True) if isinstance(arrays, Tensor) else arrays)[row]
 
 
-def _critic(agent: Any) -> Network | None:
+def _critic(agent: "Agent") -> Network | None:
     """The network with a memory of its own that values steps, if there is one."""
-    networks = [module for module in agent.network.modules() if isinstance(module, Network)]
-    with_value = [network for network in networks if "value" in network.heads]
-    is_soft = isinstance(agent.distribution, SquashedGaussian) and hasattr(agent, "critic")
-    return with_value[0] if with_value else agent.critic.network if is_soft else None
+    if with_value := [part for part in agent.network.parts.values() if "value" in part.heads]:
+        return with_value[0]
+    return None if (twins := _soft_critic(agent)) is None else twins.network
+
+
+def _soft_critic(agent: "Agent") -> Any:
+    """SAC's, which values a memory together with an action."""
+    is_soft = isinstance(agent.distribution, SquashedGaussian)
+    return dict(agent.named_children()).get("critic") if is_soft else None
 
 
 def _criticize(
-    agent: Any,
+    agent: "Agent",
     critic: Network,
     features: Tensors,
     state: State | None,
@@ -181,6 +163,8 @@ def _criticize(
     if "value" in critic.heads:
         value = critic.read(memory, features)["value"][0, :, 0]
     else:
-        value = agent.critic(memory, agent.distribution.mode(outputs["action"])[None]).amin(0)[0]
+        value = _soft_critic(agent)(memory, agent.distribution.mode(outputs["action"])[None]).amin(
+            0
+        )[0]
     own = {CRITIC + name: tensor for name, tensor in after.items()}
     return torch.where(known, value, torch.nan), own | {_KNOWN: known}

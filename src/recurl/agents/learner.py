@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar, cast
 
@@ -19,7 +18,7 @@ from recurl.agents.optim import Optimizer, descend
 from recurl.agents.optimizers import Optimizers
 from recurl.agents.ranks import Ranks
 from recurl.agents.schedules import scheduled
-from recurl.agents.unroll import LazyFeatures, Unroll, features_of
+from recurl.agents.unroll import LazyFeatures, Unread, Unroll, features_of
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Minibatch, Trajectory
@@ -138,7 +137,7 @@ class Learner(nn.Module):
         self.optimizers = Optimizers(self)
         self._modules_taken: list[object] = []  # the `encoder` and `core` of each network made
         self._optimizers_seen: set[int] = set()
-        self._unread: weakref.WeakSet[Unroll] = weakref.WeakSet()
+        self._unread = Unread()
         self._loss_backends: set[str] = set()  # in the latest update that took a gradient step
 
     # What an algorithm writes.

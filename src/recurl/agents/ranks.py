@@ -1,7 +1,7 @@
 """The processes that train one agent together. This is the case of one; see `distributed`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -9,6 +9,9 @@ from recurl.experience.trajectory import Trajectory
 from recurl.losses import explained_variance, masked_normalize
 from recurl.networks.normalization import Pool
 from recurl.ops.means import masked_means
+
+if TYPE_CHECKING:
+    from recurl.agents.base import Agent
 
 
 class Ranks:
@@ -21,7 +24,7 @@ class Ranks:
     size = 1
     pool: Pool | None = None  # turns this rank's moments into those over all
 
-    def attach(self, agent: Any) -> None:
+    def attach(self, agent: "Agent") -> None:
         """Makes `agent` equal on all ranks, and leaves each its part of the envs."""
 
     def own(self, envs: int) -> range:

@@ -1,5 +1,6 @@
 """A policy's pass over a batch, which all the terms of a loss share."""
 
+import weakref
 from collections import UserDict
 from collections.abc import Iterator
 from functools import cached_property
@@ -55,6 +56,10 @@ class Unroll:
     pass to one kernel if nothing else needs it, and the heads alone if the `memory` was read.
     """
 
+    _memories: list[tuple[Network, Tensor]] | None = None
+    _outputs: Tensors | None = None
+    _scores: tuple[Tensor, Tensor, Tensor] | None = None
+
     def __init__(
         self,
         network: Network | SideBySide,
@@ -72,24 +77,23 @@ class Unroll:
     @property
     def memory(self) -> Tensor:
         """The output [T, B, H] of the actor's core."""
-        return next(memory for part, memory in self._memories if "action" in part.heads)
+        return next(memory for part, memory in self._remember() if "action" in part.heads)
 
-    @cached_property
+    @property
     def outputs(self) -> Tensors:
         """Each head's output [T, B, size]."""
-        with torch.set_grad_enabled(self._has_graph):
-            if why_not_fusable(self.network, *self.network.parts.values()):  # its forward counts
-                return self.network(self.features, self.batch.state, self.batch.first)[0]
-            heads = (part.read(memory, self.features) for part, memory in self._memories)
-            return {name: output for outputs in heads for name, output in outputs.items()}
+        if self._outputs is None:
+            with torch.set_grad_enabled(self._has_graph):
+                self._outputs = self._heads()
+        return self._outputs
 
     @property
     def has_memory(self) -> bool:
-        return "_memories" in vars(self)
+        return self._memories is not None
 
     @property
     def has_outputs(self) -> bool:
-        return "outputs" in vars(self)
+        return self._outputs is not None
 
     def settle(self) -> None:
         """Computes what may still be read, before the weights move."""
@@ -97,22 +101,35 @@ class Unroll:
             iter(self)
 
     def __iter__(self) -> Iterator[Tensor]:
+        if self._scores is None:
+            outputs = self.outputs
+            with torch.set_grad_enabled(self._has_graph):
+                log_prob, entropy = self.distribution.score(outputs["action"], self.batch.action)
+                self._scores = log_prob, entropy, outputs["value"].squeeze(-1)
         return iter(self._scores)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self._scores[index]
+        return [*self][index]
 
-    @cached_property
-    def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
-        with torch.set_grad_enabled(self._has_graph):
-            log_prob, entropy = self.distribution.score(self.outputs["action"], self.batch.action)
-            return log_prob, entropy, self.outputs["value"].squeeze(-1)
+    def _heads(self) -> Tensors:
+        if why_not_fusable(self.network, *self.network.parts.values()):  # then its forward counts
+            return self.network(self.features, self.batch.state, self.batch.first)[0]
+        heads = (part.read(memory, self.features) for part, memory in self._remember())
+        return {name: output for outputs in heads for name, output in outputs.items()}
 
-    @cached_property
-    def _memories(self) -> list[tuple[Network, Tensor]]:
-        state, first = self.batch.state, self.batch.first
-        with torch.set_grad_enabled(self._has_graph):
-            return [
-                (part, part.remember(self.features, own_state(state, prefix), first)[0])
-                for prefix, part in self.network.parts.items()
-            ]
+    def _remember(self) -> list[tuple[Network, Tensor]]:
+        if self._memories is None:
+            state, first = self.batch.state, self.batch.first
+            with torch.set_grad_enabled(self._has_graph):
+                self._memories = [
+                    (part, part.remember(self.features, own_state(state, prefix), first)[0])
+                    for prefix, part in self.network.parts.items()
+                ]
+        return self._memories
+
+
+class Unread(weakref.WeakSet[Unroll]):
+    """The unrolls that someone still holds. A copy of an agent starts with none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unread, ()

@@ -42,6 +42,10 @@ class Distribution(nn.Module):
         """[T, B, size], [T, B, K] -> the action's log-probability and the entropy, both [T, B]."""
         raise NotImplementedError
 
+    def describe(self, parameters: Tensor) -> dict[str, Tensor]:
+        """[B, size] -> those of "probabilities", "q_values", "value" and "std" that apply."""
+        return {}
+
 
 @fusable("sample", "score")
 class Categorical(Distribution):
@@ -71,6 +75,10 @@ class Categorical(Distribution):
 
     def score(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         return categorical.score(self.counts, action, parameters)
+
+    def describe(self, parameters: Tensor) -> dict[str, Tensor]:
+        parts = parameters.split(self.counts, -1)
+        return {"probabilities": torch.cat([part.softmax(-1) for part in parts], -1)}
 
     def _argmax(self, scores: ndarray) -> ndarray:
         if self._even:
@@ -112,6 +120,10 @@ class EpsilonGreedy(Categorical):
         best = 1 - self.epsilon + other
         chance = torch.where((action == self.mode(parameters)).all(-1), best, other)
         return chance.log(), -best.xlogy(best) - (options - 1) * other.xlogy(other)
+
+    def describe(self, parameters: Tensor) -> dict[str, Tensor]:
+        q_values = torch.where(parameters > FORBIDDEN / 2, parameters, -torch.inf)
+        return {"q_values": q_values, "value": self.value(parameters, self.mode(parameters))}
 
     def value(self, parameters: Tensor, action: Tensor) -> Tensor:
         """[..., size], [..., K] -> the mean of the values of the action's entries [...]."""
@@ -159,6 +171,9 @@ class Gaussian(Distribution):
             distance
         )
 
+    def describe(self, parameters: Tensor) -> dict[str, Tensor]:
+        return {"std": self.log_std.exp().expand_as(parameters)}
+
 
 @fusable("sample", "score", "rsample")
 class SquashedGaussian(Distribution):
@@ -196,6 +211,11 @@ class SquashedGaussian(Distribution):
         log_prob = self._log_prob(unsquashed, (unsquashed - mean) / log_std.exp(), log_std)
         return log_prob, -log_prob
 
+    def describe(self, parameters: Tensor) -> dict[str, Tensor]:
+        """The "std" is half the width of the central 68%."""
+        mean, log_std = self._split(parameters)
+        return {"std": ((mean + log_std.exp()).tanh() - (mean - log_std.exp()).tanh()) / 2}
+
     def _split(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = parameters.chunk(2, -1)
         return mean, log_std.clamp(*LOG_STD)
@@ -228,6 +248,10 @@ class Mixed(Distribution):
         log_p, entropy = self.discrete.score(logits, action[..., :count].long())
         log_density, spread = self.continuous.score(mean, action[..., count:])
         return log_p + log_density, entropy + spread
+
+    def describe(self, parameters: Tensor) -> dict[str, Tensor]:
+        logits, mean = self.split(parameters)
+        return self.discrete.describe(logits) | self.continuous.describe(mean)
 
     def split(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
         """[..., size] -> the logits, and the means."""

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from numpy import ndarray
 from torch import Tensor
 
 from recurl.agents.fused import Computed, FusedLoss
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Tracker
 from recurl.agents.unroll import LazyFeatures, Unroll, features_of
-from recurl.cores.base import State
 from recurl.experience.trajectory import Minibatch, Trajectory
 from recurl.networks.distributions import Categorical, Gaussian
 from recurl.networks.joining import Joined
@@ -107,11 +105,10 @@ class _Loss(FusedLoss):
         if type(distribution) not in (Categorical, Gaussian):
             raise NotFusable(f"it has no kernel for {type(distribution).__name__} actions")
         require(why_changed(distribution))
-        spread = (
-            distribution.counts if isinstance(distribution, Categorical) else distribution.log_std
-        )
-        arguments, columns = self._in_place(unroll) or (self._gathered(unroll), None)
-        values, means, gradient, release = op.run(*arguments, spread, self.coefficients, columns)
+        is_choice = isinstance(distribution, Categorical)
+        spread: Any = distribution.counts if is_choice else distribution.log_std
+        given = self._in_place(unroll) or self._gathered(unroll)
+        values, means, gradient, release = op.run(given, spread, self.coefficients)
         unroll.is_fused = True
         return Computed(
             values,
@@ -121,14 +118,14 @@ class _Loss(FusedLoss):
             release,
         )
 
-    def _gathered(self, unroll: Unroll) -> tuple[Any, ...]:
+    def _gathered(self, unroll: Unroll) -> op.Sequences:
         batch, (compiled, x) = unroll.batch, _program_and_input(unroll)
         initial = unroll.network.initial_state(x.shape[1]) if compiled.layout.states else {}
         mask = unroll.features.get("action_mask")
         steps = op.Steps(self.valid, batch.action, mask, *self.targets)
-        return compiled, x, batch.state, initial, batch.first, steps
+        return op.Sequences(compiled, x, batch.state, initial, batch.first, steps)
 
-    def _in_place(self, unroll: Unroll) -> tuple[tuple[Any, ...], ndarray] | None:
+    def _in_place(self, unroll: Unroll) -> op.Sequences | None:
         """All the sequences and a minibatch's columns, if nothing has gathered those."""
         features: object = unroll.features
         if not (isinstance(features, LazyFeatures) and isinstance(self.targets, _Targets)):
@@ -137,48 +134,36 @@ class _Loss(FusedLoss):
         if not (features.is_untouched and batch is unroll.batch is self.targets.batch):
             return None
         whole = batch.whole
-        sources = [*whole.inputs.values(), *whole.states.values()]
-        key = features.preprocessor, net, *map(id, sources), *[x._version for x in sources]
+        sources = [*whole.inputs.values(), *whole.states.values(), *self.targets.tensors]
+        key = features.preprocessor, net, *[(id(x), x._version) for x in sources]
         if key not in batch.shared:
-            batch.shared[key] = _Sequences.of(features.preprocessor, net, whole, sources)
-        if not (known := batch.shared[key]) or not (
-            compiled := network.compile(_whole, [net], known.x)
-        ):
+            found = _all_sequences(features.preprocessor, net, whole, self.targets.tensors)
+            batch.shared[key] = found, sources  # which are kept, so that their ids stay theirs
+        if not (known := batch.shared[key][0]):
             return None
-        initial = net.initial_state(known.x.shape[1]) if known.initial is None else known.initial
-        steps = op.Steps(whole.valid, whole.action, known.mask, *self.targets.tensors)
-        return (compiled, known.x, known.state, initial, whole.first, steps), batch.index
+        compiled, initial = known.compiled, known.initial
+        if not compiled.is_current():
+            compiled = network.require(_whole, [net], known.x)
+        if any(part.requires_grad for part in initial.values()):
+            initial = net.initial_state(known.x.shape[1])
+        return op.Sequences(compiled, known.x, known.state, initial, *known[4:6], batch.index)
 
 
-class _Sequences(NamedTuple):
-    """What all minibatches of an update share."""
-
-    x: Tensor
-    mask: Tensor | None
-    state: State
-    initial: State | None  # None if it is learned
-    sources: list[Tensor]  # so that their ids stay theirs
-
-    @classmethod
-    def of(
-        cls,
-        preprocessor: Preprocessor,
-        net: Network | SideBySide,
-        whole: Trajectory,
-        sources: list[Tensor],
-    ) -> "_Sequences | None":
-        """None unless the network's input is free of weights, and of chance."""
-        try:
-            joined = Joined(*(part.encoder for part in net.parts.values()))
-            require(why_not_fusable(preprocessor, *preprocessor.steps))
-        except NotFusable:
-            return None
-        features = features_of(preprocessor, whole, net.device)
-        x = joined.joined(features).unflatten(0, whole.first.shape).contiguous()
-        initial = {name: part.contiguous() for name, part in net.initial_state(x.shape[1]).items()}
-        is_learned = any(part.requires_grad for part in initial.values())
-        mask = features.get("action_mask")
-        return cls(x, mask, whole.state, None if is_learned else initial, sources)
+def _all_sequences(
+    preprocessor: Preprocessor, net: Network | SideBySide, whole: Trajectory, targets: list[Tensor]
+) -> op.Sequences | None:
+    """What all minibatches of an update share; None unless the network's input has no weights."""
+    try:
+        joined = Joined(*(part.encoder for part in net.parts.values()))
+        require(why_not_fusable(preprocessor, *preprocessor.steps))
+        compiled = network.require(_whole, [net], whole.reward.new_empty(0, joined.joined_size))
+    except NotFusable:
+        return None
+    features = features_of(preprocessor, whole, net.device)
+    x = joined.joined(features).unflatten(0, whole.first.shape).contiguous()
+    initial = {name: part.contiguous() for name, part in net.initial_state(x.shape[1]).items()}
+    steps = op.Steps(whole.valid, whole.action, features.get("action_mask"), *targets)
+    return op.Sequences(compiled, x, whole.state, initial, whole.first, steps)
 
 
 def _program_and_input(unroll: Unroll) -> tuple[network.Compiled, Tensor]:

@@ -150,6 +150,6 @@ def _describe(actor: Network, critic: Critic, target: Critic, program: Program, 
     def policy(x: int) -> int:
         return program.module(actor.heads["action"], memory(actor, x))
 
-    parts = policy, *(functools.partial(memory, one) for one in networks[1:])
+    parts: list[op.Part] = [policy, *(functools.partial(memory, one) for one in networks[1:])]
     entries = (program.width(0) - joined.joined_size) // 2
     op.describe(program, entries, parts, critic.twins, target.twins)

@@ -112,7 +112,9 @@ def _recalled(describe: Describe, width: int, *modules: nn.Module) -> "Compiled 
         return entry[1] or _described(describe, width, modules)
     found, watch = _described(describe, width, modules), Watch(*modules)
     # Weights that are computed from others go stale with each step, so they are described anew.
-    known[key] = watch, found if isinstance(found, str) or watch.holds(found.weights) else ""
+    if isinstance(found, Compiled) and watch.holds(found.weights):
+        found.watch = watch
+    known[key] = watch, found if isinstance(found, str) or found.watch else ""
     return found
 
 
@@ -132,7 +134,12 @@ class Compiled:
         self.layout = cpu.network.lay_out(tuple(program.layers))
         self.weights = [weight.contiguous() for weight in program.weights]
         self.prefixes = program.prefixes
+        self.watch: Watch | None = None  # unless a weight is computed from others
         self._spare: dict[Any, Any] = {}
+
+    def is_current(self) -> bool:
+        """Whether it still is what its modules compute."""
+        return self.watch is not None and self.watch.is_current()
 
     def borrow(self, key: Any, make: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         """Memory for a kernel to work in, and the function that gives it back for the next call."""

@@ -26,24 +26,26 @@ class Steps(NamedTuple):
     target: Tensor
 
 
+class Sequences(NamedTuple):
+    compiled: Compiled  # it ends in the heads "action" and "value"
+    x: Tensor  # its input [T, B, D]
+    state: State
+    initial: State
+    first: Tensor
+    steps: Steps
+    columns: ndarray | None = None  # the N that are learned from; None: all
+
+
 def run(
-    compiled: Compiled,
-    x: Tensor,
-    state: State,
-    initial: State,
-    first: Tensor,
-    steps: Steps,
-    spread: list[int] | Tensor,
-    coefficients: Sequence[float],
-    columns: ndarray | None = None,
+    sequences: Sequences, spread: list[int] | Tensor, coefficients: Sequence[float]
 ) -> tuple[ndarray, list[float], Gradient, Callable[[], None]]:
-    """The program reads x [T, B, D], and ends in the heads "action" and "value".
+    """The three terms and the KL [4, T, N]; their means, and those of clipping and the entropy;
+    the gradient of the terms' mean; and what releases its memory.
 
     `spread` is the number of values of each choice, or a Gaussian's log deviation [K]. The
-    `coefficients` are the clip range, and the weights of the value and of the entropy. Returns,
-    for the `columns` or for all: the three terms and the KL [4, T, N]; their means, and those of
-    clipping and the entropy; the gradient of the terms' mean; and what releases its memory.
+    `coefficients` are the clip range, and the weights of the value and of the entropy.
     """
+    compiled, x, state, initial, first, steps, columns = sequences
     inputs = compiled.inputs(x, state, initial)
     needs = tuple([tensor.requires_grad for tensor in inputs])
     width = x.shape[1] if columns is None else len(columns)

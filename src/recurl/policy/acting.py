@@ -61,8 +61,10 @@ def predict(
     except BadValue as error:
         raise RecurlError(f"Env {error.index}: {error}.") from None
     if mask is None and policy.preprocessor.has_seen_masks and not spaces.mask_leaves:
-        message = "This agent was trained with action masks; pass action_mask= to obey one."
-        warnings.warn(message, stacklevel=4)
+        raise RecurlError(
+            "This agent was trained with action masks, so it has not learned to avoid forbidden "
+            "actions. Pass the env's mask as action_mask=, or all ones to allow every action."
+        )
 
     tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
     with in_float32(policy.network.device):

@@ -73,9 +73,13 @@ def setting(default: T, help: str, **limits: Any) -> T:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@functools.cache
 def describe(settings_class: type) -> dict[str, tuple[Any, Rule]]:
     """Each setting's type and rule. A subclass that only changes a default keeps the rule."""
+    return _described(settings_class)
+
+
+@functools.cache
+def _described(settings_class: Any) -> dict[str, tuple[Any, Rule]]:
     rules: dict[str, Rule] = {}
     for base in filter(dataclasses.is_dataclass, reversed(settings_class.__mro__)):
         for field in dataclasses.fields(base):

@@ -3,7 +3,6 @@
 import math
 from typing import Annotated, Any
 
-from recurl.ops.cpu import tuning
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.pointers import Floats, Record
 from recurl.ops.cpu.simd import LANES, flush, fma, load_part, sqrt, store_part, total, vector
@@ -93,12 +92,11 @@ def adam(step: Step, share: int, thread: int) -> None:
 def step_on(table: list[tuple[int, ...]]) -> Step:
     """From the fields of each `Trained`."""
     step = Step.of(tensors=Trained.array(table), count=len(table))
-    step.most_shares = max(1, sum([row[0] for row in table]) // _WEIGHTS_PER_SHARE)
+    step.shares = max(1, sum([row[0] for row in table]) // _WEIGHTS_PER_SHARE)
     return step
 
 
 def take_step(step: Step, *settings: float) -> None:
     step.rate, step.beta1, step.beta2, step.eps = settings
-    step.shares = min(step.most_shares, tuning.thread_count())
     count_step.function(step.tensors, step.count)
     share_out(adam, step, step.shares)
