@@ -11,7 +11,7 @@ from torch import nn
 import recurl
 from recurl import RecurlError, cli
 from recurl.cores import Transformer
-from recurl.envs.spaces import codes
+from recurl.envs.leaves import codes
 from tests.envs import CueRecall, Scripted
 from tests.probes import MODES, batches_of, collect, vector
 

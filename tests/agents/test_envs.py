@@ -183,6 +183,14 @@ def test_evaluation_envs_change_only_on_request():
     assert level() == {2}
 
 
+def test_a_change_to_the_one_env_does_not_end_its_episode(caplog):
+    agent = recurl.PPO(wrapped(), **SMALL | {"num_envs": 1}).learn(1)
+    agent.envs.set_attr("level", 5)
+    recurl.evaluate(agent, Levels, 1)
+    agent.learn(1)
+    assert "new episodes" not in caplog.text
+
+
 def curriculum(agent, way):
     def raise_level(metrics):
         agent.envs.call("progress")  # which fails before a reset

@@ -139,11 +139,12 @@ def _with_statistics(settings: S, maker: EnvMaker, given: Mapping[str, Any]) -> 
     """With the normalising that the env's wrappers did, before they were switched off."""
     if not (normalized := maker.factory.normalized):
         return settings
+    names = list(dict.fromkeys(normalized.values()))
     logger.warning(
-        "%s switched off: the agent normalises by itself, and saves its statistics. "
+        "%s %s switched off: the agent normalises by itself, and saves its statistics. "
         "Give predict, the actor and an export raw observations.",
-        " and ".join(names := dict.fromkeys(normalized.values()))
-        + (" are", " is")[len(names) == 1],
+        " and ".join(names),
+        "are" if names[1:] else "is",
     )
     if "space_rules" in given:  # a saved agent, whose weights have decided it
         return settings

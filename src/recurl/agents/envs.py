@@ -183,7 +183,10 @@ class AgentEnvs(EnvControls):
     def _reached(self) -> Iterator[EnvBatch]:
         if self._collector is None:
             raise RecurlError("This agent has no envs. Give it some: recurl.load(path, env=...).")
+        was_in_place = self._position is not None and self._position == position(self._only_env)
         yield self._collector.envs
+        if was_in_place:  # a change is no step
+            self._position = position(self._only_env)
 
     def _record(self, change: Change) -> None:
         self.changes.append(change._replace(step=self._steps))

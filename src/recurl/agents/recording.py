@@ -15,7 +15,8 @@ from recurl.agents.evaluation import playing
 from recurl.agents.inspection import core_output
 from recurl.envs.compiled import CompiledEnv
 from recurl.envs.factory import EnvLike
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.trials import EPISODE_START, INNER_END
 from recurl.errors import RecurlError
 from recurl.experience.collector import Transition

@@ -7,7 +7,8 @@ from gymnasium.spaces import Box
 from numpy import ndarray
 
 from recurl.envs import masks
-from recurl.envs.spaces import Arrays, Spaces, codes
+from recurl.envs.leaves import Arrays, codes
+from recurl.envs.spaces import Spaces
 from recurl.errors import BadValue
 
 

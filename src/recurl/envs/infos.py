@@ -9,7 +9,8 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.envs import masks
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.trials import LAST_STEP
 from recurl.errors import BadValue, RecurlError
 

@@ -156,7 +156,7 @@ class EnvMaker:
 
     def fingerprint(self) -> str:
         """Tells this env from others. Only before `open`."""
-        return fingerprint.fingerprint(self.unopened[:4], self.factory.env, self.factory.kwargs)
+        return fingerprint.fingerprint(self.unopened, self.factory.env, self.factory.kwargs)
 
     def close(self) -> None:
         """Closes the envs that it made, and that no batch has taken."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from numpy import ndarray
 
 from recurl.cores.base import State
-from recurl.envs.spaces import Arrays
+from recurl.envs.leaves import Arrays
 from recurl.envs.vector.base import Step
 
 

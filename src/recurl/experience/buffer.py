@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from recurl.cores.base import State
-from recurl.envs.spaces import Arrays
+from recurl.envs.leaves import Arrays
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 
 

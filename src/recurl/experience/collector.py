@@ -12,7 +12,8 @@ from numpy import ndarray
 from recurl.cores.base import State, shapes, to_device
 from recurl.envs.adapters.tensor.values import to_numpy
 from recurl.envs.checks import ValueChecker, check_finite, check_observed_mask, read_mask
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch, Step
 from recurl.errors import BadValue, RecurlError
 from recurl.experience import compiled

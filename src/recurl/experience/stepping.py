@@ -9,7 +9,8 @@ from numpy import ndarray
 
 from recurl.cores.base import State
 from recurl.envs.adapters.tensor.values import map_tensors, to_numpy
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch, Step
 from recurl.networks.distributions import Categorical, Gaussian
 from recurl.ops.fusion import NotFusable

@@ -8,7 +8,7 @@ import numpy as np
 
 from recurl.agents.base import Agent
 from recurl.agents.offline import Offline
-from recurl.envs.maker import EnvLike
+from recurl.envs.factory import EnvLike
 from recurl.errors import RecurlError
 from recurl.exporting import c, onnx
 from recurl.exporting.check import Agreement, Reference, played_steps, random_steps

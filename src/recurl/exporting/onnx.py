@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from recurl.agents.base import Agent
 from recurl.cores.base import State
 from recurl.envs.actions import Part
-from recurl.envs.spaces import Leaf
+from recurl.envs.leaves import Leaf
 from recurl.errors import RecurlError, optional
 from recurl.exporting.check import Agreement, Reference, Steps
 from recurl.networks.preprocessing import Tensors

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.ops import backend, cpu
 from recurl.ops.network import Compiled, is_holding_weights
 from recurl.ops.state import State

@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 
 from recurl.cores.base import State
-from recurl.envs.spaces import Arrays
+from recurl.envs.leaves import Arrays
 from recurl.networks.joining import Joined
 from recurl.networks.network import Network, SideBySide, as_one_program
 from recurl.networks.preprocessing import Preprocessor

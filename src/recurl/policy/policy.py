@@ -14,7 +14,8 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from recurl.cores.base import State
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.networks.distributions import Distribution
 from recurl.networks.network import Network, SideBySide
 from recurl.networks.preprocessing import Preprocessor, Tensors

@@ -21,7 +21,8 @@ from recurl.envs.compiled.replay import Replay
 from recurl.envs.compiled.sources import Sources
 from recurl.envs.compiled.table import Table
 from recurl.envs.infos import native_report
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch, Native, Step
 from recurl.envs.vector.serial import SerialEnvs
 from recurl.errors import RecurlError

@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from numpy import ndarray
 
 from recurl.envs.compiled.sources import with_neighbours
-from recurl.envs.spaces import codes
+from recurl.envs.leaves import codes
 from recurl.errors import RecurlError
 
 _NUMBERS = {"b": np.dtype(bool), "i": np.dtype(np.int64), "f": np.dtype(float)}

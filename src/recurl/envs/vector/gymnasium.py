@@ -12,7 +12,8 @@ from recurl.envs import api_checks, infos, layers, masks, randomness
 from recurl.envs.adapters.tensor import OnHost, TensorEnvs
 from recurl.envs.checks import scalars
 from recurl.envs.infos import Infos, MaskReader, by_env
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.subprocesses import guard
 from recurl.envs.vector.base import EnvBatch, Step
 from recurl.errors import RecurlError

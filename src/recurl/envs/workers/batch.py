@@ -20,7 +20,8 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.envs.changes import Change, compacted
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector import action_log
 from recurl.envs.vector.base import EnvBatch, Step
 from recurl.envs.workers import watchdog

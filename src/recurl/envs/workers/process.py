@@ -23,8 +23,9 @@ import numpy as np
 
 from recurl.envs.fingerprint import checksums, surroundings
 from recurl.envs.infos import LOGGED
+from recurl.envs.leaves import Arrays
 from recurl.envs.randomness import seed_global_generators
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector.serial import SerialEnvs
 from recurl.envs.workers.waiting import Watch
 from recurl.errors import BadValue

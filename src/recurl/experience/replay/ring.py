@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.envs.spaces import Arrays
+from recurl.envs.leaves import Arrays
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
 from recurl.storage.tensors import copy_into

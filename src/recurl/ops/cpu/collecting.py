@@ -7,7 +7,8 @@ import torch
 from gymnasium.spaces import Box
 from numpy import ndarray
 
-from recurl.envs.spaces import Spaces, codes
+from recurl.envs.leaves import codes
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import Native
 from recurl.ops.cpu import features, network, rollout, tuning
 from recurl.ops.cpu.features import as_bytes

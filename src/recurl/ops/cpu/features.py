@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy import ndarray
 
-from recurl.envs.spaces import Arrays
+from recurl.envs.leaves import Arrays
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
 from recurl.ops.cpu.pointers import Bytes, Doubles, Record

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.envs.spaces import Arrays
+from recurl.envs.leaves import Arrays
 from recurl.errors import RecurlError
 from recurl.ops.categorical import FORBIDDEN
 from recurl.ops.cpu import features, network, passes

@@ -18,7 +18,8 @@ from recurl.envs.adapters.pettingzoo.team import (
 )
 from recurl.envs.changes import Change
 from recurl.envs.infos import LOGGED
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch, Step
 
 
