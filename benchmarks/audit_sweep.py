@@ -19,15 +19,16 @@ from recurl.auditing.script import audit_script
 from recurl.auditing.session import Limits
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.audit.conftest import CELLS, CORPUS, LIMITS, edited
-from tests.audit.planted import PLANTED
+from tests.audit.conftest import CELLS, CORPUS, LIMITS, edited, planted_lines
+from tests.audit.planted import PLANTED, PLANTED_UPDATES
 from tests.audit.rewards import PLANTED_REWARDS, RIGHT
 from tests.audit.test_corpus import SCRIPTS
 from tests.audit.variants import HARMLESS
 
+FAULTY = PLANTED | PLANTED_UPDATES | PLANTED_REWARDS
 CASES = {name: (name, {}, set()) for name in SCRIPTS}
 CASES |= {name: (*variant, set()) for name, variant in (HARMLESS | RIGHT).items()}
-CASES |= {name: (p.script, p.edits, {p.code}) for name, p in (PLANTED | PLANTED_REWARDS).items()}
+CASES |= {name: (p.script, p.edits, {p.code}) for name, p in FAULTY.items()}
 
 
 def audit(script, edits, seed, seconds):
@@ -46,7 +47,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=Limits.seconds)
     flags = parser.parse_args()
     sys.path.insert(0, str(CORPUS))
-    results = []
+    results, lines = [], []
     for seed in flags.seeds:
         for name, (script, edits, codes) in CASES.items():
             if any(word in name or word == script for word in flags.words):
@@ -55,11 +56,14 @@ def main():
                 found = {fault.code for fault in report.faults}
                 found -= set(PLANTED[name].also if name in PLANTED else ())
                 results.append(found == codes and report.verdict != "unchecked")
+                if codes and (planted := planted_lines(script, edits)):
+                    lines.append(any(fault.line in planted for fault in report.faults))
                 mark = "right" if results[-1] else f"WRONG\n{report}"
                 print(
                     f"seed {seed}, {time.monotonic() - started:4.1f} s, {name}: {mark}", flush=True
                 )
     print(f"{sum(results)} of {len(results)} right")
+    print(f"{sum(lines)} of {len(lines)} findings give the planted line first")
     return not all(results)
 
 

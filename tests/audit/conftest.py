@@ -1,3 +1,6 @@
+import ast
+import difflib
+import functools
 import random
 import sys
 from pathlib import Path
@@ -6,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from recurl.auditing.counterfactual.fork_server import Launcher
 from recurl.auditing.script import audit_in_this_process
 from recurl.auditing.session import Limits
 
@@ -24,10 +26,25 @@ def edited(name, edits):
     return source
 
 
-@pytest.fixture
-def no_replays(monkeypatch):
-    """For tests about state alone: following rewards takes as long as all the rest."""
-    monkeypatch.setattr(Launcher, "after_env_step", lambda self: None)
+def planted_lines(name, edits):
+    """The numbers of the lines of every statement that the edits change."""
+    before, after = (CORPUS / f"{name}.py").read_text().splitlines(), edited(name, edits)
+    blocks = difflib.SequenceMatcher(None, before, after.splitlines(), False).get_opcodes()
+    changed = {n + 1 for kind, _, _, a, b in blocks if kind != "equal" for n in range(a, b)}
+    simple = (
+        s for s in ast.walk(ast.parse(after)) if isinstance(s, ast.stmt) and not hasattr(s, "body")
+    )
+    spans = (set(range(s.lineno, s.end_lineno + 1)) for s in simple)
+    return changed.union(*(span for span in spans if span & changed))
+
+
+def tiered(planted):
+    """The first case of each code is in the quick tier."""
+    firsts = {case.code: name for name, case in reversed(planted.items())}
+    return [
+        pytest.param(case, id=name, marks=() if firsts[case.code] == name else pytest.mark.slow)
+        for name, case in planted.items()
+    ]
 
 
 @pytest.fixture
@@ -45,3 +62,9 @@ def audit_corpus(tmp_path, monkeypatch):
 
     yield run
     sys.modules.pop("worlds", None)
+
+
+@pytest.fixture
+def audit_state(audit_corpus):
+    """Following rewards takes as long as all the rest."""
+    return functools.partial(audit_corpus, only="state")

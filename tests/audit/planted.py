@@ -319,3 +319,77 @@ PLANTED = {
         "drqn_zero_start", "nan-loss", "loss.backward()", {"* mask).sum()": "* mask).sqrt().sum()"}
     ),
 }
+
+PLANTED_UPDATES = {
+    # ratio-not-one
+    "probabilities stored for their logarithms": Planted(
+        "ppo_gae",
+        "ratio-not-one",
+        "ratio",
+        {"action, policy.log_prob(action),": "action, policy.log_prob(action).exp(),"},
+    ),
+    "the other action's log-probability": Planted(
+        "ppo_gae",
+        "ratio-not-one",
+        "ratio",
+        {"policy.log_prob(action),": "policy.log_prob(1 - action),"},
+    ),
+    "dropout in the encoder": Planted(
+        "ppo_masked_loop",
+        "ratio-not-one",
+        "ratio",
+        {"encoder(obs).tanh()": "nn.functional.dropout(encoder(obs), 0.1).tanh()"},
+    ),
+    "the learner scales what the actor did not": Planted(
+        "ppo_gae",
+        "ratio-not-one",
+        "ratio",
+        {"logits=actor(seen)": "logits=actor(seen / seen.std(0))"},
+    ),
+    "a quotient of probabilities, one of them a logarithm": Planted(
+        "no_memory",
+        "ratio-not-one",
+        "ratio",
+        {
+            "policy.log_prob(taken) * error.detach()": "ratio.clamp(0.8, 1.2) * error.detach() "
+            "- ratio * error.detach()",
+            "    error =": "    ratio = (new := policy.log_prob(taken)).exp() / -new.detach()\n"
+            "    error =",
+        },
+    ),
+    # gradient-not-cleared
+    "zero_grad is missing": Planted(
+        "dqn_n_step",
+        "gradient-not-cleared",
+        "loss.backward()",
+        {"    optimizer.zero_grad()\n    loss.backward()": "    loss.backward()  # alone"},
+    ),
+    "the other optimiser is cleared": Planted(
+        "hybrid_dqn", "gradient-not-cleared", "backward()", {"reinforced.zero": "supervised.zero"}
+    ),
+    "a step by hand clears nothing": Planted(
+        "batched_by_hand",
+        "gradient-not-cleared",
+        "loss.backward()",
+        {"    net.zero_grad()\n    loss.backward()": "    loss.backward()  # alone"},
+    ),
+    # target-not-detached
+    "a target that is not detached": Planted(
+        "r2d2_burn_in", "target-not-detached", "goal =", {"q[1:].detach()": "q[1:]"}
+    ),
+    "an n-step bootstrap that is not detached": Planted(
+        "a2c_env_list", "target-not-detached", "target =", {"[:, 2].detach(), 0": "[:, 2], 0"}
+    ),
+    "a one-step bootstrap with a graph": Planted(
+        "a2c_lists", "target-not-detached", "goal =", {"[:, 2].detach()": "[:, 2]"}
+    ),
+    "the advantage has a graph": Planted(
+        "no_memory", "target-not-detached", "loss =", {"error.detach()": "error"}
+    ),
+    "PPO's advantage has a graph": Planted(
+        "ppo_masked_loop",
+        "target-not-detached",
+        "gain =",
+        {"(ratio * error.detach()": "(ratio * error"},
+    ),
+}

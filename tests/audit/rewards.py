@@ -85,7 +85,36 @@ PLANTED_REWARDS = {
         "* returns",
         {"(log_probs) * returns": "(log_probs).sum() * returns"},
     ),
+    # stale-observation
+    "the env is reset twice": Planted(
+        "a2c_lists",
+        "stale-observation",
+        "env.reset()",
+        {"        while not done:": "        env.reset()\n        while not done:"},
+    ),
+    "the reset's observation is dropped": Planted(
+        "dqn_n_step",
+        "stale-observation",
+        "env.reset()",
+        {
+            "env.reset()[0] if": "env.reset() and after if",
+            "np.random.randint(2) if step % 2 else ": "",
+        },
+    ),
+    "the observation is never carried on": Planted(
+        "hybrid_dqn", "stale-observation", "env.step(", {"        obs = after\n": ""}
+    ),
     # padding-in-loss
+    "GAE runs through padding": Planted(
+        "offstage_critic",
+        "padding-in-loss",
+        "gae =",
+        {
+            "    loss = (q - returns)": "    v, gae = actor.fc(x[..., :2]).detach().sum(-1), 0\n"
+            "    for t in reversed(range(len(x))):\n"
+            "        returns[t] = gae = 1 - v[t] + 0.9 * gae\n    loss = (q - returns)"
+        },
+    ),
     "padded returns are standardised": Planted(
         "ppo_padded_chunks",
         "padding-in-loss",
@@ -169,7 +198,6 @@ RIGHT = {
             "old, advantages,": "old, advantages - advantages.mean(1, True),",
         },
     ),
-    "a bootstrap with a graph": ("a2c_lists", {"[:, 2].detach()": "[:, 2]"}),
     "prioritised replay": (
         "dqn_n_step",
         {

@@ -17,11 +17,11 @@ from recurl.cores import GRU
 
 SMALL = {"hidden_size": 11, "seed": 0, "env_kwargs": {"max_episode_steps": 9}}
 PPO = SMALL | {"core": "gru", "num_envs": 5, "rollout_length": 7, "epochs": 1, "minibatches": 2}
-pytestmark = pytest.mark.usefixtures("no_replays")
+pytestmark = pytest.mark.slow
 
 
-def audit(agent):
-    return recurl.audit(agent, updates=4, episodes=6, seconds=600)
+def audit(agent, only="state"):
+    return recurl.audit(agent, updates=4, episodes=6, seconds=600, only=only)
 
 
 @pytest.mark.parametrize("name", algorithms.NAMES)
@@ -29,7 +29,7 @@ def test_every_algorithm_is_clean(name):
     env = "Pendulum-v1" if name == "sac" else "CartPole-v1"
     cls = algorithms.by_name(name)
     replay = {"learning_starts": 30, "batch_size": 4} if hasattr(cls, "make_replay") else {}
-    report = audit(cls(env, **SMALL, **replay, num_envs=3, rollout_length=7))
+    report = audit(cls(env, **SMALL, **replay, num_envs=3, rollout_length=7), only=None)
     assert report.verdict == "clean", str(report)
     assert report.gradient_reach > 1
 

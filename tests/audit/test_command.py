@@ -17,6 +17,7 @@ BRIEFLY = ["--updates", "2", "--episodes", "2", "--seconds", "600"]
 LEAKY = GradientMap([[1, 0, 0], [0.5, 1, 0], [0, 0.1, 1]], [0, 1, 2], episode_starts=[0, 2])
 
 
+@pytest.mark.slow
 def test_a_faulty_script_in_a_process_of_its_own(tmp_path):
     script = CASES / "1_stored_states_broken.py"
     command = [
@@ -37,11 +38,13 @@ def test_a_faulty_script_in_a_process_of_its_own(tmp_path):
     (finding,) = report["findings"]
     assert (finding["code"], finding["severity"]) == ("no-bptt", "fault")
     assert finding["file"] == str(script)
-    assert "h = cell(" in script.read_text().splitlines()[finding["line"] - 1]
+    assert finding["source"] == script.read_text().splitlines()[finding["line"] - 1].strip()
+    assert any("h = cell(" in line["source"] for line in (finding, *finding["related"]))
     assert "no-bptt" in done.stdout
     assert "<svg" in (tmp_path / "a.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_saved_agent_is_clean(tmp_path, capsys):
     recurl.PPO("CartPole-v1", num_envs=2, rollout_length=16, epochs=1, seed=0).save(
         tmp_path / "run"
@@ -102,6 +105,7 @@ def test_a_user_s_text_stays_text_on_the_page():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/stdout")
+@pytest.mark.slow
 @pytest.mark.parametrize("is_piped", [True, False])
 def test_json_on_standard_output_stands_alone(tmp_path, is_piped):
     (tmp_path / "s.py").write_text("print('from the script')")

@@ -6,55 +6,53 @@ from pathlib import Path
 
 import pytest
 
-from tests.audit.conftest import CORPUS
-from tests.audit.planted import PLANTED
+from tests.audit.conftest import CORPUS, planted_lines, tiered
+from tests.audit.planted import PLANTED, PLANTED_UPDATES
 from tests.audit.variants import HARMLESS, UNCHECKED
 
 SCRIPTS = sorted(path.stem for path in CORPUS.glob("*.py") if path.stem != "worlds")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_correct_script_is_clean(audit_corpus, name):
     report = audit_corpus(name)
     assert report.verdict == "clean", str(report)
 
 
-@pytest.mark.parametrize("planted", PLANTED.values(), ids=PLANTED)
-@pytest.mark.usefixtures("no_replays")
-def test_a_planted_fault_is_named(audit_corpus, planted):
-    report = audit_corpus(planted.script, planted.edits)
+@pytest.mark.parametrize("planted", tiered(PLANTED | PLANTED_UPDATES))
+def test_a_planted_fault_is_named(audit_state, planted):
+    report = audit_state(planted.script, planted.edits)
     assert {fault.code for fault in report.faults} == {planted.code}, str(report)
-    lines = [Path(f.file).read_text().splitlines()[f.line - 1] for f in report.faults]
+    lines = [line.source for fault in report.faults for line in (fault, *fault.related)]
     assert any(planted.line in line for line in lines), str(report)
 
 
 @pytest.mark.parametrize("variant", HARMLESS.values(), ids=HARMLESS)
-@pytest.mark.usefixtures("no_replays")
-def test_an_unusual_but_correct_script_is_clean(audit_corpus, variant):
-    report = audit_corpus(*variant)
+@pytest.mark.slow
+def test_an_unusual_but_correct_script_is_clean(audit_state, variant):
+    report = audit_state(*variant)
     assert report.verdict == "clean", str(report)
 
 
 @pytest.mark.parametrize("variant", UNCHECKED.values(), ids=UNCHECKED)
-@pytest.mark.usefixtures("no_replays")
-def test_what_cannot_be_seen_is_unchecked(audit_corpus, variant):
+@pytest.mark.slow
+def test_what_cannot_be_seen_is_unchecked(audit_state, variant):
     script, edits, reason = variant
-    report = audit_corpus(script, edits)
+    report = audit_state(script, edits)
     assert report.verdict == "unchecked", str(report)
     assert reason in " ".join(report.unchecked)
 
 
-@pytest.mark.usefixtures("no_replays")
-def test_a_cell_that_was_not_named_is_unchecked(audit_corpus):
-    (reason,) = audit_corpus("own_cell", cells=()).unchecked
-    assert "--cell" in reason
+@pytest.mark.slow
+def test_a_cell_that_was_not_named_is_unchecked(audit_state):
+    (reason,) = audit_state("own_cell", cells=()).unchecked
+    assert "--cell Leaky" in reason
 
 
-@pytest.mark.usefixtures("no_replays")
-def test_memory_across_episodes_is_a_leak_unless_declared(audit_corpus):
-    assert {f.code for f in audit_corpus("meta_trials", trial_episodes=1).faults} == {
-        "episode-leak"
-    }
+@pytest.mark.slow
+def test_memory_across_episodes_is_a_leak_unless_declared(audit_state):
+    assert {f.code for f in audit_state("meta_trials", trial_episodes=1).faults} == {"episode-leak"}
 
 
 @pytest.mark.parametrize(
@@ -66,9 +64,9 @@ def test_memory_across_episodes_is_a_leak_unless_declared(audit_corpus):
         ("no_memory", set(), 0),
     ],
 )
-@pytest.mark.usefixtures("no_replays")
-def test_notes_and_reach(audit_corpus, script, notes, reach):
-    report = audit_corpus(script)
+@pytest.mark.slow
+def test_notes_and_reach(audit_state, script, notes, reach):
+    report = audit_state(script)
     assert {finding.code for finding in report.findings} == notes
     assert report.gradient_reach == reach
 
@@ -82,9 +80,9 @@ def test_notes_and_reach(audit_corpus, script, notes, reach):
         ("a root of masked zeros", [".sqrt()"]),
     ],
 )
-@pytest.mark.usefixtures("no_replays")
-def test_the_message_names_the_lines_that_made_the_fault(audit_corpus, planted, lines):
-    (fault,) = audit_corpus(PLANTED[planted].script, PLANTED[planted].edits).faults
+@pytest.mark.slow
+def test_the_message_names_the_lines_that_made_the_fault(audit_state, planted, lines):
+    (fault,) = audit_state(PLANTED[planted].script, PLANTED[planted].edits).faults
     source = Path(fault.file).read_text().splitlines()
     named = [source[int(number) - 1] for number in re.findall(r"\.py:(\d+)", fault.message)]
     assert all(any(text in line for line in named) for text in lines), fault.message
@@ -92,25 +90,61 @@ def test_the_message_names_the_lines_that_made_the_fault(audit_corpus, planted, 
 
 def test_each_fault_is_planted_in_three_scripts():
     scripts = defaultdict(set)
-    for planted in PLANTED.values():
+    for planted in (PLANTED | PLANTED_UPDATES).values():
         scripts[planted.code].add(planted.script)
-    assert len(scripts) == 10
+    assert len(scripts) == 13
     assert min(map(len, scripts.values())) >= 3
 
 
-@pytest.mark.usefixtures("no_replays")
-def test_an_actor_that_learns_before_each_step_is_seen_in_every_episode(audit_corpus):
+@pytest.mark.slow
+def test_an_actor_that_learns_before_each_step_is_seen_in_every_episode(audit_state):
     """Or the audit would wait for it until the time is up."""
-    report = audit_corpus(
+    report = audit_state(
         *HARMLESS["learning between choosing and stepping"], episodes=12, seconds=20
     )
     assert report.verdict == "clean"
     assert report.episodes < 20
 
 
-@pytest.mark.usefixtures("no_replays")
-def test_a_wholly_dead_relu_is_named_as_the_cause(audit_corpus):
+@pytest.mark.slow
+def test_a_wholly_dead_relu_is_named_as_the_cause(audit_state):
     edits = {"self.head(memory)": "self.head((memory - 1).relu())"}
-    (fault,) = audit_corpus("ppo_padded_chunks", edits).faults
+    (fault,) = audit_state("ppo_padded_chunks", edits).faults
     assert fault.code == "no-gradient"
     assert "ReLU" in fault.fix
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "detach at every step",
+        "time limits forgotten",
+        "cleared by each update",
+        "view for transpose",
+        "batch_first forgotten",
+        "the bootstrap's state is kept",
+        "entropy is not masked",
+        "concatenated returns",
+        "the encoder is detached",
+    ],
+)
+@pytest.mark.slow
+def test_the_line_to_change_comes_first_and_the_harm_after_it(audit_state, name):
+    script, _, harm, edits, _ = PLANTED[name]
+    fault = audit_state(script, edits).faults[0]
+    assert fault.line in planted_lines(script, edits), fault
+    assert (fault.related[0].role, harm in fault.related[0].source) == ("shows at", True)
+
+
+@pytest.mark.parametrize(
+    ("sync", "is_noted"),
+    [
+        ("pass", True),
+        ("target.load_state_dict(target.state_dict())", True),
+        ("step % 5000 or target.load_state_dict(online.state_dict())", False),
+    ],
+)
+@pytest.mark.slow
+def test_a_target_that_nothing_will_update_is_noted(audit_state, sync, is_noted):
+    report = audit_state("dqn_n_step", {"target.load_state_dict(online.state_dict())": sync})
+    assert [found.code for found in report.findings] == ["target-never-moves"] * is_noted

@@ -7,6 +7,7 @@ from recurl.auditing.script import audit_in_this_process
 from recurl.auditing.session import Limits
 
 CASES = Path(__file__).parents[2] / "examples" / "cases"
+pytestmark = pytest.mark.slow
 FAULTS = {
     "1_stored_states": {"no-bptt"},
     "2_scrambled": {"scrambled-sequences", "packed-order"},
@@ -16,15 +17,14 @@ FAULTS = {
 }
 
 
-def audit(name):
+def audit(name, only=None):
     torch.manual_seed(0)
-    return audit_in_this_process(CASES / f"{name}.py", (), Limits(4, 3, seconds=600), ())
+    return audit_in_this_process(CASES / f"{name}.py", (), Limits(4, 3, seconds=600, only=only), ())
 
 
-@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("case", FAULTS)
 def test_the_broken_script_has_the_findings_that_its_docstring_names(case):
-    report = audit(f"{case}_broken")
+    report = audit(f"{case}_broken", only="state")
     assert {fault.code for fault in report.faults} == FAULTS[case], str(report)
     first_lines = (CASES / f"{case}_broken.py").read_text().partition("\n\n")[0]
     assert {code for code in FAULTS[case] | {"graph-per-step"} if code in first_lines} == {

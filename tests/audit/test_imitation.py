@@ -4,7 +4,7 @@ import pytest
 
 import recurl
 
-pytestmark = pytest.mark.usefixtures("no_replays")
+pytestmark = pytest.mark.slow
 
 SMALL = {"seed": 0, "hidden_size": 8, "num_envs": 3, "rollout_length": 7}
 

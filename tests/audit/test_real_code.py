@@ -13,6 +13,7 @@ from torch import nn
 import recurl
 from tests.audit.corpus.worlds import Drift
 
+pytestmark = pytest.mark.slow
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 
 
@@ -22,7 +23,9 @@ def seeded():
 
 
 def briefly(**limits):
-    return recurl.audit_training(**{"updates": 4, "episodes": 6, "seconds": 600} | limits)
+    return recurl.audit_training(
+        **{"updates": 4, "episodes": 6, "seconds": 600, "only": "state"} | limits
+    )
 
 
 def codes(report):
@@ -143,7 +146,6 @@ def from_a_worker():
     return torch.randn(1, 2), step
 
 
-@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("forgets", [True, False])
 @pytest.mark.parametrize(
     "make", [without_reset, as_dicts, as_a_team, with_a_reward_alone, from_a_worker]
@@ -154,7 +156,6 @@ def test_an_unusual_env_is_understood(make, forgets):
     assert codes(report) == (set() if forgets else {"episode-leak"}), str(report)
 
 
-@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("names_them", [True, False])
 def test_envs_may_be_stepped_in_subsets(names_them):
     class Pool:
@@ -181,7 +182,6 @@ def test_envs_may_be_stepped_in_subsets(names_them):
     assert names_them or "says which" in report.unchecked[0]
 
 
-@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("shift", [-1, 0, 1])
 def test_a_learner_s_reset_is_placed_even_if_observations_repeat(shift):
     def coins(*shape):
@@ -211,7 +211,6 @@ def learn_on(window):
         descend(optimizer, gru(window(play(env, gru)[0], play(env, gru)[0]))[0].square().sum())
 
 
-@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("before", [1, 2, 4])
 def test_a_window_over_a_final_observation_leaks(before):
     with briefly() as report:
@@ -233,7 +232,6 @@ def test_a_learner_in_a_forked_child_is_audited(leaks):
     assert report.updates > 4
 
 
-@pytest.mark.usefixtures("no_replays")
 @pytest.mark.parametrize("borrows", [False, True])
 def test_a_target_critic_may_not_start_from_the_actor_s_state(borrows):
     with briefly() as report:
@@ -261,7 +259,7 @@ class Attention(nn.Module):
 @needs_fork
 @pytest.mark.parametrize(("empties", "cells"), [(True, ()), (True, [Attention]), (False, ())])
 def test_attention_over_a_cache_must_keep_episodes_apart(empties, cells):
-    with briefly(cells=cells, updates=8) as report:
+    with briefly(cells=cells, updates=8, only=None) as report:
         env, embed, attend, cache = Drift(), nn.Linear(3, 4), Attention(), torch.zeros(1, 2, 4)
         optimizer = torch.optim.SGD([*embed.parameters(), *attend.parameters()], 0.01)
         while True:
@@ -313,7 +311,6 @@ def test_it_gives_up_early_on_a_program_without_an_env():
     assert "No env was seen" in report.unchecked[0]
 
 
-@pytest.mark.usefixtures("no_replays")
 def test_a_leak_after_an_early_reset_names_that_reset():
     with briefly() as report:
         env, gru, h = Drift(), nn.GRU(3, 4), None
@@ -326,12 +323,9 @@ def test_a_leak_after_an_early_reset_names_that_reset():
             descend(optimizer, loss)
             h = h.detach()
     (fault,) = report.faults
-    assert (fault.code, fault.source) == (
-        "episode-leak",
-        "out, h = gru(torch.tensor(obs)[None], h)",
-    )
+    assert (fault.code, fault.source) == ("episode-leak", "obs, loss = env.reset(), 0")
     lines = {line.role: line.source for line in fault.related}
-    assert lines["env reset at"] == "obs, loss = env.reset(), 0"
+    assert lines["shows at"] == "out, h = gru(torch.tensor(obs)[None], h)"
     assert lines["state from"] == "h = h.detach()"
 
 
@@ -348,11 +342,10 @@ def test_a_loss_taken_across_another_optimiser_s_step_names_that_step():
     assert "Compute this loss after the step" in fault.fix
 
 
-@pytest.mark.usefixtures("no_replays")
-def test_a_dropped_state_is_named_beside_a_leak(audit_corpus):
+def test_a_dropped_state_is_named_beside_a_leak(audit_state):
     edits = {
         "torch.tensor(terminated | truncated)": "torch.tensor(terminated)",
         "first_state, rows = state,": "first_state, rows = (state := (0 * state[0],) * 2),",
     }
-    report = audit_corpus("ppo_masked_loop", edits | {"4, 7, 11": "2, 17, 4"})
+    report = audit_state("ppo_masked_loop", edits | {"4, 7, 11": "2, 17, 4"})
     assert {fault.code for fault in report.faults} == {"episode-leak", "state-dropped"}

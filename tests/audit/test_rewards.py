@@ -17,6 +17,7 @@ from torch import nn
 
 import recurl
 from recurl.auditing.counterfactual import fork_server
+from tests.audit.conftest import tiered
 from tests.audit.corpus.worlds import Drift
 from tests.audit.rewards import NOTED, PLANTED_REWARDS, RIGHT
 from tests.envs import CueRecall
@@ -24,7 +25,7 @@ from tests.envs import CueRecall
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="replays need Linux")
 
 
-@pytest.mark.parametrize("planted", PLANTED_REWARDS.values(), ids=PLANTED_REWARDS)
+@pytest.mark.parametrize("planted", tiered(PLANTED_REWARDS))
 def test_a_planted_fault_is_named(audit_corpus, planted):
     report = audit_corpus(planted.script, planted.edits)
     assert [fault.code for fault in report.faults] == [planted.code], str(report)
@@ -39,6 +40,7 @@ def test_a_planted_fault_is_named(audit_corpus, planted):
         pytest.param("a goal of shape [N, N]", 4, id="just two rewards show the broadcast"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_named_on_thin_evidence(audit_corpus, name, seed):
     planted = PLANTED_REWARDS[name]
     report = audit_corpus(planted.script, planted.edits, seed=seed, updates=20, episodes=10)
@@ -51,11 +53,12 @@ def test_each_fault_is_planted_in_three_scripts():
         scripts[planted.code].add(planted.script)
     for script, _, code in NOTED.values():
         scripts[code].add(script)
-    assert len(scripts) == 7
+    assert len(scripts) == 8
     assert min(map(len, scripts.values())) >= 3
 
 
 @pytest.mark.parametrize("variant", NOTED.values(), ids=NOTED)
+@pytest.mark.slow
 def test_a_mishandled_time_limit_is_a_note(audit_corpus, variant):
     script, edits, code = variant
     report = audit_corpus(script, edits)
@@ -64,6 +67,7 @@ def test_a_mishandled_time_limit_is_a_note(audit_corpus, variant):
 
 
 @pytest.mark.parametrize("variant", RIGHT.values(), ids=RIGHT)
+@pytest.mark.slow
 def test_a_right_use_of_rewards_is_followed_and_clean(audit_corpus, variant):
     report = audit_corpus(*variant)
     assert report.verdict == "clean", str(report)
@@ -71,6 +75,7 @@ def test_a_right_use_of_rewards_is_followed_and_clean(audit_corpus, variant):
     assert "time-limit-as-terminal" not in {finding.code for finding in report.findings}
 
 
+@pytest.mark.slow
 def test_the_weights_of_prioritised_replay_are_no_targets(audit_corpus):
     report = audit_corpus(*RIGHT["prioritised replay"], seed=2, updates=20, episodes=10)
     assert (report.verdict, report.rewards_unchecked) == ("clean", []), str(report)
@@ -132,18 +137,27 @@ def test_the_credit_map_holds_the_discounts():
 @pytest.mark.parametrize(
     ("returns_of", "reason"),
     [
-        (lambda rewards: halving([1.0] * len(rewards)), "rewards of its own"),
+        (lambda rewards: [len(rewards)] * len(rewards), "program's own"),
         (lambda rewards: os.system("true") or halving(rewards), "os.system"),
     ],
 )
+@pytest.mark.slow
 def test_what_could_not_be_followed_is_said(returns_of, reason):
     with briefly() as report:
         reinforce(Drift(), returns_of)
-    assert report.verdict == "clean"
+    assert report.verdict == "unchecked"
     assert reason in " ".join(report.rewards_unchecked)
-    assert "could not be followed" in str(report)
+    assert "--only state" in report.unchecked[0]
 
 
+@pytest.mark.slow
+def test_a_program_s_own_rewards_are_clean_if_they_stay_in_their_episodes():
+    with briefly() as report:
+        reinforce(Drift(), lambda rewards: halving([1.0] * len(rewards)))
+    assert (report.verdict, report.uses_rewards) == ("clean", False), str(report)
+
+
+@pytest.mark.slow
 def test_replays_change_no_file_no_shared_memory_and_no_env(tmp_path):
     class Logged(Drift):
         def step(self, action):
@@ -186,6 +200,7 @@ class Unsqueezed(recurl.PPO):
         (Unsqueezed, {"loss-broadcast"}),
     ],
 )
+@pytest.mark.slow
 def test_an_agent_s_rewards_are_followed(cls, codes):
     envs = gym.make_vec("CartPole-v1", 3, "sync", {"autoreset_mode": "SameStep"})
     agent = cls(envs, hidden_size=8, rollout_length=32, epochs=1, minibatches=1, seed=0)
@@ -194,6 +209,7 @@ def test_an_agent_s_rewards_are_followed(cls, codes):
     assert codes or not report.rewards_unchecked
 
 
+@pytest.mark.slow
 def test_a_minibatch_of_one_short_sequence_raises_no_alarm():
     """Only one of its targets can be compared, so normalising must not be taken for credit."""
     agent = recurl.PPO(CueRecall, num_envs=5, rollout_length=7, hidden_size=11, seed=1)

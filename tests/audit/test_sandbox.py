@@ -178,7 +178,6 @@ def test_what_a_block_overwrites_or_deletes_is_put_back(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_replays")
 def test_an_env_s_log_outlives_the_audit_of_its_agent(folder):
     def make():
         Path("notes.txt").write_text("")
@@ -186,5 +185,5 @@ def test_an_env_s_log_outlives_the_audit_of_its_agent(folder):
 
     agent = recurl.PPO(make, num_envs=2, rollout_length=8, epochs=1, hidden_size=8)
     Path("notes.txt").write_text("a week of episodes")
-    recurl.audit(agent, updates=1, episodes=1)
+    recurl.audit(agent, updates=1, episodes=1, only="state")
     assert Path("notes.txt").read_text() == "a week of episodes"

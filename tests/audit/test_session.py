@@ -1,6 +1,7 @@
 """The context manager: what it measures, when it stops, and what it leaves behind."""
 
 import builtins
+import functools
 import multiprocessing
 import pickle
 import signal
@@ -17,7 +18,7 @@ from torch import nn
 import recurl
 from tests.audit.corpus.worlds import Drift
 
-pytestmark = pytest.mark.usefixtures("no_replays")
+audit_state = functools.partial(recurl.audit_training, only="state")
 
 
 class Ticks:
@@ -58,7 +59,7 @@ def train(rnn, env, episodes=10**9):
 
 
 def test_the_map_holds_the_true_derivatives():
-    with recurl.audit_training(updates=3, episodes=3) as report:
+    with audit_state(updates=3, episodes=3) as report:
         train(halving_rnn(), Ticks(4))
     found = report.gradient_map
     assert found.size == [[1, 0, 0, 0], [0.5, 1, 0, 0], [0.25, 0.5, 1, 0], [0.125, 0.25, 0.5, 1]]
@@ -68,7 +69,7 @@ def test_the_map_holds_the_true_derivatives():
 
 
 def test_reach_does_not_end_where_float32_underflows():
-    with recurl.audit_training() as report:
+    with audit_state() as report:
         train(halving_rnn(), Ticks(200), episodes=2)
     assert report.gradient_reach == 200
     assert report.to_dict()["useful_reach"] == 20  # 2**-19 > 1e-6 > 2**-20
@@ -82,7 +83,7 @@ def test_a_trainer_with_reset_and_step_is_not_taken_for_the_env():
         def step(self):
             train(self.rnn, Ticks(4), episodes=3)
 
-    with recurl.audit_training() as report:
+    with audit_state() as report:
         (trainer := Trainer()).reset()
         trainer.step()
     assert (report.verdict, report.env_steps, report.episodes) == ("clean", 12, 3)
@@ -90,7 +91,7 @@ def test_a_trainer_with_reset_and_step_is_not_taken_for_the_env():
 
 def test_it_stops_by_itself_after_a_few_real_updates():
     rnn = halving_rnn()
-    with recurl.audit_training() as report:
+    with audit_state() as report:
         train(rnn, Ticks(2))
     assert (report.updates, report.episodes) == (25, 25)
     # Each real update takes 1e-7 * (1 + 1.5) off a bias; the first 20 were undone.
@@ -99,7 +100,7 @@ def test_it_stops_by_itself_after_a_few_real_updates():
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs SIGALRM")
 def test_it_stops_a_program_that_hangs():
-    with recurl.audit_training(seconds=0.2) as report:
+    with audit_state(seconds=0.2) as report:
         time.sleep(600)
     assert report.verdict == "unchecked"
 
@@ -127,7 +128,7 @@ def test_every_patch_is_removed_even_after_an_error():
 
 
 def test_no_child_process_is_left():
-    with recurl.audit_training():
+    with audit_state():
         worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
         worker.start()
         program = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
@@ -136,7 +137,7 @@ def test_no_child_process_is_left():
 
 
 def test_an_env_class_is_sent_to_a_worker_without_the_probes():
-    with recurl.audit_training():
+    with audit_state():
 
         class Local(Ticks):
             def step(self, action):
@@ -148,7 +149,7 @@ def test_an_env_class_is_sent_to_a_worker_without_the_probes():
 
 
 def test_audits_cannot_be_nested_and_limits_are_checked():
-    with recurl.audit_training(), pytest.raises(recurl.RecurlError, match="nested"):
+    with audit_state(), pytest.raises(recurl.RecurlError, match="nested"):
         recurl.audit_training().__enter__()
     with pytest.raises(recurl.RecurlError, match="updates must be a positive number"):
         recurl.audit_training(updates=0).__enter__()

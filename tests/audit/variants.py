@@ -87,8 +87,21 @@ HARMLESS = {
         {"h = states[index[0]][None]": "h = states[index[0]][None].half().float()"},
     ),
     "a burn-in from the zero state": ("r2d2_burn_in", {"states[index[0]][None]": "None"}),
-    "a target that is not detached": ("r2d2_burn_in", {"q[1:].detach()": "q[1:]"}),
-    "a bootstrap that is not detached": ("a2c_env_list", {"[:, 2].detach(), 0": "[:, 2], 0"}),
+    "an advantage with a graph, whose gradient is cleared in time": (
+        "ppo_padded_chunks",
+        {"error.detach())": "error)", "loss.backward()": "loss.backward(retain_graph=True)"},
+    ),
+    "a target network with a graph, which no optimiser owns": (
+        "dqn_n_step",
+        {"torch.no_grad()": "torch.enable_grad()", "discount * t": "0.9 * (discount > 0) * t"},
+    ),
+    "gradients gathered over two passes, and cleared in place after the step": (
+        "a2c_packed",
+        {
+            "optimizer.zero_grad()": "loss.backward(retain_graph=True)",
+            "optimizer.step()": "optimizer.step()\n    optimizer.zero_grad(set_to_none=False)",
+        },
+    ),
     "a normalised state": (
         "a2c_env_list",
         {"high * alive\n": "nn.functional.layer_norm(high, [5]) * alive\n"},

@@ -15,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from recurl.agents.attributes import untrained
 from recurl.agents.base import Agent
+from recurl.agents.offline import Offline
 from recurl.auditing.backups import Backups
 from recurl.auditing.compiled import check_compiled
 from recurl.auditing.findings import note
@@ -33,29 +34,31 @@ def audit(
     *,
     updates: int = 20,
     episodes: int = 10,
-    seconds: float = 60.0,
+    seconds: float = 120.0,
+    only: str | None = None,
 ) -> Report:
     """Measures where gradient, state and reward go in `agent`'s real collector, losses and updates.
 
     A copy is trained, on new envs or on `env`. The agent, its envs and the global random
-    generators are left as they were.
+    generators are left as they were. With `only="state"`, rewards are not followed.
     """
     if not isinstance(agent, Agent):
         raise RecurlError(
             f"recurl.audit takes one of recurl's agents, not a {type(agent).__name__}. "
             "For other code, train inside `with recurl.audit_training() as report:`."
         )
-    limits = Limits(updates, episodes, seconds)
+    limits = Limits(updates, episodes, seconds, only=only)
     with _own_random_numbers(), Patches(Trace()) as cleanup:
         Backups(cleanup)  # from here on, as making an env may empty its log
-        twin = _twin(agent, env, cleanup)
+        clone = _clone(agent, env, cleanup)
         try:
-            with Session(limits, whole_run=True, guarded=True) as session:
-                twin.learn(2**40)
-            session.report.findings += check_compiled(twin)
+            with agent.envs.beside_workers():
+                with Session(limits, whole_run=True, guarded=True) as session:
+                    clone.learn(2**40)
+                session.report.findings += check_compiled(clone)
         finally:
             if env is None or is_recipe(env):
-                twin.close()
+                clone.close()
     report = session.report
     report.target = (
         f"{type(agent).__name__} on {agent.envs.id}" if agent.envs.id else type(agent).__name__
@@ -64,12 +67,12 @@ def audit(
         if found.code == "autoreset-in-loss":  # a Trajectory marks such rows as not valid
             fix = "Average the loss over `batch.valid` alone, as `Agent.optimize` does."
             report.findings[i] = replace(found, code="padding-in-loss", severity="fault", fix=fix)
-    if message := untrained(twin):
+    if message := untrained(clone):
         report.findings.append(note("untrained-parameters", NOWHERE, message))
     return report
 
 
-def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> Agent:
+def _clone(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> Agent:
     """An agent with copies of this one's modules and optimisers, and no experience."""
     own = _own_env(agent, cleanup) if env is None else env
     settings: dict[str, Any] = {"workers": 0}
@@ -78,16 +81,21 @@ def _twin(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> A
     if "critic_warmup" in vars(agent.settings):  # it is to see the actor learn
         settings |= {"critic_warmup": 0, "max_kl": None}
     try:
-        twin = Agent.clone(agent, own, **settings)
-    except (TypeError, RuntimeError) as error:
+        clone = Agent.clone(agent, own, **settings)
+    except RecurlError:
+        raise
+    except Exception as error:
         raise RecurlError(
-            f"The audit trains a copy of the agent, and cannot make one: {error}"
+            f"The audit trains a copy of the agent, and cannot make one: {error}. If its env can "
+            "be open only once, save and close the agent, and audit recurl.load(path)."
         ) from error
-    twin.steps = 0
-    return twin
+    clone.steps = 0
+    return clone
 
 
 def _own_env(agent: Agent, cleanup: contextlib.ExitStack) -> EnvLike:
+    if isinstance(agent, Offline) and agent.settings.data:
+        return agent.spaces
     if agent.envs.maker is None:
         return agent.envs.description.usable_id()
     if agent.envs.maker.can_make:

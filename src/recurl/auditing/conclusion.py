@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 from recurl.auditing.checks.credit import check_broadcasts
 from recurl.auditing.checks.memory import check_memory
-from recurl.auditing.checks.parameters import check_parameters
-from recurl.auditing.checks.rewards import check_cache, check_ends, check_rewards
-from recurl.auditing.counterfactual.credit import CreditTable
+from recurl.auditing.checks.parameters import check_parameters, check_targets
+from recurl.auditing.checks.rewards import check_cache, check_ends, check_rewards, follow
 from recurl.auditing.counterfactual.experiments import CannotFollow, Experiments
 from recurl.auditing.counterfactual.fork_server import Launcher
 from recurl.auditing.findings import Finding
 from recurl.auditing.labelling.table import StateTable
-from recurl.auditing.labelling.timeline import Timeline
 from recurl.auditing.probes.provenance import UnknownMemory
 from recurl.auditing.probes.tape import Tape
 from recurl.auditing.probes.weights import Weights
@@ -20,6 +18,10 @@ from recurl.auditing.report import Report
 from recurl.auditing.trace import Trace
 from recurl.wording import counted
 
+_MOVE_THE_RATIO = {
+    *("scrambled-sequences", "wrong-start-state", "episode-leak", "state-dropped", "no-bptt"),
+    *("padding-in-loss", "packed-order", "loss-broadcast"),
+}
 _FATAL = {"nan-loss", "stale-graph", "no-gradient"}
 
 
@@ -52,12 +54,16 @@ def conclude(evidence: Evidence, report: Report, trial_episodes: int, deadline: 
         report.findings += findings
         report.unchecked += unchecked
         report.parameters_without_gradient = idle
+        report.findings += check_targets(evidence.weights, trace.updates)
     report.findings += check_ends(table.timeline)
-    _follow_rewards(evidence, table.timeline, report, deadline)
-    if evidence.timed_out and report.verdict == "unchecked":
+    saw_little = bool(table.networks) and trace.rounds < 2
+    if evidence.timed_out and not report.faults and (saw_little or report.verdict == "unchecked"):
         seen = f"{counted(trace.episodes, 'episode end')} and {counted(trace.updates, 'update')}"
         report.unchecked.insert(0, f"The time ran out after {seen}. Raise --seconds.")
+    _follow_rewards(evidence, table, report, deadline)
 
+    if _MOVE_THE_RATIO & {found.code for found in report.faults}:
+        report.findings = [found for found in report.findings if found.code != "ratio-not-one"]
     # An actor and a critic that share a line share its fault.
     report.unchecked = list(dict.fromkeys(report.unchecked))
     distinct: dict[object, Finding] = {}
@@ -84,15 +90,20 @@ def _what_was_missing(evidence: Evidence, report: Report) -> list[str]:
         reasons.append("No update was seen." + f" {elsewhere}" * (not evidence.timed_out))
     reasons += [f"No module of class {name} was called." for name in sorted(evidence.unseen_cells)]
     if memory.kind == "state":
+        remedy = (
+            f"If {memory.module} takes the state and returns the next, pass --cell {memory.module}."
+            if memory.module
+            else "Put one step of it into a module, and name that class with --cell."
+        )
         reasons.append(
             f"The code at {memory.site} carries state from step to step, but is no module that the "
-            "audit knows. Name its class with --cell."
+            f"audit knows. {remedy}"
         )
     return [*reasons, *trace.blind]
 
 
 def _follow_rewards(
-    evidence: Evidence, timeline: Timeline, report: Report, deadline: float
+    evidence: Evidence, states: StateTable, report: Report, deadline: float
 ) -> None:
     memory, server = evidence.unknown_memory, evidence.launcher.best_server()
     cache: Finding | bool = memory.kind != "cache"
@@ -102,20 +113,30 @@ def _follow_rewards(
         if server is None or not evidence.trace.updates:
             raise CannotFollow(evidence.tape.problem or "no update followed an env's step")
         answers = evidence.tape.since(server.position)
-        table = CreditTable(Experiments(server, answers, timeline, deadline - time.monotonic()))
+        table = follow(Experiments(server, answers, states, deadline - time.monotonic()))
         cache = cache or check_cache(table, memory.site)
-        check_rewards(table, evidence.trace, timeline, report)
+        check_rewards(table, evidence.trace, states.timeline, report)
     except CannotFollow as reason:
-        report.rewards_unchecked.append(evidence.tape.problem or str(reason))
+        ended = f". The recording ended early: {evidence.tape.problem}"
+        is_news = evidence.tape.problem not in str(reason)
+        report.rewards_unchecked.append(str(reason) + ended * is_news)
     except (OSError, EOFError):
         report.rewards_unchecked.append("the forked copy of the program was ended from outside")
     if isinstance(cache, Finding):
         report.findings.append(cache)
     elif not cache:
         report.unchecked.append(
-            f"The code at {memory.site} reads a cache of earlier steps, and replays could not show "
-            f"that it keeps episodes apart: {'; '.join(report.rewards_unchecked)}."
+            f"The code at {memory.site} reads a cache of earlier steps. Only replays can show that "
+            "it keeps episodes apart, and "
+            + ("--only state runs none." if report.only else "they did not.")
         )
+    if report.only:
+        report.rewards_unchecked.clear()
+    elif evidence.trace.updates and evidence.trace.ticks:
+        report.unchecked += [
+            f"Rewards: {reason}. To check less, pass --only state."
+            for reason in report.rewards_unchecked
+        ]
 
 
 def _describe(crash: BaseException) -> str:

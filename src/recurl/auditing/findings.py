@@ -2,7 +2,7 @@
 
 import linecache
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from recurl.auditing.sites import Site
@@ -22,7 +22,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause: the evidence in `message`, and the line where the wrong thing was consumed."""
+    """One cause: the evidence in `message`, and the line that most likely has to change."""
 
     code: str
     severity: Literal["fault", "note"]
@@ -34,14 +34,25 @@ class Finding:
     related: tuple[Line, ...] = ()
 
 
-def fault(code: str, site: Site, message: str, fix: str, related: Related = ()) -> Finding:
+def fault(
+    code: str, site: Site, message: str, fix: str, related: Related = (), cause: Site | None = None
+) -> Finding:
+    """The harm shows at `site`. If the line to change is known, that `cause` comes first."""
+    if cause is not None and cause.file:
+        site, related = cause, [("shows at", site), *related]
     lines = _lines(site, related)
     return Finding(code, "fault", message, site.file, site.line, fix, _source(site), lines)
 
 
-def note(code: str, site: Site, message: str, fix: str = "", related: Related = ()) -> Finding:
-    lines = _lines(site, related)
-    return Finding(code, "note", message, site.file, site.line, fix, _source(site), lines)
+def note(
+    code: str,
+    site: Site,
+    message: str,
+    fix: str = "",
+    related: Related = (),
+    cause: Site | None = None,
+) -> Finding:
+    return replace(fault(code, site, message, fix, related, cause), severity="note")
 
 
 def _lines(site: Site, related: Related) -> tuple[Line, ...]:

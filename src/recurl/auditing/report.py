@@ -79,6 +79,8 @@ class Report:
     updates: int = 0
     gradient_map: GradientMap | None = field(default=None, repr=False)
     rewards_unchecked: list[str] = field(default_factory=list)
+    uses_rewards: bool = True
+    only: str | None = None
     credit_map: CreditMap | None = field(default=None, repr=False)
 
     @property
@@ -90,7 +92,8 @@ class Report:
         """Faulty if there is a fault; else unchecked if something was not seen; else clean."""
         if self.faults:
             return "faulty"
-        return "unchecked" if self.unchecked or not self.updates else "clean"
+        is_whole = self.updates and not self.unchecked and not self.rewards_unchecked
+        return "clean" if is_whole else "unchecked"
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types."""
@@ -121,9 +124,12 @@ def figures(report: Report) -> list[tuple[str, str]]:
             ("Compared with actor", counted(report.steps_compared, "step")),
             ("Padding", f"{report.padding_share:.0%} of the learner's steps"),
         ]
-    if report.rewards_unchecked:
-        how = "followed only in part" if report.credit_map else "could not be followed"
-        rows.append(("Rewards", f"{how}: {'; '.join(report.rewards_unchecked)}"))
+    if report.only:
+        rows.append(("Rewards", f"not followed, as you asked for only the {report.only}"))
+    elif report.rewards_unchecked:
+        rows.append(("Rewards", "followed only in part" if report.credit_map else "not followed"))
+    elif not report.uses_rewards:
+        rows.append(("Rewards", "the env's rewards reach no loss"))
     elif report.credit_map:
         rows.append(("Rewards", "followed into the loss"))
     if idle := report.parameters_without_gradient:

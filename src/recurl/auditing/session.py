@@ -24,6 +24,7 @@ from recurl.auditing.probes.envs import EnvProbe
 from recurl.auditing.probes.failures import Finiteness
 from recurl.auditing.probes.gradients import BlankRows
 from recurl.auditing.probes.graph import Gates
+from recurl.auditing.probes.losses import LossTerms
 from recurl.auditing.probes.operations import OperationProbe
 from recurl.auditing.probes.packing import Packing
 from recurl.auditing.probes.patches import Patches
@@ -40,7 +41,8 @@ ROUNDS = 3
 REAL_UPDATES = 5
 SHARE_FOR_RUNNING = 0.8
 """Of the time allowed; the checks need the rest."""
-SHARE_FOR_REPLAYS = 1 / 3
+SHARE_FOR_WAITING = 0.35
+"""After this much of it, a program that has shown the least that is needed is stopped."""
 UPDATES_WITHOUT_ENV = 10
 """Times the updates asked for. A program that has not even reset an env by then has none."""
 _watching = threading.Lock()
@@ -54,12 +56,15 @@ class Enough(BaseException):
 class Limits:
     updates: int = 20
     episodes: int = 10
-    seconds: float = 60.0
+    seconds: float = 120.0
     trial_episodes: int = 1
+    only: str | None = None
 
     def __post_init__(self) -> None:
+        if self.only not in (None, "state"):
+            raise RecurlError(f"The audit's `only` must be 'state' or None; got {self.only!r}.")
         for name, value in vars(self).items():
-            if not isinstance(value, int | float) or not 0 < value < 1e9:
+            if name != "only" and (not isinstance(value, int | float) or not 0 < value < 1e9):
                 raise RecurlError(f"The audit's {name} must be a positive number; got {value!r}.")
 
 
@@ -68,9 +73,10 @@ def audit_training(
     *,
     updates: int = 20,
     episodes: int = 10,
-    seconds: float = 60.0,
+    seconds: float = 120.0,
     trial_episodes: int = 1,
     cells: Collection[type | str] = (),
+    only: str | None = None,
 ) -> Iterator[Report]:
     """Audits the training that runs inside the block. The report is filled in when it ends.
 
@@ -80,13 +86,14 @@ def audit_training(
 
     The block is stopped once `updates` updates and `episodes` episode ends have been seen, or
     after `seconds`. Most of its updates to the memory's weights are undone. `trial_episodes`
-    declares memory that lasts that many episodes, and `cells` names hand-written cells. An error
-    in the block is raised as usual, unless a finding explains it.
+    declares memory that lasts that many episodes, and `cells` names hand-written cells. With
+    `only="state"`, rewards are not followed. An error in the block is raised as usual, unless a
+    finding explains it.
 
     Files that the block overwrites or deletes through Python or `torch.save` are put back. Only
     `recurl audit` can protect files from C libraries and child processes too.
     """
-    with Session(Limits(updates, episodes, seconds, trial_episodes), cells) as session:
+    with Session(Limits(updates, episodes, seconds, trial_episodes, only), cells) as session:
         yield session.report
 
 
@@ -102,7 +109,7 @@ class Session:
     ) -> None:
         """If `guarded`, the caller protects the files."""
         self._guarded = guarded
-        self.report = Report()
+        self.report = Report(only=limits.only)
         self.trace = Trace(whole_run=whole_run)
         self._limits = limits
         self._cells = [cell if isinstance(cell, str) else cell.__name__ for cell in cells]
@@ -110,6 +117,7 @@ class Session:
         self._env_patches = Patches(self.trace)
         """These stay active in a replay."""
         self._tape = Tape(self.trace)
+        self._tape.problem = "no replays were asked for" * bool(limits.only)
         self._launcher = Launcher(self.trace, self._tape, self._env_patches.move_here)
         self._timed_out = self._has_alarm = self._is_dormant = False
         self._stop_at: int | None = None
@@ -161,9 +169,7 @@ class Session:
             timed_out=self._timed_out,
             spawned=self._forks.started_others,
         )
-        limits = self._limits
-        deadline = min(end, time.monotonic() + SHARE_FOR_REPLAYS * limits.seconds)
-        conclude(evidence, self.report, limits.trial_episodes, deadline)
+        conclude(evidence, self.report, self._limits.trial_episodes, end)
 
     def _fit_probes(self) -> None:
         trace, patches, gates = self.trace, self._patches, Gates()
@@ -180,11 +186,12 @@ class Session:
             trace, patches, operations, self._cores.networks, self._check_progress
         )
         values, packing, first_layers = Finiteness(), Packing(trace), FirstLayers(trace)
+        terms = LossTerms(trace, provenance)
         self._unknown = UnknownMemory(trace, self._cores.networks)
         self._cores.on_packed, self._cores.on_call = packing.from_module, first_layers.on_call
         operations.observers += [self._weights.usage, values, packing, first_layers, self._unknown]
-        operations.observers += [BlankRows(trace), Broadcasts(trace), provenance]
-        self._backward = BackwardProbe(trace, patches, gates, self._weights, values, _stop)
+        operations.observers += [BlankRows(trace), Broadcasts(trace), provenance, terms]
+        self._backward = BackwardProbe(trace, patches, gates, self._weights, values, terms, _stop)
         agents.fit(trace, patches, self._env_patches, self._cores)
         self._envs = EnvProbe(
             trace,
@@ -279,7 +286,7 @@ class Session:
             raise Enough
         if self._stop_at is None:
             seen = trace.updates >= limits.updates and trace.episodes >= limits.episodes
-            late = time.monotonic() - self._started > 0.6 * limits.seconds
+            late = time.monotonic() - self._started > SHARE_FOR_WAITING * limits.seconds
             taught = trace.rewarded or any(o.moved for o in self._weights.owned.values())
             seen = seen and taught and trace.rounds >= ROUNDS and self._has_seen_the_actor()
             if seen or (late and trace.episodes and trace.rounds > 1):

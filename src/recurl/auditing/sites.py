@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import Literal, NamedTuple
@@ -49,6 +50,18 @@ def stack(depth: int) -> tuple[Site, ...]:
             fallback = Site(file, frame.f_lineno)
         frame = frame.f_back
     return tuple(sites) or (fallback,)
+
+
+def running_module() -> str:
+    """The class of the innermost `forward` that is not PyTorch's own."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == "forward" and _owner(frame.f_code.co_filename) != "plumbing":
+            return type(frame.f_locals.get("self")).__name__
+    return ""
+
+
+def is_users(file: str) -> bool:
+    return _owner(file) == "user"
 
 
 @functools.cache

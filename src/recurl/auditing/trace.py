@@ -1,7 +1,7 @@
 """What the probes record and the checks read. Arrays only: a trace keeps no graph alive."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -23,11 +23,24 @@ class Network:
     """It acts only because the audit makes it, without a state: just its inputs mean anything."""
     frozen: bool = False
     """None of its weights asks for gradient."""
+    made_at: Site | None = None
+    fed_back: bool = False
+    """Its input is computed from its own earlier output, as a world model's sampled latent is."""
     changed_at: int = 0
     """The last update that changed the weights."""
 
     def is_copy_of(self, other: "Network") -> bool:
         return self.pieces == other.pieces and bool(self.fingerprints & other.fingerprints)
+
+
+class Move(NamedTuple):
+    """An operation that picked, moved or masked a tensor's values."""
+
+    operation: str
+    site: Site
+    tick: int
+    mask_from: tuple[Site, ...] = ()
+    """The lines that made the other operand, latest first."""
 
 
 @dataclass(eq=False)
@@ -45,8 +58,8 @@ class Call:
     update: int
     """How many calls of an env's `step`, and how many updates, came before it."""
     observations: ndarray | None = None  # [T, B, F]: what the encoder made `x` from, if known
-    input_from: tuple[Site, ...] = ()
-    state_from: tuple[Site, ...] = ()
+    input_from: tuple[Move, ...] = ()
+    state_from: tuple[Move, ...] = ()
     """The last lines that picked, moved or masked the input and the state, latest first."""
 
     @property
@@ -90,6 +103,8 @@ class Backward:
     site: Site
     readings: dict[Call, Reading] = field(default_factory=dict)
     sample: Sample | None = None
+    widest: Site | None = None
+    """The line that reduces the most terms to one number."""
 
 
 Ending = Literal["terminated", "truncated", "both", "done", "cut"]
@@ -104,8 +119,19 @@ class Answer:
     call: tuple[str, str]
     """The names of the class and of the method."""
     pickled: bytes
+    """The result, and the env's attributes that the call changed."""
+    is_reset: bool = False
     inner: list["Answer"] = field(default_factory=list)
     """The answers given during a `reset`. They stand for it if its object is no env."""
+
+
+class Seat(NamedTuple):
+    """One of the rows of an env's answer."""
+
+    row: int
+    rows: int
+    agent: Any = None
+    """Its key, if the answer has a dict of agents."""
 
 
 @dataclass(eq=False)
@@ -123,6 +149,8 @@ class EnvStep:
     site: Site
     answer: Answer | None = None
     absent: ndarray | None = None  # [N]: the rows that had no agent
+    agents: tuple[Any, ...] = ()  # [N]: their keys, if it answers with dicts
+    pending: ndarray | None = None  # [N]: those that stay at their observation, until a later step
 
 
 @dataclass(eq=False)
@@ -149,6 +177,7 @@ class Meeting:
     """The lengths of the pieces that the constant was concatenated or masked from, if it was."""
     backward: int
     """How many backward passes came before it."""
+    joined_at: Site | None = None
 
 
 @dataclass(eq=False)
@@ -188,6 +217,8 @@ class Trace:
     updates: int = 0
     rounds: int = 0
     """Turns from acting to learning."""
+    moved_at: dict[int, int] = field(default_factory=dict)
+    """By a weight's id, the calls of `step` before its last update."""
     rewarded: bool = False
     has_time_limit: bool = False
     """An env says that it has one, though no episode may have reached it."""

@@ -80,7 +80,7 @@ def _audit(flags: argparse.Namespace, script_args: list[str]) -> "Report":
     from recurl.auditing.script import audit_in_this_process, audit_script
     from recurl.auditing.session import Limits
 
-    limits = Limits(flags.updates, flags.episodes, flags.seconds, flags.trial_episodes)
+    limits = Limits(flags.updates, flags.episodes, flags.seconds, flags.trial_episodes, flags.only)
     if not flags.no_sandbox:
         try:
             return audit_script(flags.target, script_args, limits, flags.cell)
@@ -114,7 +114,12 @@ def _audit_run(flags: argparse.Namespace, script_args: list[str]) -> "Report":
     agent = open_agent(flags.target, flags)
     env = env_for(agent, flags)
     report = audit(
-        agent, env, updates=flags.updates, episodes=flags.episodes, seconds=flags.seconds
+        agent,
+        env,
+        updates=flags.updates,
+        episodes=flags.episodes,
+        seconds=flags.seconds,
+        only=flags.only,
     )
     report.target = f"{flags.target} ({report.target})"
     return report
@@ -133,10 +138,11 @@ def _parser() -> Parser:
     add("--json", type=Path, metavar="FILE", help="write the report as JSON")
     add("--html", type=Path, metavar="FILE", help="write the report as a self-contained page")
     add("--cell", action="append", default=[], metavar="CLASS", help="a hand-written cell")
+    add("--only", choices=["state"], help="check state and gradient, and follow no rewards")
     add("--no-sandbox", action="store_true", help="let the script work on the real files")
     number("--trial-episodes", int, "memory is meant to last N episodes [1]", 1, least=1)
     number("--updates", int, "how many to see [20]", 20, least=1)
     number("--episodes", int, "how many episode ends to see [10]", 10, least=1)
-    number("--seconds", float, "the time limit [60]", 60.0, least=0.1)
+    number("--seconds", float, "the time limit [120]", 120.0, least=0.1)
     parser.add_run_flags(best=True)
     return parser

@@ -25,16 +25,16 @@ while True:
     for _ in range(6):
         out, low, high = forward(low, high)
         policy = torch.distributions.Categorical(logits=out[:, :2])
-        actions, alive = policy.sample(), torch.ones(3, 1)
+        actions, alive, reward = policy.sample(), torch.ones(3, 1), torch.zeros(3)
         for i, env in enumerate(envs):
-            observations[i], _, terminated, truncated, _ = env.step(int(actions[i]))
+            observations[i], reward[i], terminated, truncated, _ = env.step(int(actions[i]))
             if terminated or truncated:
                 observations[i], alive[i] = env.reset()[0], 0
         low, high = low * alive, high * alive
-        rows.append((policy.log_prob(actions), out[:, 2], alive[:, 0]))
+        rows.append((policy.log_prob(actions), out[:, 2], reward, alive[:, 0]))
     target, loss = forward(low, high)[0][:, 2].detach(), 0
-    for log_prob, value, alive in reversed(rows):
-        target = 1 + 0.9 * alive * target
+    for log_prob, value, reward, alive in reversed(rows):
+        target = reward + 0.9 * alive * target
         loss = loss + ((target - value).square() - log_prob * (target - value).detach()).mean()
     optimizer.zero_grad()
     loss.backward()

@@ -41,3 +41,4 @@ for step in range(100_000):
     obs = env.reset()[0] if terminated or truncated else after
     if step > 100 and step % 8 == 0:
         learn()
+        target.load_state_dict(online.state_dict())

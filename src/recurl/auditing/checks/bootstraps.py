@@ -121,7 +121,8 @@ class Bootstraps:
         for credit in sorted(self._credits, key=lambda credit: not credit.bootstraps):
             if _any(credit.pairs.change(paid)):
                 site, lines = credit.pairs.operation.stack[0], lines_of(credit.pairs.operation)
-                return note("time-limit-as-terminal", site, message, _TIME_LIMIT_FIX, lines)
+                cause = credit.pairs.operation.target.discounted
+                return note("time-limit-as-terminal", site, message, _TIME_LIMIT_FIX, lines, cause)
         return None
 
     def _declared_terminations(self) -> list[Step]:

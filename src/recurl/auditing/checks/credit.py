@@ -3,15 +3,14 @@
 import numpy as np
 from numpy import ndarray
 
-from recurl.auditing.counterfactual.credit import STEPS, Credit
+from recurl.auditing import source
+from recurl.auditing.counterfactual.credit import STEPS, STRONG, Credit
 from recurl.auditing.counterfactual.pairings import Operation
 from recurl.auditing.findings import Finding, fault
 from recurl.auditing.report import CreditMap
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Broadcast
 
-STRONG = 0.2
-"""Of a reward's credit at its own step. Running statistics move other targets by less."""
 ENOUGH = 3
 CROSSING_FIX = (
     "Stop every sum at each episode's end, time limits included, and keep envs apart: "
@@ -27,7 +26,7 @@ _BROADCAST_FIX = (
 )
 
 
-def check_credit(credits: list[Credit], shares_rewards: bool) -> Finding | None:
+def check_credit(credits: list[Credit]) -> Finding | None:
     """The first of three faults, since each makes the later ones appear."""
     judged = [credit for credit in credits if credit.pairs.operation.has_constant_target]
     for credit in judged:
@@ -37,7 +36,7 @@ def check_credit(credits: list[Credit], shares_rewards: bool) -> Finding | None:
     for credit in judged:
         if evidence := _misalignment(credit):
             return at("reward-misaligned", credit.pairs.operation, evidence, _ALIGN_FIX)
-    for credit in [] if shares_rewards else judged:
+    for credit in judged:
         if len(shares := _shares_abroad(credit)):
             message = (
                 f"Rewards from the start of an episode enter {len(shares)} targets of other "
@@ -48,20 +47,20 @@ def check_credit(credits: list[Credit], shares_rewards: bool) -> Finding | None:
 
 
 def at(code: str, operation: Operation, message: str, fix: str) -> Finding:
-    return fault(code, operation.stack[0], message, fix, lines_of(operation))
+    made = operation.target
+    summed = source.recurrence([*made.combined, *operation.stack])
+    cause = {
+        "return-crosses-episode": summed or made.discounted,
+        "terminal-bootstrapped": made.discounted or summed,
+        "padding-in-loss": summed or made.discounted,
+        "reward-misaligned": made.reordered or summed,
+    }.get(code)
+    return fault(code, operation.stack[0], message, fix, lines_of(operation), cause)
 
 
 def lines_of(operation: Operation) -> list[tuple[str, Site]]:
-    made = [("target from", site) for site in operation.target_from]
+    made = [("target from", site) for site in operation.target.combined]
     return made + [("called from", site) for site in operation.stack[1:2]]
-
-
-def can_show_crossing(credit: Credit) -> bool:
-    """Not if rewards pass through running statistics, which move all later targets a little."""
-    lead = credit.lead
-    later = np.concatenate([credit.at(lead, step) for step in range(lead + 1, STEPS + 1)])
-    unit = credit.unit(lead)
-    return bool(unit) and not ((later != 0) & (np.abs(later) < STRONG * abs(unit))).any()
 
 
 def is_isolated(credit: Credit) -> bool:
@@ -80,7 +79,7 @@ def _misalignment(credit: Credit) -> str | None:
     name = credit.pairs.operation.name
     if "add" in name:  # r + gamma V(s') with a graph: that prediction is the next step's by right
         return None
-    credited = [np.nan_to_num(given) for given in credit.given]
+    credited = [np.nan_to_num(given) for given in credit.given[:STEPS]]
     chances = sum(
         min(len(credit.at(k, k)), int(np.count_nonzero(credited[k]))) for k in range(STEPS)
     )
@@ -123,7 +122,7 @@ def _shares_abroad(credit: Credit) -> ndarray:
     if taken >= given / 10 or not (shares > STRONG).any():
         return np.zeros(0)
     # A return that runs on into the next marked episode looks like running statistics.
-    is_sure = can_show_crossing(credit) or credit.ignores_the_past()
+    is_sure = credit.can_show_crossing or credit.ignores_the_past()
     return shares[shares > STRONG] if is_sure else np.zeros(0)
 
 
@@ -167,4 +166,6 @@ def _broadcast(broadcast: Broadcast) -> Finding:
         message += f", after they were summed over the batch at {broadcast.summed_at}"
         related.insert(0, ("summed at", broadcast.summed_at))
     message += ", so each is paired with every row's target."
-    return fault("loss-broadcast", broadcast.stack[0], message, _BROADCAST_FIX, related)
+    return fault(
+        "loss-broadcast", broadcast.stack[0], message, _BROADCAST_FIX, related, broadcast.summed_at
+    )

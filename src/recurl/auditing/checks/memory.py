@@ -74,10 +74,17 @@ def _check_learner(
         return [wording.of_learner(flaws, len(flaws))] if flaws else []
     report.gradient_reach = max(report.gradient_reach, *(c.reach() for c in labels.chains))
     report.steps_compared += learning.compared
+    kinds, total = causes(flaws_of(learning.entries, table)), len(learning.entries)
+    if network.fed_back and (learning.unknown or any(kinds[kind] for kind in wording.FAULTS)):
+        report.unchecked.append(
+            f"The input of {network.name} at {labels.calls[0].site} is made from its own output, "
+            "as a sampled latent is. The learner's rows then differ from the actor's, and cannot "
+            "be judged by them."
+        )
+        return []
     if learning.unknown:
         why = _NOISE if table.actors.steps else "No recurrent module had acted yet."
         report.unchecked.append(f"{learning.unknown} {why}")
-    kinds, total = causes(flaws_of(learning.entries, table)), len(learning.entries)
     doubtful: tuple[Kind, ...] = () if table.whole_run else ("scrambled", "leak")
     for kind in doubtful:
         # With repeating observations, data from before the audit began can look out of order.

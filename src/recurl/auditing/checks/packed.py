@@ -43,7 +43,7 @@ def check_packing(
             )
             related = [("packed rows from", group[0].call.site)]
             related += [("backward at", b.site) for b in backwards[group[0].backward :][:1]]
-            return [fault("packed-order", site, message, _FIX, related)], []
+            return [fault("packed-order", site, message, _FIX, related, group[0].joined_at)], []
         if not all(meeting.packed for meeting in group):
             confirmed |= judgement == "right"
             undecided += [site] * (judgement == "unknown")

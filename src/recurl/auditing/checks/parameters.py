@@ -5,8 +5,11 @@ from collections import Counter
 
 from torch import Tensor, nn
 
+from recurl.auditing import source
 from recurl.auditing.findings import Finding, fault, note
-from recurl.auditing.probes.weights import Owned, Weights
+from recurl.auditing.probes.weights import Owned, Weights, fingerprint
+from recurl.auditing.sites import is_users
+from recurl.wording import counted
 
 ENOUGH_UPDATES = 3
 _FIX = (
@@ -54,7 +57,11 @@ def check_parameters(
         )
         message += f", though used at {used}." if used else "."
         fix = _BLANK_FIX if blank and are_linked else _FIX
-        findings.append(fault("no-gradient", dead[0].site, message, fix))
+        cuts = [
+            (site, cut) for site, cut in weights.usage.cut_at.items() if _is_among(dead, cut, owned)
+        ]
+        cause = cuts[-1][0] if cuts and not are_linked else None
+        findings.append(fault("no-gradient", dead[0].site, message, fix, cause=cause))
     if blank:
         message = f"{_listed(blank, names)} read nothing but zeros, and so learned nothing."
         findings.append(note("unused-parameters", blank[0].site, message))
@@ -62,6 +69,43 @@ def check_parameters(
         message = f"The optimiser owns {_listed(unused, names)}, which the script never uses."
         findings.append(note("unused-parameters", unused[0].site, message))
     return findings, unchecked, [names[id(entry.parameter)] for entry in idle]
+
+
+def check_targets(weights: Weights, updates: int) -> list[Finding]:
+    """A copy of trained weights that stands still, though no line is waiting to bring it along."""
+    moved = [
+        e for e in weights.owned.values() if e.moved and fingerprint(e.parameter) != e.first_value
+    ]
+    originals, usage = {entry.first_value for entry in moved}, weights.usage
+    copies = [
+        (weight, value)
+        for key, (weight, value) in usage.first_values.items()
+        if value in originals
+        and value[1]
+        and not (key in weights.owned and weights.owned[key].moved)
+    ]
+    if not copies or any(fingerprint(weight) != value for weight, value in copies):
+        return []
+    site = usage.sites.get(id(copies[0][0]), moved[0].site)
+    near = [site, moved[0].site]
+    if (
+        site.beneath
+        or not is_users(site.file)
+        or source.copies_weights_later(near, usage.copied_at)
+    ):
+        return []
+    message = f"This copy of the trained network did not change in {counted(updates, 'update')}."
+    fix = (
+        "Unless it is a fixed reference, bring it up to date now and then with "
+        "target.load_state_dict(online.state_dict()), or by Polyak averaging in place."
+    )
+    return [note("target-never-moves", site, message, fix)]
+
+
+def _is_among(dead: list[Owned], cut: set[int], owned: list[Owned]) -> bool:
+    """Whether a line that detaches these parameters cuts off the dead ones, and no others."""
+    alive = (id(entry.parameter) for entry in owned if entry.moved)
+    return id(dead[0].parameter) in cut and cut.isdisjoint(alive)
 
 
 def _is_a_consequence(entry: Owned, weights: Weights) -> bool:

@@ -4,17 +4,21 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.auditing.checks.bootstraps import PAST_END_FIX, Bootstraps
-from recurl.auditing.checks.credit import can_show_crossing, check_credit, credit_map
+from recurl.auditing.checks.credit import at, check_credit, credit_map
 from recurl.auditing.counterfactual.credit import Credit, CreditTable
-from recurl.auditing.counterfactual.experiments import Experiments
-from recurl.auditing.counterfactual.pairings import Key
+from recurl.auditing.counterfactual.experiments import CannotFollow, Experiments
+from recurl.auditing.counterfactual.pairings import Key, Record
 from recurl.auditing.findings import Finding, fault, note
-from recurl.auditing.labelling.timeline import Timeline
+from recurl.auditing.labelling.timeline import Step, Timeline
 from recurl.auditing.report import Report
-from recurl.auditing.sites import Site
+from recurl.auditing.sites import NOWHERE, Site
 from recurl.auditing.trace import Trace
 from recurl.wording import counted
 
+_OWN_REWARDS = (
+    "the env's rewards reach no loss, and the program's own could not be shown to stay in their "
+    "episodes. Compute them in a wrapper of the env"
+)
 _SCRAMBLING = {"scrambled-sequences", "packed-order", "loss-broadcast"}
 """Faults that pair rows with wrong targets by themselves."""
 _STATISTICS_FIX = (
@@ -23,35 +27,132 @@ _STATISTICS_FIX = (
 )
 
 
+def follow(lab: Experiments) -> CreditTable:
+    """Tries again with batch statistics held still, if they mix the rows."""
+    table = CreditTable(lab)
+    is_mixed = any(pairs.mixed.any() for pairs in table.paired) and not table.credits
+    is_blurred = table.credits and not any(credit.can_show_crossing for credit in table.credits)
+    if is_mixed or (is_blurred and not check_credit(table.credits)):
+        return CreditTable(lab) if lab.hold_statistics() else table
+    return table
+
+
 def check_rewards(table: CreditTable, trace: Trace, timeline: Timeline, report: Report) -> None:
-    credits, known = table.credits(), {found.code for found in report.faults}
+    lab, known = table.experiments, {found.code for found in report.faults}
+    credits = table.credits
     report.credit_map = credit_map(credits)
     if known & _SCRAMBLING:
-        report.rewards_unchecked.append("rows are paired with the wrong targets already")
-        return
-    if finding := check_credit(credits, shares_rewards=trace.has_teams):
+        raise CannotFollow("rows are paired with the wrong targets already")
+    if stale := check_observations(table):
+        report.findings.append(stale[0])
+        if stale[1]:
+            raise CannotFollow("every step is paired with an older observation already")
+    if finding := check_credit(credits):
         report.findings.append(finding)
         return
-    if trace.has_teams:
-        report.rewards_unchecked.append("agents may share rewards, so episodes were not told apart")
-        return
-    if not any(c.pairs.operation.has_constant_target and can_show_crossing(c) for c in credits):
+    if not credits:
+        credits = _own_rewards(table, report)
+    elif not any(credit.can_show_crossing for credit in credits):
         report.rewards_unchecked.append(
             "no target could show whether returns cross episodes. Running statistics that scale "
-            "the rewards have that effect, and so have few or very small batches"
+            "the rewards have that effect, and so have few or very small batches. Turn the "
+            "scaling off for the audit, or raise --updates and --episodes"
         )
-    if not (knows_starts := not any(timeline.maybe_next_step.values())):
+    knows_starts = not any(timeline.maybe_next_step.values())
+    if not knows_starts and any(credit.bootstraps for credit in credits):
         report.rewards_unchecked.append(
-            "the env does not say when it restarts (give it metadata['autoreset_mode']), so "
-            "values after an episode's end were not judged"
+            "the env does not say when it restarts, so values after an episode's end were not "
+            "judged. Give it metadata['autoreset_mode']"
         )
-    bootstraps = Bootstraps(table, credits)
-    finding = bootstraps.fault(knows_starts) or bootstraps.time_limit(
-        trace.has_time_limit, next(iter(timeline.acted)).site
-    )
+    bootstraps, step_site = Bootstraps(table, credits), next(iter(timeline.acted)).site
+    finding = bootstraps.fault(knows_starts)
+    finding = finding or bootstraps.time_limit(trace.has_time_limit, step_site)
     report.findings += [finding] if finding else []
-    if "padding-in-loss" not in known and (finding := check_statistics(table.experiments, credits)):
-        report.findings.append(finding)
+    if "padding-in-loss" not in known:
+        finding = check_statistics(lab, credits) or _check_padded_values(lab, credits)
+        report.findings += [finding] if finding else []
+
+
+def _own_rewards(table: CreditTable, report: Report) -> list[Credit]:
+    """For a program whose losses the env's rewards do not reach."""
+    lab = table.experiments
+    paid, why = lab.run_until_it_stops(lab.rewards(lab.played), holds=False)
+    if why:  # a reward may be how the program learns that an episode is over
+        paid = lab.run(lab.rewards(step for step in lab.played if step.last), holds=False)
+    if [found.losses for found in paid] != [found.losses for found in lab.control]:
+        raise CannotFollow(table.why_not())
+    credits = table.without_rewards()
+    if not credits and any(pairs.has_real_targets for pairs in table.paired):
+        raise CannotFollow(_OWN_REWARDS)
+    if not all(_keeps_episodes_apart(lab, credit, credits) for credit in credits):
+        report.rewards_unchecked.append(_OWN_REWARDS)
+    report.uses_rewards = False
+    return credits
+
+
+def _keeps_episodes_apart(lab: Experiments, credit: Credit, credits: list[Credit]) -> bool:
+    """With the heads silent, a target holds only what the program takes for rewards.
+
+    Those that it computes from observations must reach no other episode. If they are constants,
+    every episode must end on the same target.
+    """
+    if not (pairs := credit.pairs).spans_episodes:
+        return True
+    heads = frozenset().union(*(other.pairs.operation.heads for other in credits))
+    silent = lab.run((), silenced=heads)
+    change = pairs.change(lab.run(lab.observations(lab.marked_steps(0)), silenced=heads), silent)
+    if np.nan_to_num(change[pairs.own]).any():
+        return bool((change[pairs.foreign] == 0).all())
+    ends = [step for step in lab.played if step.last]
+    at_ends = pairs.targets(silent)[pairs.live & pairs.moves(lab.run(lab.observations(ends)))]
+    return len(at_ends) > 1 and bool(np.allclose(at_ends, at_ends[0], atol=1e-5))
+
+
+def _check_padded_values(lab: Experiments, credits: list[Credit]) -> Finding | None:
+    """Shows the networks something else in place of each observation of zeros."""
+    if not credits or not any(found.has_blank_rows for found in lab.control):
+        return None
+    filled = lab.run((), may_stop=True, fills_blanks=True)
+    for pairs in (credit.pairs for credit in credits):
+        if np.nan_to_num(pairs.change(filled)[pairs.own | pairs.foreign]).any():
+            message = "Values that were computed on padding enter the targets of real steps."
+            fix = "Multiply each step's TD error by the mask before it is summed back in time."
+            return at("padding-in-loss", pairs.operation, message, fix)
+    return None
+
+
+def check_observations(table: CreditTable) -> tuple[Finding, bool] | None:
+    """Does the actor read the env's latest observation? Also says whether it never does."""
+    lab = table.experiments
+
+    def reads(replay: Record, step: Step) -> list[float]:
+        number, seat = lab.number(step.paid_in), step.paid_in and step.paid_in.seat
+        layers = next((found.reads[number] for found in replay if number in found.reads), [])
+        row, rows = seat[:2] if seat else (0, 1)
+        return [float(sums[row]) for sums in layers if len(sums) == rows]
+
+    def ignores(first: int, t: int) -> list[bool]:
+        """At step `t` of each episode, whether observations from `first` on changed no layer."""
+        pairs = ((reads(lab.control, s), reads(table.from_step(first), s)) for s in steps[t])
+        return [before == after for before, after in pairs if before and after]
+
+    def mostly(flags: list[bool], value: bool) -> bool:
+        return len(flags) > 1 and flags.count(value) >= 0.8 * len(flags)
+
+    steps = [[s for s in lab.marked_steps(t, t + 1) if s.t == t] for t in (0, 1)]
+    # A first input that is always the same, such as a difference of frames, is no observation.
+    varies = len({tuple(reads(lab.control, step)) for step in steps[0]} - {()}) > 1
+    if always := mostly(ignores(1, 1), True) and mostly(ignores(0, 1), False):
+        message = (
+            "The actor's input at an episode's second step is made from the first observation."
+        )
+        fix = "Carry the observation that `step` returns into the next step: obs = next_obs."
+    elif varies and mostly(ignores(0, 0), True) and mostly(ignores(1, 1), False):
+        message = "An episode's first action is not chosen from that episode's first observation."
+        fix = "Act on the observation that the latest `reset` returned."
+    else:
+        return None
+    return fault("stale-observation", steps[always][0].given_at or NOWHERE, message, fix), always
 
 
 def check_cache(table: CreditTable, site: Site) -> Finding | bool:

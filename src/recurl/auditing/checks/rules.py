@@ -55,7 +55,7 @@ def continuity(entry: Entry, table: StateTable) -> Iterator[Flaw]:
     steps, known = table.timeline.steps, entry.candidates
     where = entry.step or (steps[earliest(known)] if known.bit_count() == 1 else "a sequence")
     if source.initial:
-        if not entry.can_start_at(table.firsts | table.finals):
+        if not entry.can_start_at(table.fresh_starts | table.finals):
             yield Flaw("dropped" if entry.step else "fresh-window", entry, entry.call, str(where))
     elif entry.can_start_at(source.enters):
         stored = steps[(source.enters & known or source.enters).bit_length() - 1].round

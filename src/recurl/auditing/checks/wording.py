@@ -6,8 +6,10 @@ from recurl.auditing.checks.rules import Flaw, Kind
 from recurl.auditing.findings import Finding, fault, note
 from recurl.auditing.labelling.acting import READ_THE_FINAL
 from recurl.auditing.labelling.chains import Chain
+from recurl.auditing.probes.provenance import MASKING
 from recurl.auditing.sites import Site
-from recurl.auditing.trace import Call
+from recurl.auditing.source import state_assignments
+from recurl.auditing.trace import Call, Move
 
 
 class Text(NamedTuple):
@@ -98,10 +100,10 @@ def of_learner(flaws: list[Flaw], total: int) -> Finding:
     message = f"{len(flaws)} of {total} sequences of {flaw.call.network.name} {text.what}"
     message += f": {flaw.evidence}." if flaw.evidence and make is fault else "."
     if flaw.entry.chain is not None and flaw.kind in ("padding", "autoreset"):
-        site = flaw.entry.chain.backward.site
-        return make(text.code, site, message, text.fix, [("computed at", flaw.call.site)])
+        loss, lines = flaw.entry.chain.backward, [("computed at", flaw.call.site)]
+        return make(text.code, loss.site, message, text.fix, lines, loss.widest)
     lines = _lines(flaw.call, is_input=flaw.kind == "scrambled")
-    return make(text.code, flaw.call.site, message, text.fix, lines)
+    return make(text.code, flaw.call.site, message, text.fix, lines, _learners_line(flaws))
 
 
 def of_actor(flaws: list[Flaw], total: int) -> Finding:
@@ -121,7 +123,7 @@ def of_actor(flaws: list[Flaw], total: int) -> Finding:
         message += f" No flag ended the episode before: the reset() at {step.cut_at} cut it short."
         fix = "Clear the state wherever the env is reset, and not only when a step reports an end."
         lines.insert(0, ("env reset at", step.cut_at))
-    return fault(text.code, flaw.call.site, message, fix, lines)
+    return fault(text.code, flaw.call.site, message, fix, lines, _actors_line(flaw))
 
 
 def no_bptt(chains: list[Chain]) -> Finding:
@@ -139,7 +141,8 @@ def no_bptt(chains: list[Chain]) -> Finding:
         "Learn on sequences: recompute the states over each one inside the loss, starting from "
         "the state stored for its first step, and detach only at its edge."
     )
-    return fault("no-bptt", call.site, message, fix, _lines(call))
+    cause = _latest(call.state_from, "detach") or (None if len(call.x) > 1 else _caller(call))
+    return fault("no-bptt", call.site, message, fix, _lines(call), cause)
 
 
 def sideways(call: Call) -> Finding:
@@ -151,8 +154,55 @@ def sideways(call: Call) -> Finding:
     return fault("scrambled-sequences", call.site, message, fix, _lines(call, is_input=True))
 
 
+def _learners_line(flaws: list[Flaw]) -> Site | None:
+    """The line that most likely has to change: the last to arrange or mask the wrong value."""
+    flaw = next((flaw for flaw in flaws if flaw.certain), flaws[0])
+    call = flaw.call
+    if flaw.kind == "scrambled":
+        return (
+            _latest(call.input_from, "transpose", "permute", "swapaxes", "T")
+            or _latest(call.input_from, "view", "reshape", "flatten", "getitem", "stack", "cat")
+            or call.network.made_at  # nothing has moved its input, so batch_first is wrong
+        )
+    if flaw.kind == "wrong-start":
+        return _latest(call.state_from, "getitem", "gather", "index_select") or _caller(call)
+    masks = [move for move in call.state_from if move.operation in MASKING]
+    if flaw.kind == "gradient-leak":
+        return _latest(call.state_from, "detach", *MASKING)
+    if masks and flaw.kind in ("leak", "start-leak"):
+        callers = (site for site in masks[0].mask_from if site in call.stack[1:])
+        return next(callers, masks[0].site)
+    return None
+
+
+def _actors_line(flaw: Flaw) -> Site | None:
+    call, step, source = flaw.call, flaw.entry.step, flaw.entry.source
+    assert step is not None
+    assert source is not None
+    masks = [move for move in call.state_from if move.operation in MASKING]
+    if flaw.kind == "wrong-start":
+        return source.made_at
+    if not masks:
+        assigned = state_assignments(call.stack)
+        if flaw.kind == "dropped":
+            return _latest(call.state_from, "zeros", "setitem") or (assigned or [None])[-1]
+        return assigned[0] if assigned and not step.cut_at else step.given_at
+    if flaw.kind == "dropped" or step.cut_at:
+        return step.cut_at or masks[-1].site
+    is_partial = "%" in source.words
+    return masks[0].site if is_partial else (masks[0].site, *masks[0].mask_from)[-1]
+
+
+def _latest(moves: tuple[Move, ...], *operations: str) -> Site | None:
+    return next((move.site for move in moves if move.operation in operations), None)
+
+
+def _caller(call: Call) -> Site | None:
+    return call.stack[1] if len(call.stack) > 1 else None
+
+
 def _lines(call: Call, is_input: bool = False) -> list[tuple[str, Site]]:
     """Where the wrong value was made. One `forward` serves all, so its callers are named too."""
     role, made = ("input from", call.input_from) if is_input else ("state from", call.state_from)
-    lines = [(role, site) for site in made if site != call.site][:3]
+    lines = [(role, site) for site in dict.fromkeys(m.site for m in made) if site != call.site][:3]
     return lines + [("called from", site) for site in call.stack[1:3]]

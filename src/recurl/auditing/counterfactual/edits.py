@@ -1,4 +1,4 @@
-"""Changes to one recorded answer of an env."""
+"""Changes to one recorded answer of an env, whatever containers it comes in."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
@@ -6,116 +6,177 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
-from recurl.auditing.probes.outcomes import has_info, is_number, observation_field
+from recurl.auditing.probes.outcomes import Part, leaves, locate
 from recurl.auditing.probes.patches import stored
+from recurl.auditing.probes.tape import Attributes
+from recurl.auditing.trace import Seat
 
-_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_NOT_SEEN = {"reward", "discount", "is_first", "is_last", "is_terminal"}
+"""What some envs put into an observation's dict about the step itself."""
+_ARRAYS = np.ndarray, torch.Tensor
 
 
 class Edit(NamedTuple):
     answer: int
-    row: int | None
-    kind: Literal["reward", "first observation", "observation", "final observation", "truncate"]
+    seat: Seat | None
+    kind: Literal["reward", "observation", "final observation", "truncate"]
     value: float = 0
     """The new reward, or a number that picks the observation to put in."""
 
 
-def apply(edit: Edit, result: Any, donors: Callable[[], Iterable[Any]]) -> Any:
-    """`result` after `edit`. An observation is replaced by another that the env really gave."""
+class Reply(NamedTuple):
+    """An answer, unpickled."""
+
+    result: Any
+    attributes: Attributes
+    is_reset: bool
+
+
+def apply(edit: Edit, reply: Reply, donors: Callable[[], Iterable[Any]]) -> Reply:
+    """`reply` after `edit`. An observation is replaced by another that the env really gave."""
 
     def replaced(old: Any) -> Any:
-        others = (new for new in donors() if not _are_equal(new, old))
-        new = next(others, old)
-        return copy.deepcopy(new) if edit.row is None else new  # the program may write to it
+        fitting = (new for new in donors() if _shapes(new) == _shapes(old))
+        others = (_merged(old, new) for new in fitting)
+        return copy.deepcopy(next((new for new in others if not _are_equal(new, old)), old))
 
-    def in_row(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda batch: _put(batch, edit.row, change(take(batch, edit.row)))
+    def at_seat(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda batch: _put(batch, edit.seat, change(_take(batch, edit.seat)))
 
+    def with_part(result: Any, part: Part, change: Callable[[Any], Any]) -> Any:
+        return _with(result, locate(result, part, reply.is_reset), at_seat(change))
+
+    result = reply.result
     if edit.kind == "reward":
-        return _with(result, 1, in_row(lambda old: _like(old, edit.value)))
-    if edit.kind == "truncate":
-        result = _with(result, 2, in_row(lambda old: _like(old, False)))
-        return _with(result, 3, in_row(lambda old: _like(old, True)))
-    if edit.kind == "first observation" and not has_info(result):
-        return in_row(replaced)(result)
-    if edit.kind != "final observation":
-        return _with(result, 0, in_row(replaced))
+        result = with_part(result, "reward", lambda old: _like(old, edit.value))
+    elif edit.kind == "truncate":
+        result = with_part(result, "terminated", lambda old: _like(old, False))
+        result = with_part(result, "truncated", lambda old: _like(old, True))
+    elif edit.kind == "final observation":
+        _change_final(result, edit.seat, replaced, at_seat(replaced))
+    elif locate(result, "observation", reply.is_reset) is None:
+        reply.attributes.update(replaced(observation_in(reply, None)))
+    else:
+        result = with_part(result, "observation", replaced)
+    return reply._replace(result=result)
+
+
+def observation_in(reply: Reply, seat: Seat | None) -> Any:
+    """If the env returns none, the program must get it from the env's own arrays."""
+    if (path := locate(reply.result, "observation", reply.is_reset)) is None:
+        return {key: part for key, part in reply.attributes.items() if isinstance(part, _ARRAYS)}
+    return _take(_get(reply.result, path[0]) if path else reply.result, seat)
+
+
+def _change_final(result: Any, seat: Seat | None, of_one: Any, of_batch: Any) -> None:
     if (final := stored(result, "final")) is not None:  # recurl's own batches
-        in_row(replaced)(final)
-        return result
+        of_batch(final)
+        return
     info: Any = result[-1] if isinstance(result, tuple | list) else None
-    is_listed = isinstance(info, list | tuple) and edit.row is not None
-    info = info[edit.row] if is_listed else info
-    for key in _FINAL_KEYS if isinstance(info, dict) else ():
+    is_listed = isinstance(info, list | tuple) and seat is not None
+    info = _take(list(info), seat) if is_listed else info
+    for key in FINAL_KEYS if isinstance(info, dict) else ():
         if key in info:
-            info[key] = (replaced if is_listed else in_row(replaced))(info[key])
-    return result
+            info[key] = (of_one if is_listed else of_batch)(info[key])
 
 
-def observation_in(result: Any) -> Any:
-    name = _field(result, 0)
-    return result[0] if name is None else getattr(result, name)
-
-
-def take(batch: Any, row: int | None) -> Any:
-    if row is None:
+def _take(batch: Any, seat: Seat | None) -> Any:
+    if seat is None:
         return batch
     if isinstance(batch, Mapping):
-        return {key: take(part, row) for key, part in batch.items()}
-    return tuple(take(part, row) for part in batch) if _is_parts(batch) else batch[row]
+        if seat.agent is not None and seat.agent in batch:
+            return batch[seat.agent]
+        return {key: _take(part, seat) for key, part in batch.items()}
+    if _is_parts(batch, seat):
+        return tuple(_take(part, seat) for part in batch)
+    found = _descend(batch, seat)
+    return batch if found is None else _take(batch[found[0]], found[1])
 
 
-def _put(batch: Any, row: int | None, value: Any) -> Any:
-    if row is None:
+def _put(batch: Any, seat: Seat | None, value: Any) -> Any:
+    if seat is None:
         return value
     if isinstance(batch, Mapping):
-        for key in batch:
-            _put(batch[key], row, value[key])
-    elif _is_parts(batch):
-        return tuple(_put(part, row, new) for part, new in zip(batch, value, strict=True))
-    elif isinstance(batch, tuple):
-        return (*batch[:row], value, *batch[row + 1 :])
-    else:
-        batch[row] = value
+        table: Any = batch
+        if seat.agent is not None and seat.agent in batch:
+            table[seat.agent] = value
+        else:
+            for key, part in list(batch.items()):
+                table[key] = _put(part, seat, value[key])
+        return batch
+    if _is_parts(batch, seat):
+        return tuple(_put(part, seat, new) for part, new in zip(batch, value, strict=True))
+    if (found := _descend(batch, seat)) is None:
+        return value
+    index, new = found[0], _put(batch[found[0]], found[1], value)
+    if isinstance(batch, tuple):
+        return (*batch[:index], new, *batch[index + 1 :])
+    batch[index] = new
     return batch
 
 
-def _is_parts(batch: Any) -> bool:
-    """Whether it is a batch of a Tuple space, and no tuple of numbers."""
-    return isinstance(batch, tuple) and not is_number(batch[0])
+def _descend(batch: Any, seat: Seat) -> tuple[int, Seat | None] | None:
+    """The seat's index on the first axis, and its place within that, as in [worlds, agents]."""
+    if not (size := _length(batch)) or seat.rows % size:
+        return None  # all rows share it
+    within = seat.rows // size
+    return seat.row // within, Seat(seat.row % within, within) if within > 1 else None
 
 
-def _field(result: Any, position: int) -> str | None:
-    """The attribute of a record that stands for a position in Gymnasium's tuple."""
-    is_record = {"reward", observation_field(result)}.issubset(getattr(result, "_fields", ()))
-    if isinstance(result, tuple | list) and not is_record:
-        return None
-    return (observation_field(result), "reward", "terminated", "truncated")[position]
+def _length(batch: Any) -> int:
+    has_axis = isinstance(batch, list | tuple) or (isinstance(batch, _ARRAYS) and batch.ndim)
+    return len(batch) if has_axis else 0
 
 
-def _with(result: Any, position: int, change: Callable[[Any], Any]) -> Any:
-    name = _field(result, position)
-    if name is None:
-        parts = [change(part) if i == position else part for i, part in enumerate(result)]
+def _is_parts(batch: Any, seat: Seat) -> bool:
+    """Whether it is a batch of a Tuple space, and no tuple with an item for each row."""
+    return isinstance(batch, tuple) and all(_length(part) == seat.rows for part in batch)
+
+
+def _get(result: Any, key: int | str) -> Any:
+    return getattr(result, key) if isinstance(key, str) else result[key]
+
+
+def _with(result: Any, path: tuple[int | str, ...] | None, change: Callable[[Any], Any]) -> Any:
+    assert path is not None
+    if not path:
+        return change(result)
+    key, new = path[0], change(_get(result, path[0]))
+    if isinstance(key, int):
+        parts = [new if i == key else part for i, part in enumerate(result)]
         return getattr(result, "_make", type(result))(parts)
     if isinstance(result, tuple):
-        return result._replace(**{name: change(getattr(result, name))})  # type: ignore[attr-defined]
+        return result._replace(**{key: new})  # type: ignore[attr-defined]
     result = copy.copy(result)
-    object.__setattr__(result, name, change(getattr(result, name)))
+    object.__setattr__(result, key, new)
     return result
+
+
+def _merged(old: Any, new: Any) -> Any:
+    """`new`, but with the flags and action masks that `old` has beside what is seen."""
+    if not isinstance(old, Mapping) or len(old) == 1:
+        return new
+
+    def is_kept(key: Any, part: Any) -> bool:
+        return key in _NOT_SEEN or "bool" in str(getattr(part, "dtype", type(part)))
+
+    return {key: part if is_kept(key, part) else new[key] for key, part in old.items()}
 
 
 def _like(old: Any, value: float) -> Any:
     """`value` in the type and shape of `old`."""
     if isinstance(old, int | float | np.generic):
         return type(old)(round(value) if isinstance(old, int | np.integer) else value)
+    if isinstance(old, list | tuple):
+        return type(old)(_like(part, value) for part in old)
     return torch.full_like(old, value) if torch.is_tensor(old) else np.full_like(old, value)
 
 
+def _shapes(observation: Any) -> list[Any]:
+    return [tuple(getattr(leaf, "shape", ())) for leaf in leaves(observation)]
+
+
 def _are_equal(a: Any, b: Any) -> bool:
-    if isinstance(a, np.ndarray | torch.Tensor):
-        return bool((a == b).all())
-    pairs = zip(tree_leaves(a), tree_leaves(b), strict=False)
-    return all(np.array_equal(x, y) for x, y in pairs)
+    return all(np.array_equal(x, y) for x, y in zip(leaves(a), leaves(b), strict=True))

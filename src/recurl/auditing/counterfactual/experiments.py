@@ -13,13 +13,17 @@ import numpy as np
 
 from recurl.auditing.counterfactual.edits import Edit
 from recurl.auditing.counterfactual.fork_server import ForkServer
-from recurl.auditing.counterfactual.pairings import Record
+from recurl.auditing.counterfactual.interventions import Statistics
+from recurl.auditing.counterfactual.pairings import Record, Setup
 from recurl.auditing.counterfactual.replay import Job, Playback
-from recurl.auditing.labelling.timeline import Place, Step, Timeline
+from recurl.auditing.labelling.table import StateTable
+from recurl.auditing.labelling.timeline import Place, Step
 from recurl.auditing.trace import Answer, Ending
 
 ENOUGH_EPISODES = 9
-USUAL_REPLAYS = 14
+USUAL_REPLAYS = 20
+OUT_OF_TIME = "the time ran out. Raise --seconds, or make the rollouts shorter"
+_TAPE_ENDS = "the recorded steps ran out"
 Episode = list[Step]
 
 
@@ -29,60 +33,83 @@ class CannotFollow(Exception):
 
 class Experiments:
     def __init__(
-        self, server: ForkServer, answers: list[Answer], timeline: Timeline, seconds: float
+        self, server: ForkServer, answers: list[Answer], table: StateTable, seconds: float
     ) -> None:
+        timeline = table.timeline
         self._server, self._deadline = server, time.monotonic() + seconds
         self._numbers = {answer: number for number, answer in enumerate(answers)}
-        self._steps = timeline.steps
-        self._paid = [step for step in timeline.steps if self._number(step.paid_in) is not None]
+        self._steps, self._has_teams = timeline.steps, table.has_teams
+        self._paid = [step for step in timeline.steps if self.number(step.paid_in) is not None]
+        self._results: dict[Job, tuple[Record, str]] = {}
         if not self._paid:
             raise CannotFollow("the envs' answers are of a kind that the audit cannot change")
         # Equal rewards give returns so regular that a change in them can pass for a rescaling.
         noise = np.random.default_rng(0).uniform(0.7, 1, len(self._paid))
         uneven = [self._pay(s, s.reward * n) for s, n in zip(self._paid, noise, strict=True)]
-        if server.load(Playback(answers, uneven)):
-            raise CannotFollow("the envs' answers are of a kind that the audit cannot change")
+        server.load(Playback(answers, uneven))
 
+        early = frozenset(self._pay(step, 0).answer for step in self._paid if step.t < 2)
+        setup = Setup(watched=early, blank_width=_blank_width(timeline.steps))
         ends = sorted(self._pay(step, 0).answer for step in self._paid if step.last)
         enough = ends[:ENOUGH_EPISODES][-1] + 1 if ends else len(answers)
-        job = Job(enough_answers=enough, enough_seconds=seconds / USUAL_REPLAYS)
+        job = Job(setup, enough_answers=enough, enough_seconds=seconds / USUAL_REPLAYS)
         started = time.monotonic()
-        self.control, why = self._run(job, seconds / 4)
+        self._run_all([job], seconds / 4)
+        self.control, why = self._results[job]
         if not self.control:
-            raise CannotFollow(
-                f"a replay of the program made no update: {why or 'its tape ran out'}"
-            )
-        self._job = Job(passes=len(self.control))
+            raise CannotFollow(f"a replay of the program made no update: {why or _TAPE_ENDS}")
+        self._job = Job(setup, passes=len(self.control))
         self._used = self.control[-1].answers_used
         self._episodes = [_episodes(lane.steps) for lane in timeline.lanes]
         self._longest = max(step.t for step in timeline.steps if not step.final)
         self.marked = max(map(self._every_third, range(3)), key=self._variety)
         if not self.marked and time.monotonic() - started > job.enough_seconds:
-            raise CannotFollow("the time ran out; raise --seconds")
+            raise CannotFollow(OUT_OF_TIME)
         if not self.marked:
-            raise CannotFollow("no whole episode was played between the first step and an update")
+            raise CannotFollow("no episode began between the first step and an update")
 
     def run(self, edits: Iterable[Edit], may_stop: bool = False, **changes: Any) -> Record:
-        """What a replay pairs when the answers are edited."""
+        """What a replay pairs when the answers are edited. `changes` are fields of `Setup`."""
         return self.run_until_it_stops(edits, may_stop, **changes)[0]
 
     def run_until_it_stops(
         self, edits: Iterable[Edit], may_stop: bool = True, **changes: Any
     ) -> tuple[Record, str]:
         """The same, and why the replay ended early, if it did."""
-        job = replace(self._job, edits=tuple(edits), **changes)
-        record, why = self._run(job, self._deadline - time.monotonic())
+        job = replace(self._job, edits=tuple(edits), setup=replace(self._job.setup, **changes))
+        self._run_all([job], self._deadline - time.monotonic())
+        record, why = self._results[job]
         if not record and not may_stop:
-            raise CannotFollow(f"a replay of the program made no update: {why}")
+            raise CannotFollow(f"a replay of the program made no update: {why or _TAPE_ENDS}")
         return record, why
+
+    def run_ahead(self, experiments: Iterable[Iterable[Edit]]) -> None:
+        """Runs these side by side, so that `run` finds them done."""
+        jobs = [replace(self._job, edits=edits) for edits in map(tuple, experiments) if edits]
+        self._run_all(jobs, self._deadline - time.monotonic())
+
+    def hold_statistics(self) -> bool:
+        """From now on replays use the control's batch statistics. Returns whether there are any."""
+        held: Statistics = {}
+        for found in self.control:
+            for place, values in found.held.items():
+                held.setdefault(place, []).extend(values)
+        if held:
+            self._job = replace(self._job, setup=replace(self._job.setup, holds=True, held=held))
+        return bool(held)
 
     def observations(self, steps: Iterable[Step]) -> list[Edit]:
         """Replaces these steps' observations with others."""
         return [
-            Edit(number, place.row, _kind(step, place), step.index)
+            Edit(
+                number,
+                place.seat,
+                "final observation" if place.in_info else "observation",
+                step.index,
+            )
             for step in steps
             for place in step.seen_in
-            if (number := self._number(place)) is not None
+            if (number := self.number(place)) is not None
         ]
 
     def rewards(self, steps: Iterable[Step]) -> list[Edit]:
@@ -91,7 +118,7 @@ class Experiments:
         return [
             self._pay(s, way * (max(way * s.reward, 0) + max(abs(s.reward), 1)))
             for s in steps
-            if self._number(s.paid_in) is not None
+            if self.number(s.paid_in) is not None
         ]
 
     def truncations(self, steps: Iterable[Step]) -> list[Edit]:
@@ -133,10 +160,11 @@ class Experiments:
         return "terminated" if last.ending == "done" and last.t < self._longest else last.ending
 
     def _every_third(self, phase: int) -> list[Episode]:
+        """Agents of one world may share rewards and observations, so they are marked together."""
         return [
             episode
             for lane, episodes in enumerate(self._episodes)
-            for episode in episodes[(phase + lane) % 3 :: 3]
+            for episode in episodes[(phase + lane * (not self._has_teams)) % 3 :: 3]
             if episode[0].first and not episode[0].spare and self._is_in_time(episode[0].paid_in)
             if any(map(self._is_in_time, episode[0].seen_in))
         ]
@@ -150,34 +178,33 @@ class Experiments:
         return bool(inside), sum(ending is not None for _, ending in ends), len(episodes)
 
     def _is_in_time(self, place: Place | None) -> bool:
-        return (number := self._number(place)) is not None and number < self._used
+        return (number := self.number(place)) is not None and number < self._used
 
-    def _number(self, place: Place | None) -> int | None:
+    def number(self, place: Place | None) -> int | None:
         return None if place is None or place.answer is None else self._numbers.get(place.answer)
 
     def _pay(self, step: Step, reward: float) -> Edit:
         assert step.paid_in is not None
         assert step.paid_in.answer is not None
-        return Edit(self._numbers[step.paid_in.answer], step.paid_in.row, "reward", float(reward))
+        return Edit(self._numbers[step.paid_in.answer], step.paid_in.seat, "reward", float(reward))
 
-    def _run(self, job: Job, seconds: float) -> tuple[Record, str]:
-        out_of_time = CannotFollow("the time ran out; raise --seconds")
+    def _run_all(self, jobs: list[Job], seconds: float) -> None:
+        if not (jobs := [job for job in dict.fromkeys(jobs) if job not in self._results]):
+            return
         if seconds <= 0:
-            raise out_of_time
+            raise CannotFollow(OUT_OF_TIME)
         started = time.monotonic()
-        sent = self._server.run(job, seconds)
-        why = sent.pop() if sent and isinstance(sent[-1], str) else None
-        if why is None and time.monotonic() - started >= seconds and (job.passes or not sent):
-            raise out_of_time
-        return sent, "it crashed" if why is None else why
+        for job, sent in zip(jobs, self._server.run(jobs, seconds), strict=True):
+            why = sent.pop() if sent and isinstance(sent[-1], str) else None
+            if why is None and time.monotonic() - started >= seconds and (job.passes or not sent):
+                raise CannotFollow(OUT_OF_TIME)
+            self._results[job] = sent, "it crashed" if why is None else why
 
 
-def _kind(step: Step, place: Place) -> Any:
-    if place.in_info:
-        return "final observation"
-    is_reset = step.born >= 0 and step.t == 0
-    is_reset |= place.answer is not None and place.answer.call[1] == "reset"
-    return "first observation" if is_reset else "observation"
+def _blank_width(steps: list[Step]) -> int:
+    seen = [step.observation for step in steps if step.observation is not None]
+    widths = {len(observation) for observation in seen}
+    return widths.pop() if len(widths) == 1 and all(map(np.any, seen)) else 0
 
 
 def _episodes(steps: list[Step]) -> list[Episode]:

@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing import Pipe
@@ -17,9 +18,11 @@ from typing import Any, BinaryIO
 import torch
 
 from recurl.auditing.counterfactual import isolation
-from recurl.auditing.counterfactual.replay import Replay
+from recurl.auditing.counterfactual.replay import Job, Playback, Replay
 from recurl.auditing.probes.tape import Tape
 from recurl.auditing.trace import Trace
+
+SIDE_BY_SIDE = 4
 
 
 class ForkServer:
@@ -28,15 +31,13 @@ class ForkServer:
     def __init__(self, pid: int, pipe: Connection, position: int) -> None:
         self._pid, self._pipe, self.position = pid, pipe, position
 
-    def load(self, shared: object) -> str:
-        """Sends what every replay needs, to have its `prepare` called. Returns any error."""
-        self._pipe.send_bytes(pickle.dumps(shared))
-        return self._pipe.recv_bytes().decode()
+    def load(self, playback: Playback) -> None:
+        self._pipe.send_bytes(pickle.dumps(playback))
 
-    def run(self, job: object, seconds: float) -> list[Any]:
-        """What a replay sent before it ended, or was killed after `seconds`."""
-        self._pipe.send_bytes(pickle.dumps((job, seconds)))
-        return list(_messages(io.BytesIO(self._pipe.recv_bytes())))
+    def run(self, jobs: list[Job], seconds: float) -> list[list[Any]]:
+        """What each replay sent before it ended, or was killed after `seconds` in all."""
+        self._pipe.send_bytes(pickle.dumps((jobs, seconds)))
+        return [list(_messages(io.BytesIO(self._pipe.recv_bytes()))) for _ in jobs]
 
     def close(self) -> None:
         self._pipe.close()
@@ -45,8 +46,8 @@ class ForkServer:
             os.waitpid(self._pid, 0)
 
 
-def fork(position: int) -> ForkServer | tuple[Any, Any, BinaryIO]:
-    """Returns once here, and once in each replay: with what was loaded, its job, and its outlet."""
+def fork(position: int) -> ForkServer | tuple[Playback, Job, BinaryIO]:
+    """Returns once here, and once in each replay: with the playback, its job, and its outlet."""
     ours, theirs = Pipe()
     numbers = random.getstate()  # Python seeds a child anew
     if pid := _fork():
@@ -64,8 +65,8 @@ def fork(position: int) -> ForkServer | tuple[Any, Any, BinaryIO]:
     return replay
 
 
-def _serve(pipe: Connection) -> tuple[Any, Any, BinaryIO]:
-    for number in (signal.SIGALRM, signal.SIGINT, signal.SIGTERM):
+def _serve(pipe: Connection) -> tuple[Playback, Job, BinaryIO]:
+    for number in (signal.SIGALRM, signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     try:
         isolated = isolation.Isolation(keep=pipe.fileno())
@@ -73,25 +74,27 @@ def _serve(pipe: Connection) -> tuple[Any, Any, BinaryIO]:
         pipe.send_bytes(str(error).encode())
         raise
     pipe.send_bytes(b"")
-    shared = pickle.loads(pipe.recv_bytes())
-    try:
-        shared.prepare()
-    except Exception as error:
-        pipe.send_bytes(f"{type(error).__name__}: {error}".encode())
-        raise
-    pipe.send_bytes(b"")
+    playback = pickle.loads(pipe.recv_bytes())
+    playback.prepare()
+    width = min(len(os.sched_getaffinity(0)), SIDE_BY_SIDE)
     while True:
-        job, seconds = pickle.loads(pipe.recv_bytes())
-        inlet, outlet = os.pipe()
-        if not (pid := _fork()):
-            pipe.close()
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            isolated.enter()
-            return shared, job, open(outlet, "wb")
-        os.close(outlet)
-        with open(inlet, "rb") as sent:
-            pipe.send_bytes(sent.read())
-        os.waitpid(pid, 0)
+        jobs, seconds = pickle.loads(pipe.recv_bytes())
+        deadline = time.monotonic() + seconds
+        for first in range(0, len(jobs), width):
+            running = []
+            for job in jobs[first : first + width]:
+                outlet = os.memfd_create("replay")
+                if not (pid := _fork()):
+                    pipe.close()
+                    signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-3))
+                    isolated.enter()
+                    return playback, job, open(outlet, "wb")
+                running.append((pid, outlet))
+            for pid, outlet in running:
+                os.waitpid(pid, 0)
+                with open(outlet, "rb") as sent:
+                    sent.seek(0)
+                    pipe.send_bytes(sent.read())
 
 
 def _fork() -> int:
@@ -109,7 +112,7 @@ def _messages(stream: BinaryIO) -> Iterator[Any]:
 class Launcher:
     """One fork server stands at the first env step, and one at the first after an update.
 
-    The second spares each replay the program's start-up. The first sees a replay's warm-up.
+    The second spares each replay the program's start-up. The first sees a buffer's warm-up.
     """
 
     def __init__(self, trace: Trace, tape: Tape, in_replay: Callable[[], None]) -> None:

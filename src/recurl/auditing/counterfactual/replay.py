@@ -1,24 +1,25 @@
 """What runs in a replay: it plays the tape back, reports each backward pass, and learns nothing."""
 
+import contextlib
 import copy
 import os
 import pickle
+import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode, _pop_mode
 
 from recurl.auditing.counterfactual import edits, isolation
-from recurl.auditing.counterfactual.edits import Edit
-from recurl.auditing.counterfactual.pairings import Key, Pairings, Shape
+from recurl.auditing.counterfactual.edits import Edit, Reply
+from recurl.auditing.counterfactual.pairings import Pairings, Setup
 from recurl.auditing.probes.graph import Graph
 from recurl.auditing.probes.operations import OperationProbe
-from recurl.auditing.probes.tape import Call
+from recurl.auditing.probes.tape import Attributes, Call
 from recurl.auditing.trace import Answer
 from recurl.ops import backend
 
@@ -28,59 +29,77 @@ ENOUGH_PAIRS = 400
 
 
 class Playback:
+    """The tape, unpickled once in the fork server for all of its replays."""
+
     def __init__(self, answers: list[Answer], rewards: list[Edit]) -> None:
         """`rewards` has an edit for each step, which all replays share."""
         self.calls = [answer.call for answer in answers]
         self._answers, self._rewards = answers, rewards
-        self._results: list[Any] = []
+        self._shared = _by_answer(rewards)
+        self._replies: dict[int, Reply] = {}
         self._donors: dict[str, list[Any]] = {}
 
     def prepare(self) -> None:
-        with torch._C.DisableTorchFunction():
-            self._results = [pickle.loads(answer.pickled) for answer in self._answers]
-            for edit in self._rewards:
-                self._results[edit.answer] = self._edited(edit)
-            for i in np.random.default_rng(0).permutation(len(self._rewards)):
-                edit = self._rewards[i]
-                if len(donors := self._donors.setdefault(self.calls[edit.answer][0], [])) < DONORS:
-                    batch = edits.observation_in(self._results[edit.answer])
-                    donors.append(copy.deepcopy(edits.take(batch, edit.row)))
+        """What fails here is left to the replays: the program may define a class only later."""
+        with contextlib.suppress(Exception):
+            for number, (name, _) in enumerate(self.calls):
+                self.reply(number, [])
+                self._pool(name)
 
-    def result(self, number: int, changes: list[Edit]) -> Any:
-        with torch._C.DisableTorchFunction():
-            for edit in changes:
-                self._results[number] = self._edited(edit)
-        return self._results[number]
-
-    def _edited(self, edit: Edit) -> Any:
+    def reply(self, number: int, changes: list[Edit]) -> Reply:
         def donors() -> Iterator[Any]:
-            pool, pick = self._donors[self.calls[edit.answer][0]], int(edit.value)
+            pool, pick = self._pool(self.calls[number][0]), int(edit.value)
             return (pool[(pick + attempt) % len(pool)] for attempt in range(len(pool)))
 
-        return edits.apply(edit, self._results[edit.answer], donors)
+        with torch._C.DisableTorchFunction():
+            if (reply := self._replies.pop(number, None)) is None:
+                reply, changes = self._unpickled(number), self._shared.get(number, []) + changes
+            for edit in changes:
+                reply = edits.apply(edit, reply, donors)
+        self._replies[number] = reply
+        return reply
+
+    def _unpickled(self, number: int) -> Reply:
+        answer = self._answers[number]
+        return Reply(*pickle.loads(answer.pickled), is_reset=answer.is_reset)
+
+    def _pool(self, name: str) -> list[Any]:
+        if name not in self._donors:
+            steps = [edit for edit in self._rewards if self.calls[edit.answer][0] == name]
+            with torch._C.DisableTorchFunction():
+                self._donors[name] = [
+                    copy.deepcopy(edits.observation_in(self._unpickled(edit.answer), edit.seat))
+                    for edit in random.Random(0).sample(steps, min(len(steps), DONORS))
+                ]
+        return self._donors[name]
+
+
+def _by_answer(changes: Iterable[Edit]) -> dict[int, list[Edit]]:
+    found: dict[int, list[Edit]] = {}
+    for edit in changes:
+        found.setdefault(edit.answer, []).append(edit)
+    return found
 
 
 @dataclass(frozen=True)
 class Job:
     """A replay ends after `passes`. The control has none, and ends once it has seen enough."""
 
+    setup: Setup
     edits: tuple[Edit, ...] = ()
     passes: int | None = None
     enough_answers: int = 0
     enough_seconds: float = 0
-    silenced: frozenset[Shape] = frozenset()
-    shifted: Key | None = None
 
 
 class Replay:
     def __init__(self, playback: Playback, job: Job, outlet: BinaryIO) -> None:
         self._playback, self._job, self._outlet = playback, job, outlet
-        self._edits: dict[int, list[Edit]] = {}
-        for edit in job.edits:
-            self._edits.setdefault(edit.answer, []).append(edit)
+        self._edits = _by_answer(job.edits)
         self._used = self._passes = self._in_round = self._pairs = 0
         self._started, self._warm_up = time.monotonic(), 0.0
-        self._pairings = Pairings(job.passes is None, job.silenced, job.shifted)
+        self._pairings = Pairings(job.setup, is_control=job.passes is None)
+        torch.distributions.Distribution.set_default_validate_args(False)
         isolation.confine(self.stop)
         backend.available = lambda: False  # type: ignore[assignment]  # it would compile anew
         torch.autograd.backward, torch.autograd.grad = self._backward, self._grad
@@ -92,18 +111,18 @@ class Replay:
             _pop_mode()
         self._pairings.__enter__()
 
-    def answer(self, call: Call) -> Any:
+    def answer(self, call: Call) -> tuple[Any, Attributes]:
         if self._used == len(self._playback.calls):
             self.stop("")
         if (recorded := self._playback.calls[self._used]) != call:
             self.stop(f"it called {call[1]} where the program had called {recorded[1]}")
         try:
-            result = self._playback.result(self._used, self._edits.get(self._used, []))
-        except Exception:
-            self.stop(f"the audit cannot change what {'.'.join(call)} returns")
+            reply = self._playback.reply(self._used, self._edits.get(self._used, []))
+        except Exception as error:
+            self.stop(f"the audit cannot change what {'.'.join(call)} returns ({error!r})")
         self._used, self._in_round = self._used + 1, 0
         self._pairings.set_moment(self._used)
-        return result
+        return reply.result, reply.attributes
 
     def stop(self, why: str) -> NoReturn:
         try:
@@ -129,7 +148,7 @@ class Replay:
         graph = Graph.behind(loss.grad_fn for loss in losses)
         self._in_round += 1
         if self._in_round <= PASSES_PER_ROUND:
-            self._send(found := self._pairings.read(graph, losses, self._used))
+            self._send(found := self._pairings.read(graph, losses))
             self._passes += 1
             self._pairs += min(
                 (len(p.live) for p in found.pairs.values() if len(p.live) > 1), default=1

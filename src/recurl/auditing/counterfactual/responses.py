@@ -25,6 +25,19 @@ class Paired:
         self.own = self.foreign = self.mixed = np.zeros_like(self.live)
         """Whether the prediction depends on marked episodes alone, on others alone, or on both."""
 
+    @property
+    def has_real_targets(self) -> bool:
+        """Whether they are constants that are neither a mask nor one number for all."""
+        values = np.unique(self._target[self.live])
+        return self.operation.has_constant_target and len(values[values != 0]) > 1
+
+    @property
+    def spans_episodes(self) -> bool:
+        return any(self.own[part].any() and self.foreign[part].any() for part in self._passes)
+
+    def targets(self, replay: Record) -> ndarray:
+        return self._values(replay, 1)
+
     def moves(self, replay: Record) -> ndarray:
         """Whether each prediction is another in `replay`."""
         prediction = self._values(replay, 0)
@@ -92,6 +105,8 @@ def _without_rescaling(target: ndarray, change: ndarray, suspects: ndarray) -> n
     if len(change) < 2 or still[witnesses].all():  # a pair by itself was not normalised
         return change
     tolerance = 10 * ROUNDING * _largest(target[known])
+    if not np.ptp(target) and suspects[known].all():  # one return for the whole episode
+        return change
     line = _common_line(target[witnesses], change[witnesses], tolerance)
     if line is None:
         return change if still.any() else np.full_like(change, np.nan)

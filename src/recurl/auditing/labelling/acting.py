@@ -120,7 +120,14 @@ class _Labeller:
         if (source := self._producers.of(*step.rows[self._network])) is None:
             return _UNKNOWN
         is_own = step.index != before.index + 1 or self._recomputes(source, before)
-        return own if is_own else _made_by(source, ended=False)
+        if is_own:
+            return own
+        # Either another caller made the state, or one stepped the env in between.
+        ours, between = step.rows[self._network][0].stack, before.rows[self._network][0].stack
+        if source[0].stack == ours != between:
+            site = next((site for site in between[::-1] if site not in ours), between[-1])
+            return Source(words=f"its state from before the env was played at {site}", made_at=site)
+        return _made_by(source, ended=False)
 
     def _share_kept(self, start: ndarray, end: ndarray) -> float:
         """How much of `end` survives in `start`, whole or scaled down."""

@@ -99,7 +99,6 @@ def _seated(step: EnvStep, agents: int) -> EnvStep:
         actions=None,
         observations=None if seen is None or seen.size % rows else seen.reshape(rows, -1),
         vector=True,
-        answer=None,
     )
 
 

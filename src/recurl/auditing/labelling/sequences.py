@@ -120,6 +120,8 @@ class Reader:
         order, steps = self.order, self._timeline.steps
         at = progress.in_order if into_next_episode else progress.across_episodes
         before, after = (order.table.find(row) for row in rows[max(at - 1, 0) : at + 1][[0, -1]])
+        if at > 1 and not before and after and (leak := self._past_a_final(chain, rows, at)):
+            return leak
         if not at or not after or not (into_next_episode or before):
             # Rows that nobody knows prove nothing; the others may.
             rest = max(at, 1) + _run_length(rows[max(at, 1) :]) * (not after)
@@ -139,6 +141,17 @@ class Reader:
         certain = all(map(order.is_certain, rows[at - 1 : at + 1]))
         certain |= is_junction and not into_next_episode
         return Jump(chain.links[at].call, words, into_next_episode, is_junction, certain, filler)
+
+    def _past_a_final(self, chain: Chain, rows: ndarray, at: int) -> Jump | None:
+        """An episode's last step, a row that the actor never read, and another episode's step."""
+        order, steps = self.order, self._timeline.steps
+        if not (order.is_certain(rows[at - 2]) and order.is_certain(rows[at])):
+            return None
+        last, later = (steps[earliest(order.table.find(rows[i]))] for i in (at - 2, at))
+        if not last.last or later.t > 1:
+            return None
+        words = f"{last} and its final observation are followed by {later}"
+        return Jump(chain.links[at].call, words, into_next_episode=True)
 
     def _jump_in_rest(self, chain: Chain, rows: ndarray) -> Jump | None:
         known = [i for i, row in enumerate(rows) if self.order.table.find(row)]

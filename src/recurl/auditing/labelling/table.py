@@ -14,7 +14,7 @@ from recurl.auditing.labelling.actors import Actors, find_actors, seat_teams
 from recurl.auditing.labelling.chains import Chain, Chains, as_if_unmasked
 from recurl.auditing.labelling.entries import Entry, Initial, Sources
 from recurl.auditing.labelling.learning import Learning, label_learning
-from recurl.auditing.labelling.matching import Producers, as_steps
+from recurl.auditing.labelling.matching import Producers, Steps, as_steps
 from recurl.auditing.labelling.timeline import Timeline
 from recurl.auditing.trace import Backward, Call, Network, Row, Trace
 
@@ -43,6 +43,9 @@ class Labels:
 class StateTable:
     def __init__(self, trace: Trace, trial_episodes: int) -> None:
         events = seat_teams(trace.events)
+        self.has_teams = trace.has_teams or any(
+            a is not b for a, b in zip(events, trace.events, strict=True)
+        )
         self.whole_run = trace.whole_run
         self.timeline = timeline = Timeline(events, trace.whole_run)
         self.backwards = [event for event in events if isinstance(event, Backward)]
@@ -64,6 +67,8 @@ class StateTable:
             if self.networks[network].style == "stateful":
                 settle_starts(network, timeline, trial_episodes)
         self.firsts = as_steps(step.index for step in timeline.steps if step.first)
+        self.fresh_starts = self.firsts | self._first_actions()
+        """Where a state may be initial: also where an actor took over from random actions."""
         self.finals = as_steps(step.index for step in timeline.steps if step.final)
         if timeline.steps and not self.actors.is_sideways:
             for network in actors:
@@ -74,6 +79,10 @@ class StateTable:
             for network, labels in self.networks.items():
                 if not labels.style and not labels.chains:
                     self._label_target(network, labels)
+
+    def _first_actions(self) -> Steps:
+        firsts = (next((s for s in lane.steps if s.rows), None) for lane in self.timeline.lanes)
+        return as_steps(step.index for step in firsts if step is not None)
 
     def _label_actor(self, network: Network, trial_episodes: int) -> None:
         labels, producers = self.networks[network], self._producers[network]

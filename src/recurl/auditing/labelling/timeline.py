@@ -1,7 +1,7 @@
 """The envs' own account of what happened: each env's steps, in order, cut into episodes."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -17,6 +17,7 @@ from recurl.auditing.trace import (
     Event,
     Network,
     Row,
+    Seat,
 )
 
 
@@ -24,7 +25,7 @@ class Place(NamedTuple):
     """Where in the envs' answers an observation or a reward stands."""
 
     answer: Answer | None
-    row: int | None
+    seat: Seat | None
     """None if the env is no batch."""
     in_info: bool = False
 
@@ -57,6 +58,8 @@ class Step:
     """For an episode's last step."""
     cut_at: Site | None = None
     """For an episode's first step, the `reset` that cut the one before short."""
+    given_at: Site | None = None
+    """The call of `reset` or `step` that returned the observation."""
     seen_in: list[Place] = field(default_factory=list)
     reward: float = 0.0
     paid_in: Place | None = None
@@ -72,6 +75,7 @@ class Lane:
 
     number: int
     steps: list[Step]
+    agent: Any = None
 
     def advance(self, observation: ndarray | None, place: Place) -> None:
         before = self.steps[-1]
@@ -155,7 +159,12 @@ class Timeline:
         self.acted[event] = []
         for i, lane in enumerate(lanes):
             observation = None if event.observations is None else event.observations[i]
-            step, place = lane.steps[-1], Place(event.answer, i if event.vector else None)
+            lane.agent = event.agents[i] if event.agents else None
+            seat = Seat(i, len(lanes), lane.agent) if event.vector else None
+            step, place = lane.steps[-1], Place(event.answer, seat)
+            if event.pending is not None and event.pending[i]:  # it waits for its next turn
+                self.acted[event].append(step)
+                continue
             if event.absent is not None and event.absent[i] and not step.final:
                 self.acted[event].append(step)
                 lane.wait(observation, place, self._round)
@@ -169,6 +178,7 @@ class Timeline:
                 continue
             step.action = None if event.actions is None else int(event.actions[i])
             lane.advance(observation, place)
+            lane.steps[-1].given_at = event.site
             if event.done[i]:
                 step.last = lane.steps[-1].final = True
                 step.ending = event.endings[i]
@@ -191,6 +201,7 @@ class Timeline:
 
     def _reset(self, event: EnvReset, lanes: list[Lane], position: int) -> None:
         chosen, like, given = _chosen(event, lanes), self._widest[event.env], event.observations
+        given = None if like.agents else given
         # A reset of some envs returns the observations of all, or of those alone.
         rows = dict(enumerate(range(len(lanes))))
         if given is not None and like.observations is not None:
@@ -204,7 +215,8 @@ class Timeline:
         if len(chosen) == len(lanes) > 1:
             self._mark_spare(lanes)
         for i, row in rows.items():
-            lane, place = lanes[i], Place(event.answer, row if like.vector else None)
+            lane = lanes[i]
+            place = Place(event.answer, Seat(row, len(rows), lane.agent) if like.vector else None)
             before = lane.steps[-1]
             if i not in chosen:
                 before.seen_in.append(place)
@@ -212,6 +224,7 @@ class Timeline:
             is_cut = before.t > 0 and not before.final
             lane.restart(None if observations is None else observations[row], [place])
             lane.steps[-1].born, lane.steps[-1].cut_at = position, event.site if is_cut else None
+            lane.steps[-1].given_at = event.site
             if len(chosen) == len(lanes):
                 self._batch_start[lane] = len(lane.steps) - 1
 

@@ -13,6 +13,7 @@ from recurl.auditing.probes import broadcasts, encoders, failures
 from recurl.auditing.probes.failures import Finiteness, is_finite
 from recurl.auditing.probes.gradients import Passes, behind_masks, differentiate
 from recurl.auditing.probes.graph import Gates, Graph, origin
+from recurl.auditing.probes.losses import LossTerms, leaks
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.probes.weights import Weights
 from recurl.auditing.sites import Site
@@ -33,10 +34,13 @@ class BackwardProbe:
         gates: Gates,
         weights: Weights,
         values: Finiteness,
+        terms: LossTerms,
         stop: Callable[[], None],
     ) -> None:
         self._trace, self._patches, self._gates = trace, patches, gates
         self._weights, self._values, self._stop = weights, values, stop
+        self._terms = terms
+        self._leaks: list[tuple[Finding, list[Tensor]]] = []
         self._tick = self._in_round = self._measured = 0
         self._maps_due = list(MAPPED_ROUNDS)
         self._inside = False
@@ -55,7 +59,9 @@ class BackwardProbe:
     def _grad(self, original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = inputs if isinstance(inputs, Tensor | dict) else tuple(inputs)
         names = ("grad_outputs", "retain_graph", "create_graph")
-        given = dict(zip(names, args, strict=False)) | kwargs | {"inputs": inputs}
+        given = (
+            dict(zip(names, args, strict=False)) | kwargs | {"inputs": inputs, "accumulates": False}
+        )
         trains = any(isinstance(wanted, nn.Parameter) for wanted in _listed(inputs))
         if not trains or given.get("is_grads_batched"):
             return original(outputs, inputs, *args, **kwargs)
@@ -73,7 +79,10 @@ class BackwardProbe:
         try:
             with self._patches.measuring("a backward pass"):
                 graph = Graph.behind(loss.grad_fn for loss in losses)
+                self._leaks = []
                 self._before(graph, losses, _listed(seeds) or [None] * len(losses))
+                if given.get("accumulates", True) and trace.recording:
+                    self._weights.accumulation.before_backward(graph.leaves, site)
             if "nan-loss" in trace.findings:
                 self._stop()
             with torch._C.DisableTorchFunction():
@@ -83,6 +92,10 @@ class BackwardProbe:
             raise
         finally:
             self._inside = False
+        with self._patches.measuring("a backward pass"):
+            wanted = {id(leaf) for leaf in _listed(given.get("inputs")) or graph.leaves}
+            for finding, leaves in self._leaks if given.get("accumulates", True) else ():
+                self._weights.accumulation.spoil((w for w in leaves if id(w) in wanted), finding)
         steps = self._weights.steps
         if given.get("inputs") is None and (
             old := failures.outdated(graph, site, trace.updates, steps)
@@ -115,9 +128,15 @@ class BackwardProbe:
             return
         if trace.recording and self._in_round <= MEASURED_PER_ROUND:
             trace.broadcasts += broadcasts.in_loss(graph, losses, seeds, trace.backwards)
+            if "target-not-detached" not in trace.findings:
+                self._leaks = list(leaks(graph, losses, seeds))
+            if off := self._terms.check_ratios(graph, losses, seeds):
+                trace.found(off)
         due = self._measured < MEASURED_IN_FULL or trace.rounds % 10 == 0
         if trace.recording and graph.taps and due and self._in_round <= MEASURED_PER_ROUND:
             self._measured += 1
+            widest = max(graph.nodes, key=lambda node: node.metadata.get("terms", 0))
+            event.widest = made.stack[0] if (made := origin(widest)) else None
             passes = Passes(graph, self._gates, losses, seeds)
             event.readings = passes.read()
             behind = list(behind_masks(graph, self._gates, losses, seeds))

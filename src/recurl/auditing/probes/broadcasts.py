@@ -43,6 +43,8 @@ class Broadcasts:
             node.metadata["batch"] = tuple(inputs[0].shape[:-1])
         elif name in ("sum", "mean") and out.numel() < inputs[0].numel():
             node.metadata["summed"] = inputs[0].numel() // out.numel()
+            if out.numel() == 1:
+                node.metadata["terms"] = int(inputs[0].count_nonzero())
         elif len(inputs) == 2 and (name.strip("_") in ARITHMETIC or name in LOSSES):
             constant, prediction = sorted(inputs, key=lambda tensor: tensor.requires_grad)
             if constant.requires_grad or prediction.grad_fn is None:

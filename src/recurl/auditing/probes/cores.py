@@ -18,7 +18,7 @@ from recurl.auditing.probes.layouts import Layout, sketch_input, sketch_state, t
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.probes.provenance import Provenance
 from recurl.auditing.sites import Site
-from recurl.auditing.trace import Call, Network, Trace, close
+from recurl.auditing.trace import Call, Move, Network, Trace, close
 from recurl.cores.base import Core, Memoryless, to_device
 from recurl.ops.state import reset
 
@@ -45,13 +45,19 @@ class CoreProbe:
         self._by_weight: dict[int, Network] = {}
         self.onlookers: set[nn.Module] = set()
         self._inside = False
-        self._came_from: tuple[tuple[Site, ...], ...] = ((), ())
+        self._came_from: tuple[tuple[Move, ...], ...] = ((), ())
         self.before_call: Callable[[], None] = lambda: None
         self.on_call: Callable[[Call], None] = lambda call: None
         self.on_packed: Callable[[Call, PackedSequence], None] = lambda call, output: None
         for module in (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell):
             patches.wrap(module, "forward", self._outermost(self._torch_module))
+        self._made_at: dict[int, Site] = {}
+        patches.wrap(nn.RNNBase, "__init__", self._make)
         patches.on_every_class(self._hook, "step", "unroll", *cells)
+
+    def _make(self, make: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        make(module, *args, **kwargs)
+        self._made_at[id(module)] = sites.here()
 
     def _hook(self, cls: type) -> None:
         if Core in cls.__mro__:
@@ -216,6 +222,7 @@ class CoreProbe:
             if known and weights and known[0].data_ptr() == weights[0].data_ptr():
                 return network
         network = Network(type(module).__name__, pieces, set(), module in self.onlookers)
+        network.made_at = self._made_at.get(id(module))
         network.frozen = not any(weight.requires_grad for weight in weights)
         self.networks[network], self._by_weight[id(owner)] = weights, network
         return network

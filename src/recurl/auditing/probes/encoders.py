@@ -74,9 +74,10 @@ def trace_observations(graph: Graph, gates: Gates) -> None:
     for tap, _, edge in graph.edges("input"):
         networks.setdefault(tap.call.network, []).append((tap, edge))
     with gates.set(start="closed"):
-        for inputs in networks.values():
-            behind = Graph.behind(edge.node for _, edge in inputs).nodes
-            layers = [node for node in behind if "observations" in node.metadata]
+        for network, inputs in networks.items():
+            behind = Graph.behind(edge.node for _, edge in inputs)
+            network.fed_back |= any(t.call.network is network for t, *_ in behind.edges("output"))
+            layers = [node for node in behind.nodes if "observations" in node.metadata]
             if layers:
                 _trace_network(inputs, layers)
 

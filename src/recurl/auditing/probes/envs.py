@@ -1,7 +1,7 @@
 """Records env steps and resets. An env is whatever steps like one, whichever class it has."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -13,7 +13,7 @@ from recurl.auditing import sites
 from recurl.auditing.probes import outcomes
 from recurl.auditing.probes.outcomes import Outcome
 from recurl.auditing.probes.patches import Patches, defines, stored
-from recurl.auditing.probes.tape import Tape
+from recurl.auditing.probes.tape import Tape, layers
 from recurl.auditing.trace import Autoreset, EnvReset, EnvStep, Event, Trace
 
 _STEPS = ("step", "step_wait", "step_and_maybe_reset")
@@ -33,6 +33,7 @@ class _Running:
     answers: int
     """How many of each there were when it began."""
     is_step: bool
+    env: object
     ran_a_module: bool = False
     trains: bool = False
     """A recurrent module or a backward pass ran inside, so it is an agent's or a trainer's."""
@@ -101,7 +102,10 @@ class EnvProbe:
             self._before_step()
         result, call = self._run(original, env, args, kwargs, is_step=True)
         with self._patches.measuring("an env's step"):
-            if (outcome := self._outcome(env, result, call, bool(args or kwargs))) is not None:
+            outcome = self._outcome(env, result, call, bool(args or kwargs))
+            if outcome and outcome.echoes and len(self._pending) > call.pending:
+                pass  # it returns the policy's own outputs too, so the env inside is recorded
+            elif outcome is not None:
                 inside = self._take_over(call, lambda event: True)
                 which = outcomes.envs_stepped(original, args, kwargs, outcome.reward.size)
                 step = self._record(env, outcome, args[0] if args else None, which, inside)
@@ -140,7 +144,7 @@ class EnvProbe:
                 self._take_over(call, lambda event: isinstance(event, EnvStep))
                 observation = result[0] if outcomes.has_info(result) else result
                 reset = self._record_reset(env, outcomes.flat(observation), which)
-                if not any(running.is_step for running in self._running):
+                if not any(outer.is_step or outer.env is env for outer in self._running):
                     reset.answer = self._tape.record(env, "reset", result, call.answers)
         self._finish_if_outermost()
         return result
@@ -168,13 +172,15 @@ class EnvProbe:
                 answer = self._tape.record(pipe, "recv", message, len(self._tape), is_step=True)
                 if event is not None:
                     event.answer = answer
+                if answer is not None:
+                    answer.is_reset = isinstance(event, EnvReset)
         self._finish_if_outermost()
         return message
 
     def _run(
         self, original: Any, env: object, args: Any, kwargs: Any, is_step: bool
     ) -> tuple[Any, _Running]:
-        call = _Running(len(self._trace.events), len(self._pending), len(self._tape), is_step)
+        call = _Running(len(self._trace.events), len(self._pending), len(self._tape), is_step, env)
         self._running.append(call)
         try:
             return original(env, *args, **kwargs), call
@@ -199,7 +205,9 @@ class EnvProbe:
         if outcome.agents:
             numbers = self._agents.setdefault(id(env), {})
             which = np.array([numbers.setdefault(name, len(numbers)) for name in outcome.agents])
-            self._trace.has_teams = True
+        self._trace.has_teams |= (
+            bool(outcome.agents) or sum(n > 1 for n in outcome.reward.shape) > 1
+        )
         if outcome.absent is not None:  # recurl gives each agent its own rewards
             self._trace.has_teams = False
         observations, actions = outcomes.flat(outcome.observation), outcomes.as_array(action)
@@ -222,6 +230,8 @@ class EnvProbe:
             action_shape=action_shape,
             site=sites.NOWHERE if self._running else sites.here(),
             absent=outcome.absent,
+            agents=outcome.agents,
+            pending=outcome.pending,
         )
         self._trace.add(step)
         self._pending.append(step)
@@ -230,7 +240,7 @@ class EnvProbe:
     def _meet(self, env: object) -> None:
         """Reads what an env and those that it wraps say about themselves."""
         self._envs[id(env)], self._declared[id(env)] = env, None
-        for layer in _layers(env):
+        for layer in layers(env):
             mode, metadata = stored(layer, "autoreset_mode"), stored(layer, "metadata")
             if mode is None and stored(layer, "num_envs") and isinstance(metadata, Mapping):
                 mode = metadata.get("autoreset_mode")
@@ -268,16 +278,6 @@ class EnvProbe:
         if self._pending and not self._running:
             self._count()
             self._after_step()
-
-
-def _layers(env: object) -> Iterator[object]:
-    """An env, and those inside it if it is a wrapper."""
-    seen: set[int] = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        inner = (stored(env, name) for name in ("env", "venv", "_env"))
-        env = next((found for found in inner if found is not None), None)
 
 
 def _autoreset(

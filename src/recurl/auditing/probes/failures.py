@@ -43,7 +43,12 @@ def explain(
         story, lines = _story(graph, site, lambda node: "freed" in node.metadata)
         lines += [("freed at", freed)] if freed else []
         return fault(
-            "stale-graph", site, f"This backward runs through {what}.{story}", _STALE_FIX, lines
+            "stale-graph",
+            site,
+            f"This backward runs through {what}.{story}",
+            _STALE_FIX,
+            lines,
+            _reuse(lines),
         )
     if "modified by an inplace operation" not in str(error):
         return None
@@ -52,7 +57,7 @@ def explain(
     story, lines = _story(graph, site, _is_overwritten)
     message = f"This backward runs through a tensor that was overwritten in place.{story}"
     fix = "Build a new tensor instead: h = h * mask or torch.where, not h[done] = 0."
-    return fault("stale-graph", site, message, fix, lines)
+    return fault("stale-graph", site, message, fix, lines, _reuse(lines))
 
 
 def outdated(graph: Graph, site: Site, update: int, steps: Steps) -> Finding | None:
@@ -81,7 +86,7 @@ def _across_a_step(graph: Graph, site: Site, update: int, steps: Steps) -> Findi
                 "every backward before any optimiser steps. Detach what this loss must not train."
             )
     message = f"This backward runs through a graph whose weights {what} has changed since.{story}"
-    return fault("stale-graph", site, message, fix, lines)
+    return fault("stale-graph", site, message, fix, lines, _reuse(lines))
 
 
 def _story(
@@ -98,6 +103,10 @@ def _story(
         for child, _ in node.next_functions:
             users.setdefault(child, made or user)
     return "", []
+
+
+def _reuse(lines: list[tuple[str, Site]]) -> Site | None:
+    return dict(lines).get("reused at")
 
 
 def _older_than(update: int) -> Callable[[Node], bool]:
@@ -146,8 +155,8 @@ class Finiteness:
         if births:
             operation, where = births[0].operation.strip("_"), births[0].site
             cause = f"The first operation to give inf or NaN was `{operation}` at {where}."
-        made = [("made at", birth.site) for birth in births[:1]]
-        return fault("nan-loss", site, f"The loss is not finite. {cause}", _DOMAIN_FIX, made)
+        made = births[0].site if births else None
+        return fault("nan-loss", site, f"The loss is not finite. {cause}", _DOMAIN_FIX, cause=made)
 
 
 def of_gradient(graph: Graph, backward: Callable[[], object], site: Site) -> Finding:
@@ -173,9 +182,7 @@ def of_gradient(graph: Graph, backward: Callable[[], object], site: Site) -> Fin
         cause = f"The first derivative to give inf or NaN was {spoilers[0].name()}"
         cause += f", of `{made.operation.strip('_')}` at {made.place}." if made else "."
     message = f"The loss is finite, but its gradient is not. {cause}"
-    return fault(
-        "nan-loss", site, message, _DOMAIN_FIX, [("made at", made.stack[0])] if made else []
-    )
+    return fault("nan-loss", site, message, _DOMAIN_FIX, cause=made.stack[0] if made else None)
 
 
 def is_finite(tensors: Iterable[Tensor | None]) -> bool:

@@ -15,6 +15,8 @@ from recurl.auditing.trace import Trace
 
 Label = TypeVar("Label")
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+SEQUENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+NOISY = _DROPOUTS | {"batch_norm"}
 
 
 class Observer(Protocol):
@@ -60,9 +62,13 @@ class OperationProbe(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        noise = ""
         if self._trace.recording:
+            noise = _noise_in(name, args, kwargs)
             args, kwargs = without_noise(name, args, kwargs)
         result = func(*args, **kwargs)
+        if noise and (node := node_of(result[0] if isinstance(result, tuple) else result)):
+            node.metadata["noise"] = noise, sites.here()
         written = args[0] if name == "__setitem__" else result
         if isinstance(written, Tensor | tuple) and not self.paused and self._patches.active:
             if name == "__get__":
@@ -81,7 +87,7 @@ class OperationProbe(TorchFunctionMode):
                 made = made or Origin(name, sites.stack(2), self._trace.ticks, self._trace.updates)
                 node.metadata["origin"] = made
             for observer in self.observers:
-                observer.observe(name, args, inputs, out)
+                observer.observe(name, (*args, *kwargs.values()), inputs, out)
 
 
 def without_noise(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -89,9 +95,26 @@ def without_noise(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, di
     has_statistics = name == "batch_norm" and args[1] is not None
     if (name in _DROPOUTS or has_statistics) and "training" in kwargs:
         return args, {**kwargs, "training": False}
-    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    if name in SEQUENCES:
         return tuple(0.0 if isinstance(arg, float) else arg for arg in args), kwargs
     return args, kwargs
+
+
+def _noise_in(name: str, args: Any, kwargs: dict[str, Any]) -> str:
+    """What `without_noise` is about to turn off, in words."""
+    if name in NOISY and kwargs.get("training") and kwargs.get("p", 1):
+        return "batch norm" if name == "batch_norm" else "dropout"
+    if name in SEQUENCES and (at := next((i for i, x in enumerate(args) if type(x) is float), 0)):
+        layers, rate, is_training = args[at - 1 : at + 2]
+        return "dropout" if layers > 1 and rate and is_training else ""
+    return ""
+
+
+def is_discount(value: Any) -> bool:
+    """Whether a factor looks like gamma, perhaps times a mask."""
+    if type(value) is Tensor and not value.requires_grad and value.is_floating_point():
+        return value.numel() > 0 and bool(value.min() >= 0) and 0.8 <= float(value.max()) < 1
+    return isinstance(value, float) and 0.8 <= value < 1
 
 
 def node_of(tensor: Tensor) -> Node:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from recurl.auditing.trace import Ending
 LARGEST_OBSERVATIONS = 4096
 TIME_OUT_KEYS = ("TimeLimit.truncated", "time_outs")
 """Where envs with one `done` flag say that it came from a time limit."""
+Part = Literal["observation", "reward", "terminated", "truncated"]
 _SUBSET_NAMES = {"id", "ids", "env_id", "env_ids", "index", "indices", "idx", "which", "active"}
 
 
@@ -28,6 +29,9 @@ class Outcome(NamedTuple):
     """The keys, if the results came as a dict for each agent."""
     absent: ndarray | None = None
     """In recurl's own batches of teams, the rows that had no agent."""
+    echoes: bool = False
+    """The result holds the step's arguments, as TorchRL's does."""
+    pending: ndarray | None = None
 
     def endings(self, count: int) -> list[Ending | None]:
         if not self.done.any():
@@ -53,13 +57,15 @@ def outcome_of(result: Any) -> Outcome | None:
         if "next" not in result.keys():  # noqa: SIM118 (a TensorDict has no plain `in`)
             return None
         names = ("observation", "reward", "done", "truncated")
-        return _outcome(*(result["next"].get(name, None) for name in names))
-    if stored(result, "reward") is not None:
+        outcome = _outcome(*(result["next"].get(name, None) for name in names))
+        return outcome and outcome._replace(echoes=True)
+    if _is_record(result):
         fields = ("reward", "done", "terminated", "truncated", observation_field(result))
         reward, done, terminated, truncated, observation = (stored(result, n) for n in fields)
         if (done := done if terminated is None else terminated) is not None:
             outcome = _outcome(observation, reward, done, truncated)
-            return outcome and outcome._replace(absent=as_array(stored(result, "absent")))
+            absent, pending = (as_array(stored(result, name)) for name in ("absent", "pending"))
+            return outcome and outcome._replace(absent=absent, pending=pending)
     if not isinstance(result, tuple | list) or not 3 <= len(result) <= 6:
         return None
     if isinstance(result[1], dict) and isinstance(result[2], dict):
@@ -73,6 +79,24 @@ def outcome_of(result: Any) -> Outcome | None:
     return (
         outcome if cut is None else outcome._replace(terminated=outcome.done & ~cut, truncated=cut)
     )
+
+
+def locate(result: Any, part: Part, is_reset: bool) -> tuple[int | str, ...] | None:
+    """The index or attribute of a part of a result. () if it is the whole; None if it is absent."""
+    if _is_record(result) or defines(type(result), "step_type"):
+        return (observation_field(result) if part == "observation" else part,)
+    order: list[str] = ["observation", "reward", "terminated", "truncated"]
+    if is_reset:
+        return (0,) if has_info(result) else None if result is None else ()
+    if not isinstance(result, tuple | list):
+        return () if part == "reward" else None
+    if len(result) == 3 and isinstance(result[2], dict) and not isinstance(result[1], dict):
+        order = order[1:]
+    return (order.index(part),) if part in order else None
+
+
+def _is_record(result: Any) -> bool:
+    return type(result) is not tuple and stored(result, "reward") is not None
 
 
 def reward_alone(result: Any) -> Outcome | None:
@@ -163,10 +187,19 @@ def has_info(result: Any) -> bool:
 
 
 def flat(observation: Any) -> ndarray | None:
-    values = as_array(observation)
-    if values is None or values.size > LARGEST_OBSERVATIONS:
-        return None
-    return values.astype(np.float32).ravel()
+    """Of a dict, the largest part that is not too large."""
+    parts = leaves(observation) if isinstance(observation, Mapping) else [observation]
+    arrays = [values for part in parts if (values := as_array(part)) is not None]
+    small = [values for values in arrays if values.size <= LARGEST_OBSERVATIONS]
+    return max(small, key=np.size).astype(np.float32).ravel() if small else None
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, Mapping):  # a TensorDict among them
+        tree = [part for _, part in sorted(tree.items(), key=lambda item: str(item[0]))]
+    if isinstance(tree, list | tuple):
+        return [leaf for part in tree for leaf in leaves(part)]
+    return [tree]
 
 
 def as_array(value: Any) -> ndarray | None:

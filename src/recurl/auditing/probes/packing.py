@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from recurl.auditing import sites
 from recurl.auditing.probes.graph import Node
 from recurl.auditing.probes.operations import Labels
+from recurl.auditing.sites import Site
 from recurl.auditing.trace import Call, Meeting, Trace
 
 _REORDERING = {"index_select", "scatter", "index_copy", "flip", "roll", "sort", "__setitem__"}
@@ -24,6 +25,7 @@ class Packed(NamedTuple):
 
 class Joined(NamedTuple):
     lengths: tuple[int, ...]
+    site: Site
 
 
 class Packing:
@@ -53,11 +55,11 @@ class Packing:
         elif name == "_pad_packed_sequence" and out.grad_fn is not None:
             self._mark_padding(out, *args[1:3])
         elif name in ("cat", "concat") and len(out) == sum(len(part) for part in inputs):
-            self._labels[out] = Joined(tuple(len(part) for part in inputs))
+            self._labels[out] = Joined(tuple(len(part) for part in inputs), sites.here())
         elif isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim == 2:
             # A [T, B] mask gives the packed order only if the sequences are sorted by length.
             left_aligned = bool((index[:, 1:] <= index[:, :-1]).all())
-            self._labels[out] = Joined(tuple(index.sum(int(left_aligned)).tolist()))
+            self._labels[out] = Joined(tuple(index.sum(int(left_aligned)).tolist()), sites.here())
         elif self._labels and name not in _REORDERING and not _shuffles(index, inputs):
             # The row numbers in q[rows, actions] are no target.
             self._follow(name, [t for t in inputs if t.ndim and t is not index], out)
@@ -98,6 +100,7 @@ class Packing:
                 packed=label == packed and isinstance(label, Packed),
                 joined_from=label.lengths if isinstance(label, Joined) else (),
                 backward=self._trace.backwards,
+                joined_at=label.site if isinstance(label, Joined) else None,
             )
             self._trace.meetings.append(meeting)
 

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from recurl.auditing import sites
 from recurl.auditing.probes.operations import Labels
-from recurl.auditing.sites import Site
-from recurl.auditing.trace import Trace
+from recurl.auditing.trace import Move, Trace
 
-KEPT = 6
+KEPT = 12
+MASKING = {"where", "masked_fill", "mul", "rmul"}
 _ARRANGING = {
     *("tensor", "as_tensor", "zeros", "zeros_like", "clone", "detach", "stack", "cat", "concat"),
     *("view", "reshape", "flatten", "transpose", "permute", "swapaxes", "roll", "flip", "split"),
-    *("__getitem__", "__setitem__", "gather", "index_select", "pad_sequence"),
+    *("__getitem__", "__setitem__", "gather", "index_select", "pad_sequence", "T"),
     *("where", "masked_fill", "mul", "__mul__", "__rmul__"),
 }
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
@@ -24,25 +24,30 @@ Kind = Literal["state", "cache"]
 class Provenance:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._lines: Labels[tuple[Site, ...]] = Labels()
+        self._moves: Labels[tuple[Move, ...]] = Labels()
 
-    def of(self, tensors: list[Tensor]) -> tuple[Site, ...]:
-        """The latest lines first."""
-        return next(iter(self._lines.among(tensors)), ())
+    def of(self, tensors: list[Tensor]) -> tuple[Move, ...]:
+        """The latest first."""
+        return next(filter(None, self._moves.among(tensors)), ())
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            self._lines[tensor] = ()
+            self._moves[tensor] = ()
 
     def observe(self, name: str, args: tuple[Any, ...], inputs: list[Tensor], out: Tensor) -> None:
         if not self._trace.recording or name in _RECURRENT or isinstance(out, nn.Parameter):
             return
         # The values come from the largest input; a smaller one is a mask or an index.
-        lines = self.of(sorted(inputs, key=Tensor.numel, reverse=True)[:1])
-        if name in _ARRANGING and (site := sites.here()) not in lines:
-            lines = (site, *lines[: KEPT - 1])
-        if lines:
-            self._lines[out] = lines
+        by_size = sorted(inputs, key=Tensor.numel, reverse=True) if len(inputs) > 1 else inputs
+        moves = self.of([x for x in by_size[:2] if x.numel() == by_size[0].numel()])
+        if name in _ARRANGING:
+            move = Move(name.strip("_"), sites.here(), self._trace.ticks)
+            if move.operation in MASKING:
+                move = move._replace(mask_from=tuple(m.site for m in self.of(by_size[1:][::-1])))
+            if all(move[:2] != earlier[:2] for earlier in moves):
+                moves = (move, *moves[: KEPT - 1])
+        if moves:
+            self._moves[out] = moves
 
 
 class Computed(NamedTuple):
@@ -63,6 +68,8 @@ class UnknownMemory:
         self._last: dict[Kind, tuple[int, int]] = {}
         self._steps: Counter[Kind] = Counter()
         self.site = sites.NOWHERE
+        self.module = ""
+        """The class of the user's that is the first, in an env step, to read the old state."""
 
     @property
     def kind(self) -> Kind | None:
@@ -90,4 +97,6 @@ class UnknownMemory:
         trace, last = self._trace, self._last.get(kind)
         if last is not None and last[0] < trace.ticks:
             self._steps[kind] += last[1] == trace.backwards
-        self._last[kind], self.site = (trace.ticks, trace.backwards), sites.here()
+            if last[1] == trace.backwards and (kind == "state" or not self._steps["state"]):
+                self.site, self.module = sites.here(), sites.running_module()
+        self._last[kind] = trace.ticks, trace.backwards

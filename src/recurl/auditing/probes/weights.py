@@ -20,8 +20,9 @@ from torch.optim.optimizer import (
 )
 
 from recurl.auditing import sites
+from recurl.auditing.probes.accumulation import Accumulation
 from recurl.auditing.probes.graph import Graph
-from recurl.auditing.probes.operations import Labels, OperationProbe
+from recurl.auditing.probes.operations import Labels, OperationProbe, node_of
 from recurl.auditing.probes.patches import Patches, defines, stored
 from recurl.auditing.sites import Site
 from recurl.auditing.trace import Network, Trace
@@ -57,7 +58,7 @@ class Weights:
         self._trace, self._patches, self._operations = trace, patches, operations
         self.networks, self._after_update = networks, after_update
         self.owned: dict[int, Owned] = {}
-        self.usage = Usage()
+        self.usage, self.accumulation = Usage(trace), Accumulation(trace)
         self.steps: deque[tuple[int, Site, set[int]]] = deque(maxlen=64)
         """The latest optimiser steps: the update, the line, and the ids of the weights changed."""
         self.real_updates = 0
@@ -138,8 +139,7 @@ class Weights:
 
     def _own(self, weight: Tensor) -> Owned:
         if id(weight) not in self.owned:
-            value = (weight.shape, float(weight.detach().cpu().double().sum()))
-            self.owned[id(weight)] = Owned(weight, value, self._backward_site)
+            self.owned[id(weight)] = Owned(weight, fingerprint(weight), self._backward_site)
         return self.owned[id(weight)]
 
     def _note_gradient(self, weight: Tensor, moved: bool) -> None:
@@ -155,6 +155,8 @@ class Weights:
             trace.updates += 1
             self.real_updates += not (trace.recording and self.networks)
         changed_ids = {id(weight) for weight in changed}
+        trace.moved_at |= dict.fromkeys(changed_ids, trace.ticks)
+        self.accumulation.after_update(changed, sites.here())
         self.steps.append((trace.updates, sites.here(), changed_ids))
         for network, weights in self.networks.items():
             if any(id(weight) in changed_ids for weight in weights):
@@ -167,6 +169,10 @@ class Weights:
     def _holds(self, weight: Tensor) -> bool:
         is_head = id(weight) in self._beside_memory and id(weight) not in self._memory
         return self._trace.recording and bool(self.networks) and not is_head
+
+
+def fingerprint(weight: Tensor) -> tuple[Any, ...]:
+    return weight.shape, float(weight.detach().cpu().double().sum())
 
 
 def _trainable(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -190,7 +196,14 @@ class Usage:
     initialised is not.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self.first_values: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
+        """By id, each weight matrix that a layer used, and its fingerprint at that time."""
+        self.cut_at: dict[Site, set[int]] = {}
+        """Each line that detaches, and the ids of the parameters behind it."""
+        self.copied_at: set[Site] = set()
+        """The lines that wrote to weights after the first update, and their callers."""
         self.sites: dict[int, Site] = {}
         """By a parameter's id, where it was first used."""
         self.was_fed: dict[int, bool] = {}
@@ -199,6 +212,15 @@ class Usage:
 
     def observe(self, name: str, args: tuple[Any, ...], inputs: list[Tensor], out: Tensor) -> None:
         owners = [id(t) if isinstance(t, nn.Parameter) else self._copies.get(t) for t in inputs]
+        if name in ("detach", "data") and inputs and inputs[0].requires_grad:
+            if (site := sites.here()) not in self.cut_at:
+                behind = Graph.behind([node_of(inputs[0])]).leaves or inputs
+                self.cut_at[site] = set(map(id, behind))
+        elif name in _LAYERS and len(owners) > 1 and isinstance(inputs[1], nn.Parameter):
+            if id(inputs[1]) not in self.first_values:
+                self.first_values[id(inputs[1])] = inputs[1], fingerprint(inputs[1])
+        elif name in ("copy_", "lerp_", "mul_") and self._trace.updates and any(owners):
+            self.copied_at.update(sites.stack(3))
         if name in _COPIES:
             if owners and owners[0] is not None:
                 self._copies[out] = owners[0]
