@@ -85,7 +85,8 @@ WHILE_ACTING: dict[Kind, Text] = {
     "wrong-start": Text(
         "wrong-start-state",
         "got a state that was not its own last one",
-        "Drop the state that a bootstrap, a learner or an evaluation returns; keep the actor's.",
+        "Drop the state that a bootstrap, a learner or an evaluation returns, and keep the "
+        "actor's. Give an evaluation an env of its own.",
     ),
 }
 _AUTORESET = (

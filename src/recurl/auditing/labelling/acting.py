@@ -124,7 +124,7 @@ class _Labeller:
             return own
         # Either another caller made the state, or one stepped the env in between.
         ours, between = step.rows[self._network][0].stack, before.rows[self._network][0].stack
-        if source[0].stack == ours != between:
+        if ours != between:
             site = next((site for site in between[::-1] if site not in ours), between[-1])
             return Source(words=f"its state from before the env was played at {site}", made_at=site)
         return _made_by(source, ended=False)
