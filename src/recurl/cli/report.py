@@ -92,11 +92,11 @@ def _gradients(args: argparse.Namespace, record: Record) -> str:
 
     try:
         agent = open_agent(record.path, args)
-        report = audit(agent, env_for(agent, args), updates=2, episodes=2, seconds=20)
+        report = audit(agent, env_for(agent, args), updates=2, episodes=2, seconds=20, only="state")
     except RecurlError as error:
         print(f"No gradient map for {record.path}: {error}", file=sys.stderr)
         return f"<p>No gradient map: {escape(str(error))}</p>"
-    words = [f"A short audit of a copy of the agent says: {report.verdict}."]
+    words = [f"A short audit of the state in a copy of the agent says: {report.verdict}."]
     if report.gradient_reach:
         words.append(f"One loss reaches {counted(report.gradient_reach, 'step')}.")
     words += [finding.message for finding in report.faults] + report.unchecked
