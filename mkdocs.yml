@@ -19,6 +19,7 @@ nav:
       - robots.md
       - tensor-envs.md
       - demonstrations.md
+      - logs.md
       - teams.md
       - games.md
       - own-modules.md

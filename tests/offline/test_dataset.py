@@ -11,6 +11,7 @@ from gymnasium import spaces
 import recurl
 from recurl.envs.spaces import Spaces
 from recurl.experience.offline.dataset import Dataset, Needs
+from recurl.experience.offline.weighting import episode_weights
 from tests.envs import Scripted
 
 SPACES = Spaces(spaces.Box(0, 9, (1,)), spaces.Discrete(2))
@@ -34,7 +35,6 @@ def test_every_convention_gives_a_time_limit_and_then_a_termination(flags):
     assert data.observations["obs"].ravel().tolist() == seen
     assert data.terminated.tolist() == [0, 0, 0, 0, 1, 0]
     assert data.reward.tolist() == [1, 2, 0, 3, 4, 0]
-    assert data.ranks.tolist() == [0.25] * 3 + [0.75] * 3
 
 
 @pytest.mark.parametrize(
@@ -110,3 +110,20 @@ def test_every_step_is_read_equally_often(lengths):
         read += rollout.inputs["obs"][rollout.valid].ravel().tolist()
     counts = np.bincount(np.int64(read), minlength=sum(lengths))
     assert 8 <= counts.min() <= counts.max() <= 12
+
+
+def test_episodes_are_weighted_for_skill_and_not_for_luck_or_an_easy_start():
+    rng = np.random.default_rng(0)
+    start, is_skilled = rng.uniform(0, 9, 400), np.arange(400) % 5 == 0
+
+    def weights(rewards, share=0.1):
+        pairs = zip(start, rewards, strict=True)
+        data = [{"obs": [x] * 4, "acts": [0] * 4, "rews": paid} for x, paid in pairs]
+        return episode_weights(Dataset(data, SPACES, VALUES), share)
+
+    rewards = rng.normal(size=(400, 4)) + (5 * start + 3 * is_skilled)[:, None]
+    found = weights(rewards)
+    assert found[is_skilled].sum() > 0.98 * found.sum()
+    assert found.sum() ** 2 / (found**2).sum() == pytest.approx(40, abs=2)
+    assert (weights(rewards, share=1) == 1).all()
+    assert (weights(rng.exponential(size=(400, 4)) * [0, 0, 0, 1]) == 1).all()

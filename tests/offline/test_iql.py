@@ -70,6 +70,7 @@ def test_it_joins_the_better_halves_of_two_episodes():
         for actions, rewards in [([1, 1], [1, 0]), ([0, 0], [0, 1])] * 10
     ]
     settings = dict(core="none", prev_action=False, rollout_length=8, expectile=0.9, gamma=1)
+    settings |= dict(td_lambda=0)
     agent = recurl.IQL(PLAIN, data=data, **SMALL | settings | dict(critic_sizes=32))
     *_, metrics = agent.updates(6000)
     steps = [agent.inspect([x], deterministic=True) for x in (0, 1)]

@@ -88,6 +88,10 @@ class Offline(Agent):
             )
         return super().updates(steps, stop_at_return=stop_at_return, since=since)
 
+    def episode_weights(self, data: Dataset) -> np.ndarray:
+        """One for each episode, which its steps bring as the extra "weight"."""
+        return np.ones(len(data), np.float32)
+
     def add_std_to_optimizer(self) -> None:
         """For `build`: the standard deviation of continuous actions, at a higher rate."""
         if log_std := list(self.distribution.parameters()):
@@ -120,7 +124,9 @@ class Offline(Agent):
         if not self.steps:
             self._fit_statistics(data, episodes)
         self.preprocessor.hold(spaces)
-        return Playback(data, episodes, settings.batch_size, spaces, self.rng, envs)
+        playback = Playback(data, episodes, settings.batch_size, spaces, self.rng, envs)
+        playback.weights = self.episode_weights(data)
+        return playback
 
     def _fit_statistics(self, data: Dataset, episodes: np.ndarray) -> None:
         """Once, on all the data. Those that a warm start has brought stand."""

@@ -1,11 +1,14 @@
 """Implicit Q-learning (Kostrikov et al. 2022) from logged episodes, with memory."""
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from recurl.agents.off_policy import Target
 from recurl.agents.offline import Offline
+from recurl.experience.offline.dataset import Dataset
+from recurl.experience.offline.weighting import episode_weights
 from recurl.experience.trajectory import Trajectory
 from recurl.losses import masked_mean
 from recurl.networks.distributions import policy_distribution
@@ -21,12 +24,12 @@ class IQL(Offline):
     The critics share a memory h. With A = min Q'(h, a) - V(h) from the target twins Q', and the
     expectile t, a step's losses are
 
-        q        (Q_i(h, a) - r - gamma V(next h))^2, summed over the twins
+        q        (Q_i(h, a) - G)^2, summed over the twins; G is the lambda-return on V
         value    |t - [A < 0]| A^2
         policy   -min(exp(sharpness A / rms(A)), max_weight) w log pi(a | history)
 
     A memory soon tells which operator is at work, and A then no longer favours the better one. So
-    w = exp(episode_sharpness * rank) weights whole episodes, by their rank in return from 0 to 1.
+    w weights whole episodes by their return, as far as that is not luck.
     """
 
     settings_class = IQLSettings
@@ -46,12 +49,17 @@ class IQL(Offline):
         self.add_std_to_optimizer()
         self.critic_optimizer = self.make_optimizer([*critic.parameters(), *twins.parameters()])
 
+    def episode_weights(self, data: Dataset) -> ndarray:
+        return episode_weights(data, self.settings.episode_share)
+
     def update(self, rollout: Trajectory) -> None:
         settings, value = self.settings, rollout.extras["value"][..., 0]
         reward, ends = self.reward_scale(rollout.reward), (rollout.terminated, rollout.truncated)
         steps = reward, value, value.roll(-1, 0), *ends
         returns = value + gae(*steps, settings.gamma, settings.td_lambda, rollout.valid)
-        sequences = rollout.with_extras(returns=returns, rank=rollout.extras["rank"]).sequences()
+        sequences = rollout.with_extras(
+            returns=returns, weight=rollout.extras["weight"]
+        ).sequences()
         for batch in sequences.minibatches(settings.minibatches, settings.epochs, self.rng):
             losses = self.losses(batch)
             self.optimize({"policy": losses.pop("policy")}, batch.valid)
@@ -70,7 +78,7 @@ class IQL(Offline):
             advantage = target_q - value
             scale = masked_mean(advantage.square(), batch.valid).sqrt() + 1e-8
             weight = (settings.sharpness * advantage / scale).exp().clamp(max=settings.max_weight)
-            weight *= (settings.episode_sharpness * (batch.extras["rank"] - 1)).exp()
+            weight *= batch.extras["weight"]
             weight /= masked_mean(weight, batch.valid) + 1e-30
 
         parameters = actor(features, own_state(batch.state, "actor/"), batch.first)[0]["action"]

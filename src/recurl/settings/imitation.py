@@ -95,14 +95,18 @@ class IQLSettings(OfflineSettings):
         0.7, "of the logged actions' values; 0.5 is their mean, and 1 the best", above=0, most=1
     )
     sharpness: float = setting(
-        2.0, "inverse temperature of the weights, on advantages of size 1; 0 clones all", least=0
+        1.0, "inverse temperature of the weights, on advantages of size 1; 0 clones all", least=0
     )
-    episode_sharpness: float = setting(
-        8.0, "log of the best episode's weight over the worst's; 0 is plain IQL", least=0, most=50
+    episode_share: float = setting(
+        0.1,
+        "the policy favours the best episodes, down to this share in effect; 1 is plain IQL",
+        above=0,
+        most=1,
+        fixed="agent",
     )
     max_weight: float = setting(50.0, "upper bound on a step's weight", above=0)
     td_lambda: float = setting(
-        0.0, "how far targets follow the logged rewards; 0: one step", least=0, most=1
+        0.7, "how far targets follow the logged rewards; 0: one step", least=0, most=1
     )
     critic_sizes: tuple[int, ...] = setting(
         (64, 64), "each Q head's hidden layers", least=1, fixed="weights"

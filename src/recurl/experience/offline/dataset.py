@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -79,26 +78,17 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @cached_property
-    def ranks(self) -> ndarray:
-        """For each row, its episode's place among all by return, from 0 to 1.
-
-        Where no episode terminates, lengths say nothing, and the mean reward counts.
-        """
-        returns = np.add.reduceat(self.reward.astype(float), self.starts)
-        returns = returns if self.terminated.any() else returns / self.lengths
-        ordered = np.sort(returns := returns.astype(np.float32))
-        places = ordered.searchsorted(returns) + ordered.searchsorted(returns, "right")
-        return (places / (2 * len(self))).astype(np.float32).repeat(self.lengths + 1)
-
     def rows_of(self, episodes: ndarray, with_final: bool = False) -> ndarray:
         counts = self.lengths[episodes] + with_final
         offsets = self.starts[episodes] - (counts.cumsum() - counts)
         return offsets.repeat(counts) + np.arange(counts.sum())
 
+    def episodes_of(self, rows: ndarray) -> ndarray:
+        return self.starts.searchsorted(rows, "right") - 1
+
     def bounds(self, rows: ndarray) -> tuple[ndarray, ndarray]:
         """The first and the last row of the episodes that these rows are in."""
-        episodes = self.starts.searchsorted(rows, "right") - 1
+        episodes = self.episodes_of(rows)
         return self.starts[episodes], self.starts[episodes] + self.lengths[episodes]
 
     def inputs(self, rows: ndarray, history: History) -> Arrays:

@@ -24,7 +24,7 @@ _CHUNK = 256  # rows of each column in one rollout for a replay
 class Playback(Collector):
     """The policy reads every step, so that its memory is carried just as on envs.
 
-    The logged action is taken. It is also the extra "label"; "rank" has the `Dataset.ranks`.
+    The logged action is taken. It is also the extra "label"; "weight" is its episode's.
     """
 
     envs: "_Players"
@@ -40,7 +40,7 @@ class Playback(Collector):
     ) -> None:
         """`size` columns share the `episodes`. `idle` holds envs that are only to be closed."""
         super().__init__(_Players(data, episodes, size), spaces, rng)
-        self._idle = idle
+        self._idle, self.weights = idle, np.ones(len(data), np.float32)
 
     def collect(self, policy: Policy, length: int, stride: int | None = None) -> Trajectory:
         players, logged, read = self.envs, copy.copy(policy), list[ndarray]()
@@ -55,8 +55,9 @@ class Playback(Collector):
         while players.lead_in:
             super().collect(logged, min(length, players.lead_in))
         rollout = super().collect(logged, length, stride)
-        rank = torch.from_numpy(players.data.ranks[np.stack([*read[-length:], players.rows])])
-        return rollout.with_extras(**rollout.extras, label=rollout.action, rank=rank)
+        episodes = players.data.episodes_of(np.stack([*read[-length:], players.rows]))
+        weight = torch.from_numpy(self.weights[episodes])
+        return rollout.with_extras(**rollout.extras, label=rollout.action, weight=weight)
 
     def backend(self, policy: Policy) -> str:
         return "Python, as it plays logged actions"
