@@ -111,7 +111,7 @@ class ActorCritic(Agent):
         self, sequences: Trajectory, count: int, epochs: int
     ) -> Iterator[Trajectory]:
         """Each epoch, all sequences once, in `count` random groups: this rank's part of each."""
-        columns = self.settings.num_envs * self.spaces.seats
+        columns = self.settings.num_envs * self.spaces.num_agents
         count = self.rollout_lengths.minibatches(count, columns, self.settings)
         return sequences.minibatches(count, epochs, self.rng)
 

@@ -200,7 +200,7 @@ def _fitted(
         settings = dataclasses.replace(settings, num_envs=maker.size)
     elif settings.num_envs > 1 and not maker.makes_a_second(bool(settings.workers)):
         settings = _one_env_a_process(settings, given, maker)
-    columns = settings.num_envs * maker.spaces.seats
+    columns = settings.num_envs * maker.spaces.num_agents
     usual = dataclasses.replace(settings, num_envs=tuned.get("num_envs", type(settings).num_envs))
     settings = dataclasses.replace(settings, **for_fewer_envs(usual, columns, given))  # type: ignore[arg-type]
     _check_weights_fit(settings)
@@ -247,7 +247,7 @@ def _check_rollout_fits(settings: Settings, spaces: Spaces) -> None:
     observation = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spaces.leaves)
     step = 2 * observation + 16 * settings.hidden_size * settings.num_layers
     require_memory(
-        settings.rollout_length * (settings.num_envs * spaces.seats * step + 1000),
+        settings.rollout_length * (settings.num_envs * spaces.num_agents * step + 1000),
         f"A rollout of {settings.rollout_length:,} steps of {settings.num_envs:,} envs",
         "Lower rollout_length or num_envs.",
     )

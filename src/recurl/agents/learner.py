@@ -177,7 +177,7 @@ class Learner(nn.Module):
     @property
     def batch_rows(self) -> int:
         """About how many steps one pass learns from, which decides whether threads pay."""
-        return self.settings.num_envs * self.spaces.seats * self.settings.rollout_length
+        return self.settings.num_envs * self.spaces.num_agents * self.settings.rollout_length
 
     def store_only(self, rollout: Trajectory) -> None:
         """Called in place of `update` on the rollout that reaches `stop_at_return`."""

@@ -100,7 +100,7 @@ class OffPolicy(Agent):
     def make_replay(self) -> Replay:
         settings = self.settings
         if settings.bptt_length is None:
-            return EpisodeReplay(settings.buffer_size, settings.num_envs * self.spaces.seats)
+            return EpisodeReplay(settings.buffer_size, settings.num_envs * self.spaces.num_agents)
         return WindowReplay(**self.window_layout(overlap_by_half=self.stores_state))
 
     @property
@@ -123,7 +123,7 @@ class OffPolicy(Agent):
         settings, length = self.settings, self.settings.bptt_length or 1
         return {
             "capacity": settings.buffer_size,
-            "envs": settings.num_envs * self.spaces.seats,
+            "envs": settings.num_envs * self.spaces.num_agents,
             "length": length,
             "burn_in": settings.burn_in,
             "spacing": -(-length // 2) if overlap_by_half else 1,

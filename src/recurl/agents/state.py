@@ -111,7 +111,11 @@ def restore_process(agent: "Agent", saved: Tree) -> None:
     for name, generator in attributes.generators(agent).items():
         if name in saved["generators"]:
             generator.bit_generator.state = saved["generators"][name]
-    returns, envs, seats = saved["running_returns"], agent.settings.num_envs, agent.spaces.seats
+    returns, envs, seats = (
+        saved["running_returns"],
+        agent.settings.num_envs,
+        agent.spaces.num_agents,
+    )
     own = agent.ranks.own(envs)
     if returns is not None and len(returns) == envs * seats:  # those of all ranks' envs
         returns = returns[own.start * seats : own.stop * seats]

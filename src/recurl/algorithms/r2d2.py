@@ -47,7 +47,7 @@ class R2D2(QLearning):
     def epsilon(self) -> ndarray:
         settings = self.settings
         rank = np.linspace(0, 1, settings.num_envs) if settings.num_envs > 1 else np.array([0.5])
-        rank = rank.repeat(self.spaces.seats)  # the agents of one env explore alike
+        rank = rank.repeat(self.spaces.num_agents)  # the agents of one env explore alike
         return settings.epsilon_base ** (1 + settings.epsilon_spread * rank)
 
     def learn_from(self, batch: Trajectory) -> None:

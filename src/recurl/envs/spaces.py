@@ -52,7 +52,7 @@ class Spaces(ActionCoding):
         return cls(observation, action, is_coded)
 
     @property
-    def seats(self) -> int:
+    def num_agents(self) -> int:
         """How many columns of a batch one env takes."""
         return len(self.agent_ids.names) if self.agent_ids else 1
 

@@ -34,9 +34,9 @@ class MultiAgentEnvs(EnvBatch):
     def __init__(self, teams: EnvBatch, spaces: Spaces) -> None:
         assert spaces.agent_ids is not None
         self.teams, self.agent_names = teams, spaces.agent_ids.names
-        self.size, self._spaces = teams.size * spaces.seats, spaces
+        self.size, self._spaces = teams.size * spaces.num_agents, spaces
         if spaces.agent_ids.take_turns:
-            self.defers_outcomes, self.steps_per_action = True, spaces.seats
+            self.defers_outcomes, self.steps_per_action = True, spaces.num_agents
         whole = team_spaces(spaces)
         self._names = {leaf.path[0]: leaf.name for leaf in whole.leaves}
         self._action_dtype = whole.packed(whole.no_action(1)).dtype

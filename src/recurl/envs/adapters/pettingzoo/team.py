@@ -30,21 +30,24 @@ def blank(spaces: Spaces) -> Arrays:
     for leaf in spaces.leaves:
         lowest = 0 if isinstance(leaf.space, Box) else codes(leaf.space)[1].reshape(leaf.shape)
         value = 1 if leaf in spaces.mask_leaves else lowest  # a mask must allow something
-        rows = 1 if _added_key(spaces, leaf) == ENV_STATE else spaces.seats
+        rows = 1 if _added_key(spaces, leaf) == ENV_STATE else spaces.num_agents
         arrays[leaf.name] = np.full((rows, *leaf.shape), value, leaf.dtype)
         if _added_key(spaces, leaf) == AGENT_ID:
             arrays[leaf.name][:] = range(rows)
-    arrays[OUTCOMES], arrays[ACTS] = np.zeros((spaces.seats, 4)), np.zeros(spaces.seats, np.int8)
+    arrays[OUTCOMES], arrays[ACTS] = (
+        np.zeros((spaces.num_agents, 4)),
+        np.zeros(spaces.num_agents, np.int8),
+    )
     arrays[OUTCOMES][:, ABSENT] = True
     if spaces.agent_ids and spaces.agent_ids.take_turns:
-        arrays[RETURNS] = np.zeros(spaces.seats)
+        arrays[RETURNS] = np.zeros(spaces.num_agents)
     return arrays
 
 
 def team_spaces(spaces: Spaces) -> Spaces:
     """Those of a team whose agents have `spaces`."""
     parts = [(name, Box(0, 1, a.shape, a.dtype.type)) for name, a in blank(spaces).items()]
-    return Spaces(Dict(parts), Tuple([spaces.action] * spaces.seats))
+    return Spaces(Dict(parts), Tuple([spaces.action] * spaces.num_agents))
 
 
 class TeamAdapter(gym.Env):
