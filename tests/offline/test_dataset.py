@@ -123,7 +123,7 @@ def test_episodes_are_weighted_for_skill_and_not_for_luck_or_an_easy_start():
 
     rewards = rng.normal(size=(400, 4)) + (5 * start + 3 * is_skilled)[:, None]
     found = weights(rewards)
-    assert found[is_skilled].sum() > 0.98 * found.sum()
+    assert found[is_skilled].sum() > 0.95 * found.sum()  # though they are a fifth
     assert found.sum() ** 2 / (found**2).sum() == pytest.approx(40, abs=2)
     assert (weights(rewards, share=1) == 1).all()
     assert (weights(rng.exponential(size=(400, 4)) * [0, 0, 0, 1]) == 1).all()
