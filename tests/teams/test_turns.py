@@ -141,7 +141,7 @@ def test_a_function_must_be_passed_again_to_a_loaded_agent(tmp_path):
 )
 def test_a_resumed_run_is_the_run_that_never_stopped(changes, tmp_path):
     def train(name, steps):
-        agent = small(TABLE, learning_rate_schedule="constant", **changes)
+        agent = small(TABLE, learning_rate_schedule="constant", entropy_coef=0.1, **changes)
         recurl.train(agent, tmp_path / name, steps=steps).close()
 
     train("whole", 150)

@@ -13,6 +13,7 @@ from recurl.agents.learner import Losses
 from recurl.agents.metrics import Metrics
 from recurl.agents.optim import Optimizer, follow_kl
 from recurl.agents.pace import Pace
+from recurl.agents.self_play import Magnet
 from recurl.agents.unroll import Unroll
 from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
@@ -34,7 +35,7 @@ class ActorCritic(Agent):
     def __init__(self, env: EnvLike | Spaces, *stray: object, **settings: Any) -> None:
         super().__init__(env, *stray, **settings)
         self.novelty_bonus, self.bonus_fade = NoveltyBonus(self.settings.gamma), BonusFade()
-        self.pace = Pace()
+        self.pace, self.magnet = Pace(), Magnet()
 
     def build(self) -> None:
         distribution = policy_distribution(self.spaces, self.settings.initial_std)
@@ -79,7 +80,8 @@ class ActorCritic(Agent):
 
         A low lambda has little noise. The share w, `monte_carlo_weight`, still credits an action
         with a late reward that the critic does not foresee. The normalised rewards get the
-        rollout's extra "exploration_bonus", if it has one.
+        rollout's extra "exploration_bonus", if it has one. In self-play the advantage then loses
+        self_play_kl log(pi / magnet), whose policy gradient is that of the KL from the magnet.
         """
         settings, valid = self.settings, rollout.valid
         value = rollout.extras["value"].squeeze(-1)
@@ -104,6 +106,12 @@ class ActorCritic(Agent):
         if settings.normalize_advantages:
             advantage = share * self.ranks.standardized(advantage, valid)
         log_prob, _ = self.distribution.score(rollout.extras[ACTION_PARAMETERS], rollout.action)
+        if settings.self_play_kl:
+            with torch.no_grad():
+                magnet = self.magnet.follow(self.network, settings.self_play_rate)
+                outputs = self.unroll(magnet, rollout)["action"]
+                log_ratio = log_prob - self.distribution.score(outputs, rollout.action)[0]
+            advantage = advantage - settings.self_play_kl * torch.where(valid, log_ratio, 0)
         targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
         return self.ranks.dealt(rollout.with_extras(**rollout.extras | targets).sequences())
 

@@ -21,6 +21,7 @@ from gymnasium.spaces import Box, MultiBinary
 from gymnasium.vector import VectorEnv
 from torch.nn.modules.dropout import _DropoutNd
 
+from recurl.agents import self_play
 from recurl.agents.devices import usable_device
 from recurl.agents.opponents import opponent_from
 from recurl.agents.seeding import seeded
@@ -76,6 +77,7 @@ def configure(
     with making_envs(env, settings):
         maker = _maker_for(env, settings)
         maker.play_against(opponent_from(given.get("opponent")))
+        settings = self_play.with_defaults(settings, maker, given)
         settings = _without_privileged_inputs(settings, maker, given)
         settings = _with_added_inputs(_with_statistics(settings, maker, given), maker.spaces)
         settings = _fitted(settings, tuned, given, env, maker)
