@@ -6,6 +6,7 @@ by its form: part of a URL or a connection string, or a token in a known format.
 
 import contextlib
 import functools
+import itertools
 import re
 import types
 from collections.abc import Iterator, Mapping
@@ -75,7 +76,8 @@ class Arguments(dict[str, Any]):
 
 def found_in(value: object) -> list[str]:
     """The credentials in `value`. For an argument's name to count, pass `{name: value}`."""
-    _mask(value, _Suspicion.NONE, found := [], _MAX_DEPTH, set())
+    found: list[str] = []
+    _mask(value, _Suspicion.NONE, found, _MAX_DEPTH, set())
     return found
 
 
@@ -151,8 +153,8 @@ def _mask(value: Any, suspicion: _Suspicion, found: list[str], depth: int, seen:
         elif isinstance(value, list | tuple | set | frozenset) and not hasattr(value, "_asdict"):
             items = list(value)
             result = [
-                inner(item, max(suspicion, _after(items[at - 1], len(items)) if at else 0))
-                for at, item in enumerate(items)
+                inner(item, max(suspicion, _after(previous, len(items))))
+                for previous, item in itertools.pairwise([None, *items])
             ]
             result = tuple(result) if isinstance(value, tuple) else result
         else:

@@ -101,7 +101,9 @@ def _pool(
         for source in (config, changes)
     ]
     named = (str(config.get(key)).rpartition(":")[0] for key in ("core", "critic_core"))
-    shipment = Shipment.of(arguments, [*modules, module, *filter(sys.modules.get, named)])
+    shipment = Shipment.of(
+        [arguments, config.get("data")], [*modules, module, *filter(sys.modules.get, named)]
+    )
     return RayPool(ray, None, shipment, str((config | changes).get("device")))
 
 

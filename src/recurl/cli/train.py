@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
     show_notices()
     if not seeds and os.environ.get("WORLD_SIZE", "1") == "1":  # or the cores are taken
         asked.given.setdefault("workers", "auto")
-    agent_class = experiment.agent_class(asked.algorithm)
+    agent_class: Any = experiment.agent_class(asked.algorithm)
     make_agent = functools.partial(agent_class, asked.env or None, **asked.given)
     place = contextlib.nullcontext if asked.is_named or not is_writer else folder.numbered
     with place(asked.out) as out:

@@ -110,8 +110,9 @@ def _own_modules(modules: Iterable[str], work: object) -> Iterator[tuple[Path, s
             spec = importlib.util.find_spec(name)
         except (ImportError, ValueError):
             continue
-        places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
-        for place in filter(_is_own, (Path(os.path.abspath(str(p))) for p in places or ())):
+        file = [str(spec.origin)] if spec and spec.has_location else []
+        places = (spec and spec.submodule_search_locations) or file
+        for place in filter(_is_own, map(Path, map(os.path.abspath, places))):
             yield place.parent, place.name
             for path in _files(place.parent, place.name, warns=False):
                 with contextlib.suppress(SyntaxError, ValueError):
