@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import recurl
+from recurl.envs.fingerprint import surroundings
 from recurl.envs.maker import EnvMaker
 from tests.envs import CueRecall
 
@@ -76,6 +77,10 @@ def test_a_runs_evaluation_envs_are_known_again(held, num_envs):
 
     first, again = (of_evaluation(lambda: Holding(held())) for _ in "12")
     assert first == again != of_evaluation(None) == fingerprint(CueRecall)
+
+
+def test_the_code_of_installed_packages_is_not_read():
+    assert not surroundings(gym.make("CartPole-v1"))
 
 
 def holding_all():

@@ -7,8 +7,8 @@ import dis
 import functools
 import itertools
 import os
+import re
 import sys
-import sysconfig
 import time
 import types
 import zlib
@@ -31,7 +31,7 @@ _MOST_VALUES = 5_000  # under one attribute
 _MOST_ITEMS = 500  # of a container, evenly spread
 _MOST_ENTRIES = 2**17  # of an array, likewise
 _PRINTED = ("datetime", "decimal", "fractions")
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 
 def fingerprint(envs: Sequence[Any], recipe: object, kwargs: Mapping[str, Any]) -> str:
@@ -248,7 +248,7 @@ def _is_users(thing: Any) -> bool:
         thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", "")
     )
     package, file = str(name).partition(".")[0], getattr(sys.modules.get(name), "__file__", None)
-    is_installed = package in sys.stdlib_module_names or str(file).startswith(_INSTALLED)
+    is_installed = package in sys.stdlib_module_names or _INSTALLED.search(str(file))
     return package != "recurl" and not is_installed
 
 

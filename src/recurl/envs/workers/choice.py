@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -77,7 +78,11 @@ def making_state(factory: EnvFactory, env: Any) -> object:
 
     A counter, a list of seeds or a generator would be at the same place in every worker.
     """
-    inputs = inputs_checksum(*factory.inputs, type(env.unwrapped), has_states=True)
+    kind = type(env.unwrapped)  # an installed package's class, too, may count its instances
+    shared = [value for value in vars(kind).values() if not hasattr(value, "__get__")]
+    if isinstance(init := kind.__init__, FunctionType):
+        shared += map(init.__globals__.get, init.__code__.co_names)
+    inputs = inputs_checksum(*factory.inputs, kind, *shared, has_states=True)
     return inputs, pickle.dumps(_global_generators())
 
 
