@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from recurl.envs.leaves import Entities
-from recurl.envs.spaces import Leaf
+from recurl.envs.leaves import Entities, Leaf
 
 
 class Image(NamedTuple):

@@ -20,7 +20,8 @@ from recurl.envs.infos import (
     is_time_out,
     report,
 )
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.trials import EPISODE_START
 from recurl.envs.vector.action_log import ActionLog, check_replay
 from recurl.envs.vector.base import EnvBatch, Step

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from recurl.envs.spaces import Arrays, Spaces
+from recurl.envs.leaves import Arrays
+from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch, Step
 from recurl.experience.collector import Collector
 from recurl.experience.offline.dataset import Dataset
