@@ -180,6 +180,79 @@ def test_replays_change_no_file_no_shared_memory_and_no_env(tmp_path):
     assert not multiprocessing.active_children()
 
 
+class Team:
+    """Two agents that answer in dicts, and share their reward."""
+
+    def reset(self):
+        self.left = int(torch.randint(4, 8, ()))
+        return {name: torch.randn(3) for name in "ab"}, {}
+
+    def step(self, actions):
+        self.left -= 1
+        shared = float(torch.rand(())), not self.left, False, {}
+        return {name: torch.randn(3) for name in "ab"}, *(dict.fromkeys("ab", x) for x in shared)
+
+
+class Tried:
+    """It takes a trial step when it is made, and only then defines the class of its infos."""
+
+    def __init__(self):
+        self.env = Team()
+        self.env.reset()
+        self.env.step({})
+        globals()["Info"] = type("Info", (), {"__module__": __name__})
+
+    def reset(self):
+        return self.env.reset()
+
+    def step(self, actions):
+        return *self.env.step(actions)[:4], {"a": globals()["Info"]()}
+
+
+class RunningStat:
+    count, mean = 1, 0
+
+    def push(self, x):
+        self.count += 1
+        self.mean = self.mean + (x - self.mean) / self.count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cuts", [True, False])
+@pytest.mark.parametrize(("make", "normalises"), [(Tried, False), (Team, True)])
+def test_a_team_s_rewards_are_followed_past_a_wrapper_or_a_normaliser(make, normalises, cuts):
+    with briefly() as report:
+        env, policy, stat = make(), nn.Linear(3, 1), RunningStat()
+        optimizer = torch.optim.SGD(policy.parameters(), 1e-3)
+        while True:
+            seen, rewards, ends = [], [], []
+            for _ in range(4):
+                obs, done = env.reset()[0], {"a": False}
+                while not done["a"]:
+                    x = torch.stack([*obs.values()])
+                    normalises and stat.push(x[0])
+                    seen.append(x - stat.mean)
+                    obs, reward, done, *_ = env.step({})
+                    rewards.append(reward["a"] + reward["b"])
+                    ends.append(done["a"] and cuts)
+            returns = [0.0]
+            for reward, end in zip(rewards[::-1], ends[::-1], strict=True):
+                returns.insert(0, reward + 0.9 * returns[0] * (not end))
+            error = policy(torch.stack(seen))[..., 0] - torch.tensor(returns[:-1])[:, None]
+            optimizer.zero_grad()
+            error.square().mean().backward()
+            optimizer.step()
+    codes = {fault.code for fault in report.faults} | set(report.unchecked)
+    assert codes == (set() if cuts else {"return-crosses-episode"}), str(report)
+
+
+@pytest.mark.slow
+def test_a_leak_hides_no_fault_in_the_returns(audit_corpus):
+    edits = {"keep * state[1]": "state[1]", "(1 - ends) * ": ""}
+    report = audit_corpus("ppo_masked_loop", edits)
+    assert {fault.code for fault in report.faults} == {"episode-leak", "return-crosses-episode"}
+
+
 class Endless(recurl.PPO):
     def update(self, rollout):
         rollout.terminated.zero_()

@@ -18,10 +18,10 @@ from recurl.auditing.report import Report
 from recurl.auditing.trace import Trace
 from recurl.wording import counted
 
-_MOVE_THE_RATIO = {
-    *("scrambled-sequences", "wrong-start-state", "episode-leak", "state-dropped", "no-bptt"),
-    *("padding-in-loss", "packed-order", "loss-broadcast"),
-}
+_MISPAIRING = {"scrambled-sequences", "padding-in-loss", "packed-order", "loss-broadcast"}
+_WRONG_STATE = {"wrong-start-state", "episode-leak", "state-dropped", "no-bptt"}
+RATIO_FROM_STATE = 0.3
+"""A wrong state is not taken to explain a larger error in PPO's log-ratio."""
 _FATAL = {"nan-loss", "stale-graph", "no-gradient"}
 
 
@@ -62,7 +62,8 @@ def conclude(evidence: Evidence, report: Report, trial_episodes: int, deadline: 
         report.unchecked.insert(0, f"The time ran out after {seen}. Raise --seconds.")
     _follow_rewards(evidence, table, report, deadline)
 
-    if _MOVE_THE_RATIO & {found.code for found in report.faults}:
+    explaining = _MISPAIRING | (_WRONG_STATE if trace.ratio_error < RATIO_FROM_STATE else set())
+    if explaining & {found.code for found in report.faults}:
         report.findings = [found for found in report.findings if found.code != "ratio-not-one"]
     # An actor and a critic that share a line share its fault.
     report.unchecked = list(dict.fromkeys(report.unchecked))

@@ -1,5 +1,6 @@
 """What the probes record and the checks read. Arrays only: a trace keeps no graph alive."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -219,6 +220,8 @@ class Trace:
     """Turns from acting to learning."""
     moved_at: dict[int, int] = field(default_factory=dict)
     """By a weight's id, the calls of `step` before its last update."""
+    ratio_error: float = math.inf
+    """The mean size of the log-ratio that was found not to be 0."""
     rewarded: bool = False
     has_time_limit: bool = False
     """An env says that it has one, though no episode may have reached it."""

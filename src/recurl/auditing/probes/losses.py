@@ -160,7 +160,9 @@ class LossTerms:
             is_exact = (
                 ratio.is_cpu and ratio.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
             )
-            if not ratio.log().abs().mean() <= (TOLERANCE if is_exact else LOOSE_TOLERANCE):
+            error = float(ratio.log().abs().mean())
+            if not error <= (TOLERANCE if is_exact else LOOSE_TOLERANCE):
+                self._trace.ratio_error = error
                 message = (
                     "Before any weight has moved, the ratio of the learner's probabilities to the "
                     f"stored ones runs from {ratio.min():.4g} to {ratio.max():.4g}. It should be 1."

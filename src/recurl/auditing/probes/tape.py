@@ -130,8 +130,10 @@ class _Watched:
 def _contents(value: Any) -> Any:
     """Something that compares equal as long as a small and plain value stays the same."""
     kind = type(value)
-    if kind in (int, float, bool, str) or issubclass(kind, np.generic):
+    if kind in (int, float, bool, str):
         return value
+    if issubclass(kind, np.generic):
+        return value.tobytes()
     if kind is torch.Tensor and value.dtype != torch.bfloat16 and value.layout == torch.strided:
         return _contents(value.numpy(force=True)) if value.numel() <= LARGEST_ATTRIBUTE else None
     if kind is np.ndarray and value.size <= LARGEST_ATTRIBUTE and not value.dtype.hasobject:
