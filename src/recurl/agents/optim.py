@@ -70,7 +70,7 @@ class Adam:
 
     def _table(self, weights: list[Tensor]) -> descent.Table:
         table = self._tables.get(key := (id(weights[0]), len(weights)))
-        if not (table and table.serves(weights)):
+        if not (table and table.follow(weights)):
             table = self._tables[key] = descent.Table(weights, self._of)
         return table
 

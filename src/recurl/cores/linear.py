@@ -83,7 +83,7 @@ class _Rotating(_Linear):
         return decay.expand(1, x.shape[1], -1, -1), drive
 
     def as_layers(self, program: Program, x: int, suffix: str) -> int:
-        decay, weight, bias = self._constants()
+        decay, weight, bias = program.derive(self._constants)
         drive, shapes = program.dense(x, weight, bias), ((2, self.size // 2),)
         layer = Layer("rotation", (drive,), self.size, shapes, self._carried(suffix))
         return program.add(layer, [decay])

@@ -32,21 +32,38 @@ class Table:
         self, weights: list[Tensor], state_of: Callable[[Tensor], Sequence[Tensor]]
     ) -> None:
         """`state_of` gives a weight's two moments, and its count of steps."""
-        self.weights, self.gradients = weights, [weight.grad for weight in weights]
-        self.rows: list[Any] = [(w.grad, w, *state_of(w)) for w in weights]
-        self._step = _compiled(self.rows)
+        self.weights, self._states = weights, [*map(state_of, weights)]
+        self.gradients: list[Any] = [weight.grad for weight in weights]
+        self._step, self._records = _compiled(self.rows)
         self._addresses = self._step and self._places()
 
-    def serves(self, weights: list[Tensor]) -> bool:
-        """Whether these are its weights, with the same tensors as their gradients."""
-        given = weights + [weight.grad for weight in weights]
-        is_same = len(weights) == len(self.weights)
-        is_same = is_same and all(map(operator.is_, given, self.weights + self.gradients))
-        return bool(self._step) and is_same and self._places() == self._addresses
+    @property
+    def rows(self) -> list[tuple[Tensor, ...]]:
+        """Each gradient, its weight, and that one's state."""
+        parts = zip(self.gradients, self.weights, self._states, strict=True)
+        return [(gradient, weight, *state) for gradient, weight, state in parts]
+
+    def follow(self, weights: list[Tensor]) -> bool:
+        """Takes these weights' new gradients; false if the table must be made anew."""
+        is_same = len(weights) == len(self.weights) and all(
+            map(operator.is_, weights, self.weights)
+        )
+        if not (is_same and self._step and self._places() == self._addresses):
+            return False
+        gradients: list[Any] = [weight.grad for weight in weights]
+        if new := [i for i, old in enumerate(self.gradients) if gradients[i] is not old]:
+            fit = all(gradients[i].shape == self.gradients[i].shape for i in new)
+            if not (fit and _lie_in_memory([gradients[i] for i in new])):
+                return False
+            for i in new:
+                self._records[i].gradient = gradients[i].data_ptr()
+            self.gradients = gradients
+            self._addresses = self._places()
+        return True
 
     def clip_norm(self, max_norm: float) -> float:
         if not self._step:
-            return clip_norm(self.gradients, max_norm)  # type: ignore[arg-type]
+            return clip_norm(self.gradients, max_norm)
         return cpu.optim.clip_norm.function(self._step.tensors, len(self.rows), max_norm)
 
     def adam(self, rate: float, betas: Sequence[float], eps: float) -> None:
@@ -69,18 +86,19 @@ class Table:
             )
 
     def _places(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self.weights + self.gradients)]  # type: ignore[operator, arg-type]
+        return [*map(Tensor.data_ptr, self.weights + self.gradients)]
 
 
-def _compiled(rows: Sequence[Sequence[Tensor]]) -> Any:
+def _compiled(rows: Sequence[Sequence[Tensor]]) -> tuple[Any, Any]:
     # The moments were made like the weight, which may have been given other data since.
     for gradient, weight, means, *_ in rows:
         is_alike = gradient.shape == weight.shape == means.shape and means.dtype is weight.dtype
         if not (is_alike and means.is_cpu and means.is_contiguous()):
-            return None
+            return None, None
     if not _lie_in_memory([tensor for row in rows for tensor in row[:2]]):
-        return None
-    return cpu.optim.step_on([(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows])
+        return None, None
+    step = cpu.optim.step_on([(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows])
+    return step, step.owned["tensors"]
 
 
 def _lie_in_memory(tensors: list[Tensor]) -> bool:

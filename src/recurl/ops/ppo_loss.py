@@ -57,6 +57,7 @@ def run(
         _check(compiled.layout, x, [*state.values(), *initial.values()], steps, spread)
         work.read(inputs, first, steps, spread, by_column=columns is not None)
         work.marks, work.marked = marks, given
+    work.use(compiled.weights)
     terms, means = work(np.arange(width) if columns is None else columns, coefficients)
     pairs = [(inputs[i], gradient) for i, gradient in work.pairs]
     if isinstance(spread, Tensor) and spread.requires_grad:

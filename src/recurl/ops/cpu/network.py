@@ -147,8 +147,17 @@ class LossPass:
             inputs = [*inputs[:at], columns_first(inputs[at]), *inputs[at + 1 :]]
         first = columns_first(first) if by_column else first.contiguous()
         self.job.step_stride, self.job.column_stride = (1, T) if by_column else (B, 1)
+        self._weights = inputs
         self._bound = inputs, first, _addresses(inputs + self._after)
         _place(self.job, self._tape, self._bound[2], first)
+
+    def use(self, weights: list[Tensor]) -> None:
+        """These weights in place of those that it was bound to."""
+        if weights is not self._weights:
+            self._weights, self._bound[2][: len(weights)] = (
+                weights,
+                [*map(Tensor.data_ptr, weights)],
+            )
 
     def run(self, kernel: Kernel, loss: Record) -> None:
         job = self.job
