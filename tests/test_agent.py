@@ -111,7 +111,10 @@ def test_a_later_call_carries_on():
         ({}, [1, 1, 1, 1]),
         ({"learning_rate_schedule": "linear"}, [1, 0.5, 1, 0.5]),
         ({"learning_rate_schedule": "linear", "schedule_steps": 8}, [1, 0.75, 0.5, 0.25]),
-        ({"learning_rate_schedule": "cosine", "schedule_steps": 6}, [1, 0.75, 0.25, 0]),
+        (
+            {"learning_rate_schedule": "cosine", "schedule_steps": 8},
+            [1, 0.5 + 8**-0.5, 0.5, 0.5 - 8**-0.5],
+        ),
     ],
 )
 def test_schedules(settings, rates):

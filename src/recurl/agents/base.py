@@ -20,7 +20,7 @@ from recurl.agents.inspection import Inspection, inspect
 from recurl.agents.learner import Learner
 from recurl.agents.metrics import Metrics
 from recurl.agents.rollout_length import RolloutLength
-from recurl.agents.schedules import default_start
+from recurl.agents.schedules import Schedule
 from recurl.agents.seeding import seeded
 from recurl.cores.base import State
 from recurl.envs.maker import EnvLike
@@ -148,17 +148,14 @@ class Agent(Learner):
         """
         end = self.steps + convert("steps", steps, int, Rule(least=0))
         target = convert("stop_at_return", stop_at_return, float | None, Rule())
-        start = default_start(self.settings, self.steps) if since is None else since
+        schedule = Schedule(self.settings, self.steps, end, since)
         if self.collector is None:
             raise RecurlError(
                 "To train a loaded agent, give it an env: recurl.load(path, env=...)."
             )
         has_told = False
         while self.steps < end:
-            span = self.settings.schedule_steps
-            self.progress = min(
-                1.0, self.steps / span if span else (self.steps - start) / (end - start)
-            )
+            self.progress = schedule.progress(self.settings, self.steps)
             with self._thread_choice.for_update(self.network, self.batch_rows):
                 metrics = self._update_once(self.collector, target)
             if self._loss_backends and not has_told:
@@ -182,7 +179,7 @@ class Agent(Learner):
         """The action for a raw observation, or a batch of them, and the state to pass next time.
 
         `state` is None at first; `episode_start` has one flag per env. `reward` is the previous
-        raw reward, required with `prev_reward`. Without an `action_mask`, all is allowed.
+        raw reward, required with `prev_reward`. `action_mask` is required if training had one.
         With the setting `agent_ids`, `agent_id` is the agent's name, or a name for each row.
         """
         policy = self.test_policy(deterministic, self.predict_rng)

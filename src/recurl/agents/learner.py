@@ -285,7 +285,7 @@ class Learner(nn.Module):
     def _training(self, rollout: Trajectory) -> Iterator[None]:
         """A policy gradient is that of the policy that acted, so its network stays in eval mode.
 
-        The statistics of its batch norms then move after the update, as the preprocessor's do.
+        Batch norms in its encoder then move after the update, as the preprocessor's statistics do.
         """
         is_on_policy = isinstance(self.settings, PolicyGradientSettings)
         self.optimizers.steps_in_update, self.training = 0, True
@@ -294,16 +294,20 @@ class Learner(nn.Module):
             for module in learning:
                 module.train()
             yield
-            modules = self.network.modules() if is_on_policy else ()
-            norms = [x for x in modules if isinstance(x, _BatchNorm) and not is_frozen(x)]
-            if norms:
-                learning += [norm.train() for norm in norms]
-                with torch.no_grad():
-                    self.unroll(self.network, rollout)
+            for part in self.network.parts.values() if is_on_policy else ():
+                norms = [x for x in part.encoder.modules() if isinstance(x, _BatchNorm)]
+                if norms := [norm.train() for norm in norms if not is_frozen(norm)]:
+                    learning += norms
+                    self._show_real_steps(part.encoder, rollout)
         finally:
             self.training = False
             for module in learning:
                 module.eval()
+
+    @torch.no_grad()
+    def _show_real_steps(self, encoder: nn.Module, rollout: Trajectory) -> None:
+        if (rows := rollout.valid.flatten()).sum() > 1:
+            encoder({name: value[rows] for name, value in self.features(rollout).items()})
 
     def _reduce(self, losses: Mapping[str, Tensor], valid: Tensor, weight: float = 1.0) -> Loss:
         """The mean of the terms' sum, as something with a `backward`. Logs each term's mean."""

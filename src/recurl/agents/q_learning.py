@@ -1,5 +1,6 @@
 """What the algorithms that learn action values share."""
 
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from recurl.agents.off_policy import OffPolicy
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
-from recurl.networks.distributions import EpsilonGreedy
+from recurl.networks.distributions import EpsilonGreedy, JointEpsilonGreedy
 from recurl.networks.network import Network
 from recurl.policy.policy import Choose, Sampler
 from recurl.settings import QLearningSettings
@@ -19,8 +20,8 @@ from recurl.settings import QLearningSettings
 class QLearning(OffPolicy):
     """The "action" head gives a value for each action, and acting is epsilon-greedy.
 
-    An action of several entries (MultiDiscrete, MultiBinary) is worth the mean of its entries'
-    values, so the head grows with the sum of their sizes and not with the product.
+    An action of several entries (MultiDiscrete, MultiBinary) has a value for each combination.
+    With more than `joint_actions` of those, it is worth the mean of a value for each entry.
     """
 
     settings_class: ClassVar[type[QLearningSettings]] = QLearningSettings
@@ -34,7 +35,12 @@ class QLearning(OffPolicy):
                 f"{type(self).__name__} needs discrete actions, not {self.spaces.action}. "
                 f"Use {'SAC, ' * self.spaces.is_unit_box}PPO, A2C or REINFORCE."
             )
-        self.distribution = EpsilonGreedy(self.spaces.choices.tolist(), self.settings.test_epsilon)
+        counts, epsilon = self.spaces.choices.tolist(), self.settings.test_epsilon
+        if len(counts) > 1 and math.prod(counts) <= self.settings.joint_actions:
+            self.distribution = joint = JointEpsilonGreedy(counts, epsilon)
+            self.preprocessor.mask_columns = joint.columns
+        else:
+            self.distribution = EpsilonGreedy(counts, epsilon)
         self.network = self.make_network(action=self.distribution.size)
 
     @property

@@ -1,12 +1,40 @@
 """How a setting changes over training."""
 
 import math
-from typing import Any
+
+from recurl.errors import RecurlError
+from recurl.settings import DRQNSettings, Settings
+
+_OVERSHOOT = 0.1  # of `schedule_steps`, since each call of `learn` is rounded up to a whole update
+_LAST_PROGRESS = 0.95
 
 
-def default_start(settings: Any, steps: int) -> int:
-    """The step count from which a call's schedules run. Exploration never starts over."""
-    return 0 if hasattr(settings, "epsilon_fraction") else steps
+class Schedule:
+    """How far the schedules have come, in a call that trains from `steps` to `end`.
+
+    They span `schedule_steps`; or else run from `since`, or from the call's start, to its end.
+    Exploration never starts over, so where epsilon has a schedule they run from step 0.
+    """
+
+    def __init__(self, settings: Settings, steps: int, end: int, since: int | None) -> None:
+        usual = 0 if isinstance(settings, DRQNSettings) else steps
+        self._start, self._end = usual if since is None else since, end
+        span = settings.schedule_steps
+        if span and _ends_learning(settings) and end > max(steps, span * (1 + _OVERSHOOT)):
+            raise RecurlError(
+                f"The learning rate falls to 0 at schedule_steps={span:,}, so training to step "
+                f"{end:,} would learn nothing after that. Raise schedule_steps, or set it to none."
+            )
+
+    def progress(self, settings: Settings, steps: int) -> float:
+        """From 0 to 1."""
+        if not (span := settings.schedule_steps):
+            return min(1.0, (steps - self._start) / (self._end - self._start))
+        return steps / span if steps < span else _LAST_PROGRESS if _ends_learning(settings) else 1.0
+
+
+def _ends_learning(settings: Settings) -> bool:
+    return scheduled(1.0, settings.learning_rate_schedule, 1.0) == 0
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:

@@ -136,7 +136,7 @@ def _act(policy: Policy, steps: Steps, rounding: float) -> tuple[ndarray, ndarra
     scores, actions, noting = [], [], copy.copy(policy)
 
     def choose(outputs: Arrays) -> ndarray:
-        scores.append(outputs["action"].copy())
+        scores.append(policy.distribution.by_entry(torch.tensor(outputs["action"])).numpy())
         return policy.choose(outputs)
 
     noting.chooser, batch = choose, steps.start.shape[1]

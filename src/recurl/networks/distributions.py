@@ -42,6 +42,10 @@ class Distribution(nn.Module):
         """[T, B, size], [T, B, K] -> the action's log-probability and the entropy, both [T, B]."""
         raise NotImplementedError
 
+    def by_entry(self, parameters: Tensor) -> Tensor:
+        """The parameters, with a score for each value of each discrete entry."""
+        return parameters
+
     def describe(self, parameters: Tensor) -> dict[str, Tensor]:
         """[B, size] -> those of "probabilities", "q_values", "value" and "std" that apply."""
         return {}
@@ -133,6 +137,41 @@ class EpsilonGreedy(Categorical):
         """[..., K] -> [..., size]."""
         hot = torch.zeros(*action.shape[:-1], self.size, device=action.device)
         return hot.scatter_(-1, action + self._offsets.to(action), 1.0)
+
+
+class JointEpsilonGreedy(EpsilonGreedy):
+    """The parameters are a value for each combination of the entries, the last changing fastest."""
+
+    def __init__(self, counts: Sequence[int], epsilon: float) -> None:
+        super().__init__([math.prod(counts)], epsilon)
+        self._entries = torch.from_numpy(np.indices(counts).reshape(len(counts), -1).T.copy())
+        self._strides = torch.tensor([math.prod(counts[k + 1 :]) for k in range(len(counts))])
+        self.columns = self._entries + torch.tensor([0, *counts[:-1]]).cumsum(0)
+        """[size, K]: where each combination's entries stand in an action mask."""
+
+    def sample(
+        self, parameters: ndarray, rng: np.random.Generator, epsilon: float | ndarray | None = None
+    ) -> ndarray:
+        return self._entries.numpy()[super().sample(parameters, rng, epsilon)[:, 0]]
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return self._entries.to(parameters.device)[parameters.argmax(-1)]
+
+    def value(self, parameters: Tensor, action: Tensor) -> Tensor:
+        return super().value(parameters, self._index(action))
+
+    def one_hot(self, action: Tensor) -> Tensor:
+        return super().one_hot(self._index(action))
+
+    def by_entry(self, parameters: Tensor) -> Tensor:
+        """[..., size] -> for each value of each entry, that of the best combination with it."""
+        columns = self.columns.to(parameters.device).flatten().expand(*parameters.shape[:-1], -1)
+        values = parameters.repeat_interleave(self.columns.shape[1], -1)
+        best = parameters.new_full((*parameters.shape[:-1], int(self.columns.max()) + 1), FORBIDDEN)
+        return best.scatter_reduce(-1, columns, values, "amax")
+
+    def _index(self, action: Tensor) -> Tensor:
+        return (action * self._strides.to(action)).sum(-1, keepdim=True)
 
 
 @fusable("sample", "score")

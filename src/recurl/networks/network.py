@@ -122,7 +122,7 @@ class Network(nn.Module):
         compiled = network.compile(describe, [self], like, *state.values())
         if compiled is None or first.ndim != 2 or first.dtype is not torch.bool:
             return None
-        if torch.is_grad_enabled() and not compiled.weights[0].requires_grad:
+        if torch.is_grad_enabled() and not any(x.requires_grad for x in compiled.weights[:1]):
             return None  # on a frozen trunk, each head has a graph of its own
         initial = network.held(self.initial_state, first.shape[1])
         if shapes(state) != shapes(initial):

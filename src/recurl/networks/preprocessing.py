@@ -37,6 +37,7 @@ class Preprocessor(nn.Module):
     """
 
     has_seen_masks: Tensor
+    mask_columns: Tensor | None = None  # [outputs, K]: the flags that each of a joint head's needs
 
     def __init__(self, spaces: Spaces, settings: Settings) -> None:
         super().__init__()
@@ -69,6 +70,8 @@ class Preprocessor(nn.Module):
             features["action_mask"] = self._mask(inputs)
         if self.selected in inputs:
             features["action_mask"] = self._only_present(inputs[self.selected], features)
+        if self.mask_columns is not None and (mask := features.get("action_mask")) is not None:
+            features["action_mask"] = mask[:, _beside(mask, self.mask_columns)].all(2)
         return features
 
     def shapes_of(self, spaces: Spaces) -> dict[str, tuple[int, ...]]:
@@ -81,6 +84,8 @@ class Preprocessor(nn.Module):
         inputs = [one for name in names for one in (self.history if name == "history" else [name])]
         if self.mask_names or (self._floats and self._choices is not None):
             raise NotFusable("masks in the observation and mixed actions have no kernel")
+        if self.mask_columns is not None:
+            raise NotFusable("a value for each combination of entries has no kernel")
         require(why_not_fusable(self, *(steps[name] for name in inputs)))
         return {name: steps[name].as_feature() for name in inputs}
 

@@ -43,6 +43,13 @@ class QLearningSettings(OffPolicySettings):
     stored_state: bool = setting(
         False, "start windows from the actor's state, not the initial", fixed="replay"
     )
+    joint_actions: int = setting(
+        256,
+        "up to so many combinations of an action's entries get a value each",
+        least=0,
+        fixed="weights",
+        when_absent=0,
+    )
     double_q: bool = setting(True, "the learning network picks the action that the target values")
     test_epsilon: float = setting(
         0.01,

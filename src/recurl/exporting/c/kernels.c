@@ -253,3 +253,17 @@ static float argmax(const float *scores, const unsigned char *allowed, long n)
         if ((!allowed || allowed[i]) && (best < 0 || scores[i] > scores[best])) best = i;
     return (float)best;
 }
+
+/* Scores 1 for the entries of the best of n combinations, each a row of k `columns`; else 0. */
+static void best_combination(float *scores, long size, const float *values, const float *columns,
+                             const unsigned char *allowed, long n, long k)
+{
+    long best = -1;
+    for (long i = 0; i < n; i++) {
+        int may = 1;
+        for (long j = 0; allowed && j < k; j++) may = may && allowed[(long)columns[i * k + j]];
+        if (may && (best < 0 || values[i] > values[best])) best = i;
+    }
+    for (long j = 0; j < size; j++) scores[j] = 0.0f;
+    for (long j = 0; best >= 0 && j < k; j++) scores[(long)columns[best * k + j]] = 1.0f;
+}

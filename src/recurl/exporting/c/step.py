@@ -30,6 +30,7 @@ from recurl.sb3.converted import Rescale
 _DISTRIBUTIONS = (
     distributions.Categorical,
     distributions.EpsilonGreedy,
+    distributions.JointEpsilonGreedy,
     distributions.Gaussian,
     distributions.SquashedGaussian,
     distributions.Mixed,
@@ -74,7 +75,12 @@ def step_code(policy: Policy, takes_mask: bool, macro: str) -> Code:
     scores = add_network(code, network, features)
     if type(policy.distribution) is distributions.SquashedGaussian:
         code.call("apply_tanh", scores, spaces.floats)
-    _add_action(code, spaces, scores, previous, takes_mask or bool(spaces.mask_leaves))
+    has_mask = takes_mask or bool(spaces.mask_leaves)
+    if isinstance(joint := policy.distribution, distributions.JointEpsilonGreedy):
+        columns, size = code.table("columns", joint.columns.numpy()), int(joint.columns.max()) + 1
+        values, scores, allowed = scores, code.take(size), Pointer("allowed") if has_mask else 0
+        code.call("best_combination", scores, size, values, columns, allowed, *joint.columns.shape)
+    _add_action(code, spaces, scores, previous, has_mask)
     code.step.append("state->has_stepped = 1;")
     code.reset.append("state->has_stepped = 0;")
     if code.memory_size:
