@@ -51,6 +51,8 @@ def recurl_agent(envs, steps, width, env=masked_cartpole, algorithm=None, **sett
         learning_rate_schedule="constant",
         target_kl=None,  # a preset's would end updates early
         entropy_coef=0,
+        exploration_bonus=0,  # the peers have none
+        advantage_floor=0,
         seed=0,
         **settings,
     )

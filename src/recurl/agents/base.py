@@ -158,7 +158,7 @@ class Agent(Learner):
             self.progress = schedule.progress(self.settings, self.steps)
             with self._thread_choice.for_update(self.network, self.batch_rows):
                 metrics = self._update_once(self.collector, target)
-            if self._loss_backends and not has_told:
+            if self._loss_backends and not has_told and logger.isEnabledFor(logging.INFO):
                 has_told = True
                 logger.info("%s", self.backend)
             yield metrics
