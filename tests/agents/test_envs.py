@@ -129,11 +129,13 @@ class Robots:
         return self.get_observations(), torch.full((2,), self.level), torch.zeros(2), {}
 
 
-def test_a_tensor_env_is_one_object():
+def test_a_tensor_env_is_one_object(tmp_path):
     agent = recurl.PPO(Robots(), **SMALL)
     agent.envs.set_attr("level", 3.0)
     assert agent.envs.call("promote") == (4, 4)
     assert paid(agent) == [4, 4]
+    recurl.train(agent, tmp_path, 1, callback=lambda _: agent.envs.call("promote"))
+    assert paid(recurl.resume(tmp_path, env=Robots(), steps=16)) == [5, 5]
 
 
 def start(env, obs, rng):
@@ -232,8 +234,13 @@ def test_a_value_that_cannot_be_saved_is_asked_for(tmp_path):
     recurl.train(agent, tmp_path, 1)
     with pytest.raises(RecurlError, match="gave to shaping is not saved"):
         recurl.resume(tmp_path, env=wrapped, steps=20)
-    resumed = recurl.resume(tmp_path, env=wrapped, steps=20, env_kwargs={"shaping": abs})
-    assert resumed.envs.get_attr("shaping") == (abs, abs)
+    for steps, again in [
+        (20, {"on_start": lambda agent: agent.envs.set_attr("shaping", abs)}),
+        (40, {"env_kwargs": {"shaping": abs}}),
+    ]:
+        resumed = recurl.resume(tmp_path, env=wrapped, steps=steps, **again)
+        assert resumed.envs.get_attr("shaping") == (abs, abs)
+        assert resumed.steps >= steps
 
 
 def test_a_checkpoint_does_not_grow_with_values_that_were_replaced():

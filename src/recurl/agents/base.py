@@ -23,7 +23,7 @@ from recurl.agents.rollout_length import RolloutLength
 from recurl.agents.schedules import Schedule
 from recurl.agents.seeding import seeded
 from recurl.cores.base import State
-from recurl.envs.maker import EnvLike
+from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.experience.source import Source
@@ -289,12 +289,13 @@ class Agent(Learner):
         return {}
 
     def _update_once(self, collector: Source, target: float | None) -> Metrics:
+        self.envs.before_rollout()
         if self.envs.were_stepped_elsewhere():
             logger.warning("The env was used outside training, so new episodes begin.")
             collector.restart()
         with self._seeded():
             rollout = self.collect(collector)
-            self.envs.note_rollout()
+            self.envs.after_rollout()
             self.tracker.add_episodes(collector.take_episodes())
             self.tracker.add_info(collector.take_info())
             self._after_rollout(rollout)

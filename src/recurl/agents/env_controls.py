@@ -21,6 +21,7 @@ class EnvControls:
 
     def __init__(self) -> None:
         self.changes: list[Change] = []
+        self.lacking: set[str] = set()  # names whose change a checkpoint could not bring back
         self._unsaved: set[str] = set()  # names that were warned of
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -61,10 +62,13 @@ class EnvControls:
 
     def _record(self, change: Change) -> None:
         self.changes.append(change)
+        self.lacking.discard(change.name)
 
     def _to_tree(self, changes: list[Change]) -> list[dict[str, Any]]:
         """Of a change that holds a credential or a Python object, only the name is kept."""
-        tree = []
+        tree: list[dict[str, Any]] = [
+            {"name": name, "step": 0, "content": None} for name in sorted(self.lacking)
+        ]
         for change in changes:
             content = [change.values, change.arguments, dict(change.keywords)]
             frozen = (
@@ -75,20 +79,14 @@ class EnvControls:
                 self._unsaved.add(change.name)
                 logger.warning(
                     "What the envs' %s was given is not saved, as no credential or Python object "
-                    "is. To resume this run, you will have to pass it among the env_kwargs.",
+                    "is. To resume this run, you will have to give it again.",
                     change.name,
                 )
         return tree
 
-    @staticmethod
-    def _from_tree(tree: list[dict[str, Any]], env_kwargs: Collection[str]) -> list[Change]:
-        for entry in tree:
-            if entry["content"] is None and entry["name"] not in env_kwargs:
-                raise RecurlError(
-                    f"What agent.envs gave to {entry['name']} is not saved, as no credential or "
-                    "Python object is. Pass it under that name in env_kwargs; or carry on from "
-                    "recurl.load(run, env=...), after making the change again."
-                )
+    def _from_tree(self, tree: list[dict[str, Any]], env_kwargs: Collection[str]) -> list[Change]:
+        unsaved = {str(entry["name"]) for entry in tree if entry["content"] is None}
+        self.lacking = unsaved - set(env_kwargs)
         return [
             Change._make([str(entry["name"]), *values.thaw(entry["content"]), int(entry["step"])])
             for entry in tree

@@ -60,6 +60,7 @@ class AgentEnvs(EnvControls):
         self._settings = settings  # only those that cannot change are read
         self._spaces, self._actor_spaces = spaces, actor_spaces
         self._collector: Collector | None = None  # of training
+        self._batch: EnvBatch | None = None  # its envs; it may step them in another form
         self._steps = self._counted = 0  # of the training envs; the collector's, before a rollout
         self._settled = self._oldest_reset = 0  # steps: no episode in a checkpoint begins earlier
         self._only_env: Any = None  # if training steps just one, in this process
@@ -83,7 +84,7 @@ class AgentEnvs(EnvControls):
         """A collector on `size` new envs, by default `num_envs`."""
         assert self.maker is not None
         first, workers = self.maker.unopened[:1], int(self._settings.workers)
-        batch = self._open(self.maker, size, workers).for_training(on_device=False)
+        self._batch = batch = self._open(self.maker, size, workers).for_training(on_device=False)
         if first and not workers and (self._settings.num_envs == 1 or self.maker.size):
             self._only_env = first[0]
         self._collector = Collector(batch, self._spaces, rng, self._settings.log_info)
@@ -133,18 +134,23 @@ class AgentEnvs(EnvControls):
 
     # Keeping training in step with its envs.
 
-    def were_stepped_elsewhere(self) -> bool:
-        """Whether new episodes must begin, as the env was stepped outside training.
-
-        An error if the envs of workers have been left behind by a change in this process.
-        """
+    def before_rollout(self) -> None:
+        """An error if the envs lack a change: one made in this process, or before resuming."""
         if self.maker and self.maker.shared:
             self.maker.shared.require_unchanged()
+        if names := sorted(self.lacking | self.evaluation.lacking):
+            raise RecurlError(
+                f"What agent.envs gave to {', '.join(names)} is not saved, as no credential or "
+                "Python object is. Give it again in resume's on_start, or in env_kwargs."
+            )
         self._counted = self._collector.steps if self._collector else 0
+
+    def were_stepped_elsewhere(self) -> bool:
+        """Whether the env has been stepped outside training, and so left the memory behind."""
         may_have = self._has_played and self._position is not None
         return self._was_lent or (may_have and self._position != position(self._only_env))
 
-    def note_rollout(self) -> None:
+    def after_rollout(self) -> None:
         self._has_played = self._was_lent = False
         if self.maker and not self.maker.can_make:
             self._position = position(self._only_env)
@@ -181,15 +187,15 @@ class AgentEnvs(EnvControls):
 
     @contextlib.contextmanager
     def _reached(self) -> Iterator[EnvBatch]:
-        if self._collector is None:
+        if self._batch is None:
             raise RecurlError("This agent has no envs. Give it some: recurl.load(path, env=...).")
         was_in_place = self._position is not None and self._position == position(self._only_env)
-        yield self._collector.envs
+        yield self._batch
         if was_in_place:  # a change is no step
             self._position = position(self._only_env)
 
     def _record(self, change: Change) -> None:
-        self.changes.append(change._replace(step=self._steps))
+        super()._record(change._replace(step=self._steps))
         self._compact()
         if self.maker and self.maker.shared:  # the user has taken charge of telling the workers
             self.maker.shared.accept()
@@ -201,9 +207,8 @@ class AgentEnvs(EnvControls):
 
     def _repeat(self, changes: list[Change]) -> None:
         """On training envs that are new."""
-        if self._collector is None or not changes:
+        if (batch := self._batch) is None or not changes:
             return
-        batch = self._collector.envs
         for change in changes:
             if change.values and len(change.values) not in (1, batch.num_envs):
                 raise RecurlError(
@@ -225,7 +230,7 @@ class AgentEnvs(EnvControls):
             return self
         logger.warning("The envs run in other processes, so the agent's copy has none.")
         other = copy.copy(self)
-        other.maker = other._collector = other._only_env = other._position = None
+        other.maker = other._batch = other._collector = other._only_env = other._position = None
         other.evaluation = EvaluationEnvs(other)
         return other
 

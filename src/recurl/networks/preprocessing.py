@@ -13,8 +13,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 from numpy import ndarray
 from torch import Tensor, nn
 
-from recurl.envs.leaves import Entities
-from recurl.envs.spaces import Leaf, Spaces, codes
+from recurl.envs.leaves import Entities, Leaf, codes
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.images import Image, as_image
 from recurl.networks.normalization import Moments, Pool
