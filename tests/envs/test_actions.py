@@ -77,6 +77,7 @@ def test_each_space_trains_saves_and_predicts(name, mode, tmp_path):
     assert loaded.predict(np.ones((3, 1)))[0] in gym.vector.utils.batch_space(ACTIONS[name], 3)
 
 
+@pytest.mark.slow
 def test_a_mixed_action_is_learned():
     def read(action):
         return action["tool"][0] - 5 if action["aim"][0] > 22 else -1
@@ -139,6 +140,7 @@ def test_bounds_that_stand_for_none(low, high, rules, middle, warns, caplog):
     assert warns in caplog.text if warns else not caplog.text
 
 
+@pytest.mark.slow
 def test_a_mixed_action_exports_with_its_mask(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     space = Dict(MIXED.spaces | {"count": Box(0, 1000, (1,), np.int32)})

@@ -51,6 +51,7 @@ def test_each_form_trains_saves_and_predicts(form, tmp_path):
     assert has_cnn == ("image" in form or "channels" in form)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["tiny", "offset float64", "nested", "reward 1000", "Box action"])
 def test_the_defaults_learn_to_recall(form):
     agent = recurl.PPO(functools.partial(CueRecall, **{"delay": 2} | FORMS[form]), seed=0)
@@ -58,6 +59,7 @@ def test_the_defaults_learn_to_recall(form):
     assert recurl.evaluate(agent, episodes=100).success_rate >= 0.9
 
 
+@pytest.mark.slow
 def test_without_memory_the_cue_is_lost():
     agent = recurl.PPO(functools.partial(CueRecall, 2), core="none", seed=0).learn(10_000)
     assert recurl.evaluate(agent, episodes=200).success_rate < 0.5
@@ -155,6 +157,7 @@ def test_a_users_module_is_imported(name, tmp_path, monkeypatch):
     assert next(agent.updates(1))["length"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "env"),
     [
@@ -168,6 +171,7 @@ def test_installed_suites_just_work(package, env):
     assert recurl.PPO(env, num_envs=1, rollout_length=4, epochs=1).learn(1).steps == 4
 
 
+@pytest.mark.slow
 def test_ales_own_vector_env_with_same_step_resets():
     vector_env = pytest.importorskip("ale_py.vector_env")
     env = vector_env.AtariVectorEnv(
