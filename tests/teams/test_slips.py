@@ -172,6 +172,7 @@ def test_a_reward_for_an_agent_that_has_left_is_credited_to_its_last_action(leng
         assert max(entry[2] for entry in found) >= 10
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_actions_that_wait_for_their_rewards(tmp_path):
     def train(name, steps):
         settings = helpers.small(learning_rate_schedule="constant")

@@ -76,6 +76,7 @@ def test_each_player_learns_to_remember_its_own_card():
 
 
 @pytest.mark.parametrize("algorithm", ["a2c", "reinforce", "drqn", "r2d2", "hybriddqn"])
+@pytest.mark.slow
 def test_every_algorithm_trains(algorithm):
     agent = small(Table, algorithm).learn(80)
     assert agent.tracker.episodes > 3
@@ -86,6 +87,7 @@ def test_every_algorithm_trains(algorithm):
     "game",
     [tictactoe, connect_four, rock_paper_scissors, lambda: turn_based_aec_to_parallel(tictactoe())],
 )
+@pytest.mark.slow
 def test_classic_games_train_as_they_come_and_nobody_breaks_a_rule(game, caplog):
     agent = small(game, cnn=False, num_envs=2).learn(60)
     assert recurl.evaluate(agent, episodes=2).returns == [0, 0]
@@ -113,6 +115,7 @@ def test_against_an_opponent_only_the_learners_player_is_learned_from_and_counte
     assert len(logged) - int(rollout.valid.sum()) == pytest.approx(len(asked), abs=2)
 
 
+@pytest.mark.slow
 def test_an_opponent_is_an_agent_as_it_was_or_a_saved_one(tmp_path):
     agent, rival = small(Table), small(Table, seed=1, prev_action=True, agent_ids=True)
     rival.network.heads["action"][-1].bias.data[1] = 50  # it always takes action 1

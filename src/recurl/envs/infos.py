@@ -87,7 +87,7 @@ def by_env(info: Mapping[str, Any], size: int, keys: Collection[str] | None = No
     wanted = [key for key in info if key not in flags and (keys is None or key in keys)]
     infos: list[dict[str, Any]] = [{} for _ in range(size)] if wanted else [{}] * size
     for key in wanted:
-        values = by_env(info[key], size) if isinstance(info[key], Mapping) else info[key]
+        values: Any = by_env(info[key], size) if isinstance(info[key], Mapping) else info[key]
         is_column = isinstance(values, list | tuple) or np.ndim(values)
         values = values if is_column and len(values) == size else [values] * size
         for index in itertools.compress(range(size), info.get(f"_{key}", [True] * size)):

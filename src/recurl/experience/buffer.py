@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
     def tensors(self) -> "Row":
         named: Any = ({k: torch.from_numpy(v) for k, v in part.items()} for part in self[:2])
-        return Row(*named, *map(torch.from_numpy, self[2:]))  # type: ignore[arg-type]
+        return Row(*named, *map(torch.from_numpy, self[2:]))
 
 
 class RolloutBuffer:

@@ -113,6 +113,7 @@ def test_supersuits_envs_give_their_masks_and_final_observations():
     assert rollout.truncated[2].all()
 
 
+@pytest.mark.slow
 def test_a_seed_reaches_supersuits_envs():
     agents = [agent_on(through_supersuit(simple_spread_v4.parallel_env(N=2))) for _ in range(2)]
     first, second = (agent.collector.collect(agent.policy(), 2).inputs["obs"] for agent in agents)

@@ -153,7 +153,7 @@ class GymnasiumEnvs(EnvBatch):
         """The step's observations, with the final ones of `info` for the envs that have ended."""
         final = {name: array.copy() for name, array in step.observations.items()}
         own = by_env(info, self.size, infos.FINAL_OBSERVATION)
-        for index in np.flatnonzero(self._ended):  # the other rows may be None, or garbage
+        for index in np.flatnonzero(self._ended).tolist():  # other rows may hold anything
             # The env's own is the right one, if it has reset itself inside the vector env.
             last = infos.first_of(lasts[index], infos.FINAL_OBSERVATION[1:])
             last = infos.first_of(own[index], infos.FINAL_OBSERVATION) if last is None else last
