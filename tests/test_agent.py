@@ -124,7 +124,7 @@ def test_schedules(settings, rates):
 
 
 def test_ppos_loss_by_hand():
-    agent = recurl.PPO(Scripted([0] * 9), rollout_length=4, entropy_coef=0.1)
+    agent = recurl.PPO(Scripted([0] * 9), rollout_length=4, entropy_coef=0.1, value_coef=0.5)
     ratio, ones = torch.tensor([[1.5], [1.5], [0.5], [0.5]]), torch.ones(4, 1)
     advantage = torch.tensor([[2.0], [-2.0], [2.0], [-2.0]])
     batch = batches_of(agent)[0].with_extras(
@@ -143,7 +143,7 @@ def test_the_kl_stop_ends_an_update_early():
             batches_of(recurl.PPO(CueRecall, learning_rate=0.05, seed=0, **SMALL, **settings))
         )
 
-    assert passes(target_kl=1e-4) < passes() == 16
+    assert passes(target_kl=1e-4) < passes() == 8
     metrics = next(recurl.PPO(CueRecall, **SMALL).updates(1))
     assert {"explained_variance", "kl", "clip_fraction"} <= metrics.keys()
 
@@ -291,7 +291,7 @@ def test_the_actor_follows_loaded_weights_and_a_new_batch_size():
     agent.load_state_dict(other.state_dict())
     actor.reset()
     actor(np.ones(6))
-    torch.testing.assert_close(actor.state, other.predict(np.ones(6))[1])
+    torch.testing.assert_close(actor.state, other.predict(np.ones(6), deterministic=True)[1])
 
 
 def test_an_env_that_draws_from_the_global_generator_is_seeded():

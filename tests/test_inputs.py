@@ -29,7 +29,7 @@ def test_history_is_the_last_step_and_is_cleared_at_episode_starts(mode):
 @pytest.mark.parametrize("trial_episodes", [1, 2])
 @pytest.mark.parametrize("form", ["Box action", "MultiDiscrete action"])
 def test_a_saved_agent_predicts_with_the_memory_it_trained_with(form, trial_episodes, tmp_path):
-    settings = {"prev_action": True, "prev_reward": True, "trial_episodes": trial_episodes}
+    settings = dict(core="gru", prev_action=True, prev_reward=True, trial_episodes=trial_episodes)
     agent = recurl.PPO(CueRecall(1, **FORMS[form]), rollout_length=12, seed=0, **settings).learn(60)
     agent.save(tmp_path)
     agent.collector.position = None

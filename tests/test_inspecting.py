@@ -27,7 +27,7 @@ def scaled(agent, size):
 
 
 def test_probabilities_obey_the_mask_and_the_value_is_in_the_envs_units():
-    agent = scaled(recurl.PPO(CueRecall, **small()), 50)
+    agent = scaled(recurl.PPO(CueRecall, **small(core="gru")), 50)
     answering(agent.network.heads["action"], *np.log([1, 3, 4]))
     answering(agent.network.heads["value"], 0.5)
     step = agent.inspect(np.zeros(6), deterministic=True, action_mask=[1, 1, 0])

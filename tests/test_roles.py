@@ -80,7 +80,8 @@ def test_roles_stay_compiled_and_equal_their_definition(name):
 
 
 def test_the_critic_learns_from_its_own_keys_alone():
-    agent = recurl.PPO(Robot, **ROLES, critic_core="none", gamma=0, initial_std=0.05, seed=0)
+    given = dict(core="gru", critic_core="none", gamma=0, initial_std=0.05, seed=0)
+    agent = recurl.PPO(Robot, **ROLES | given)
     agent.learn(8_000)
     assert type(agent.network["critic"].core) is Memoryless
     whole = {key: np.zeros(n) for key, n in SHAPES.items()}

@@ -1,10 +1,12 @@
 """How inputs are read where their space leaves room for doubt."""
 
+import dataclasses
 import logging
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box
 
 import recurl
@@ -65,3 +67,37 @@ def test_minigrids_pixels_are_not_taken_for_codes():
     assert list(agent.preprocessor.images) == ["obs['image']"]
     codes = wrappers.FullyObsWrapper(gym.make("MiniGrid-Empty-5x5-v0", size=26))
     assert recurl.A2C(codes, hidden_size=2).preprocessor.shapes["obs['image']"] == (26 * 26 * 21,)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"core": "MIXED"}, {"optimizer": "muon", "prev_action": True, "num_envs": 32}),
+        ({"core": "none"}, {"optimizer": "adam", "prev_action": False, "epochs": 4}),
+        ({"core": "lstm"}, {"learning_rate": 1e-3, "learning_rate_schedule": "auto"}),
+        ({"core": "lstm", "epochs": 3}, {"epochs": 3, "exploration_bonus": 1}),
+        ({"core": "lru", "preset": "memory"}, {"optimizer": "muon", "prev_action": True}),
+        ({"normalize_rewards": "false"}, {"exploration_bonus": 0, "advantage_floor": 0}),
+    ],
+)
+def test_ppos_defaults_give_way_to_what_is_given(given, expected):
+    settings = recurl.PPO("CartPole-v1", **given).settings
+    assert {name: getattr(settings, name) for name in expected} == expected
+
+
+def test_a_subclasss_own_defaults_and_optimiser_stand():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Slow(recurl.PPO.settings_class):
+        learning_rate: float = 1e-5
+
+    class Own(recurl.PPO):
+        settings_class = Slow
+
+        def build(self):
+            super().build()
+            self.optimizer = torch.optim.SGD(self.parameters(), self.settings.learning_rate)
+
+    for core in "mixed", "gru":
+        settings = Own("CartPole-v1", core=core).settings
+        assert (settings.learning_rate, settings.learning_rate_schedule) == (1e-5, "constant")
+        assert settings.optimizer == "adam"

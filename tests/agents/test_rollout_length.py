@@ -11,8 +11,8 @@ from recurl import cli
 from recurl.tuning.space import default_space
 from tests.envs import Scripted
 
-SMALL = dict(seed=0, hidden_size=8, epochs=1)
-REACH, ENVS = 64, 16  # the defaults
+SMALL = dict(core="gru", seed=0, hidden_size=8, epochs=1)
+REACH, ENVS = 64, 16  # the defaults with a GRU
 
 
 def paid_last(*lengths):
@@ -125,7 +125,7 @@ def test_so_does_one_given_on_resuming(change, tmp_path):
 
 
 def test_a_run_that_grew_resumes_exactly(tmp_path):
-    given = dict(SMALL, preset="memory", hidden_size=16, env_kwargs={"length": 90})
+    given = dict(SMALL, preset="memory", core="mixed", hidden_size=16, env_kwargs={"length": 90})
     given["schedule_steps"] = 8_000
     whole = recurl.train(recurl.PPO("recurl/TMaze-v0", **given), tmp_path / "whole", 8_000)
     recurl.train(recurl.PPO("recurl/TMaze-v0", **given), tmp_path / "cut", 5_000)
@@ -161,7 +161,7 @@ def test_an_algorithm_without_the_preset_names_those_with_it():
 
 
 def test_none_is_no_preset():
-    assert recurl.PPO("CartPole-v1", preset="none").settings.core == "gru"
+    assert recurl.PPO("CartPole-v1", preset="none").settings.rollout_growth == "sparse"
 
 
 def test_an_algorithm_of_no_known_family_gets_the_preset():

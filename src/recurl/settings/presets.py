@@ -48,6 +48,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             monte_carlo_weight=0.0,
             value_coef=1.0,
             target_kl=0.005,
+            advantage_floor=0.1,  # at this rate, less noise is enough to drop the pole
         ),
     ),
     ("recurl/CartPoleNoVel-v0", "a2c"): Preset(
@@ -202,7 +203,8 @@ def under(
 def implied(chosen: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
     """The defaults of PPO that give way to the `chosen` settings."""
     changes: dict[str, Any] = {}
-    if _read("core", chosen, settings_class) != "mixed" or chosen.get("warm_start"):
+    is_plain = _read("core", chosen, settings_class) != "mixed" or chosen.get("warm_start")
+    if is_plain and not _read("preset", chosen, settings_class):
         changes |= _PLAIN_PPO
     if chosen.get("warm_start"):  # that policy is to be kept
         changes["exploration_bonus"] = 0.0
