@@ -11,6 +11,7 @@ import recurl
 from recurl.agents import exploration
 from recurl.agents.exploration import WINDOW, episodic_novelty, rarity, reward_density
 from recurl.returns import gae
+from tests.envs import Scripted
 
 SMALL = dict(core="gru", hidden_size=8, num_envs=8, rollout_length=64, epochs=1, seed=0)
 
@@ -192,3 +193,10 @@ def test_it_leads_to_the_far_end_without_any_reward():
         return float((agent.learn(8000).rollout.inputs["obs"] >= 8).float().mean())
 
     assert farthest(1) > max(0.15, 3 * farthest(0))
+
+
+def test_quick_outcomes_count_as_dense_only_after_many_episodes(monkeypatch):
+    monkeypatch.setattr(exploration, "_EPISODES", 500)
+    agent = recurl.PPO(lambda: Scripted([0, 1], rewards=[[0.0, 1.0]]), **SMALL)
+    found = [metrics["exploration_bonus"] for metrics in agent.updates(1000)]
+    assert found[0] == 1 > found[1] > 0.01 > found[2]
