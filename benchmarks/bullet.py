@@ -42,7 +42,8 @@ def hopper(entries):
 
 
 def train(task, seed):
-    agent = recurl.PPO(functools.partial(hopper, ENTRIES[task]), seed=seed, **SETTINGS).learn(STEPS)
+    settings = stored.ANNEALED | dict(monte_carlo_weight=0) | SETTINGS
+    agent = recurl.PPO(functools.partial(hopper, ENTRIES[task]), seed=seed, **settings).learn(STEPS)
     play = functools.partial(recurl.evaluate, agent, episodes=EPISODES, seed=seed)
     scores = {"greedy": round(play().mean), "sampled": round(play(deterministic=False).mean)}
     agent.close()

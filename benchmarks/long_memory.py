@@ -27,7 +27,7 @@ POINTS = 20  # of a learning curve, over the whole budget
 
 def train(row, seed):
     """One run: its curve of training returns, and the final agent's score on fresh episodes."""
-    agent = recurl.PPO(row.env, seed=seed, **row.settings)
+    agent = recurl.PPO(row.env, seed=seed, **row.base | row.settings)
     curve, returns = [], []
     for metrics in agent.updates(row.steps):
         returns += [metrics["return"]] if "return" in metrics else []

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from tests.envs import CueRecall
+from benchmarks.stored import ANNEALED, PLAIN
 
 CORES = ("mingru", "lru", "transformer", "gru", "lstm")
 
@@ -16,6 +16,7 @@ class Row(NamedTuple):
     episodes: int  # that score the final agent
     stop_when_solved: bool = True
     drawn: bool = True  # among the learning curves
+    base: dict = PLAIN  # under the settings
 
     @property
     def core(self):
@@ -25,12 +26,6 @@ class Row(NamedTuple):
     def plan(self):
         """What a stored result must have been run with to count for this row."""
         return json.dumps([self.task, self.steps, self.episodes, self.settings], sort_keys=True)
-
-
-def cue(core):
-    """A three-way cue 100 noisy steps back, on PPO's defaults."""
-    settings = dict(core=core, rollout_length=256, gamma=0.999)
-    return Row("Cue 100", lambda: CueRecall(delay=100), 1_500_000, settings, 200)
 
 
 def t_maze(core, length):
@@ -74,39 +69,16 @@ def popgym(task, steps, stop_when_solved=False, **settings):
     return Row(task, env, steps, common | settings, 1000, stop_when_solved)
 
 
-def defaults(task, core):
-    env, settings = f"popgym:popgym-{task}-v0", dict(core=core)
-    return Row(f"{task} defaults", env, 300_000, settings, 500, False, drawn=False)
-
-
 def memory_preset(task, env, episodes, **env_kwargs):
     settings = dict(core="mixed", preset="memory", env_kwargs=env_kwargs)
-    return Row(f"{task} preset", env, 3_000_000, settings, episodes, drawn=False)
+    return Row(f"{task} preset", env, 3_000_000, settings, episodes, drawn=False, base={})
 
 
-def without_growth(row):
-    settings = row.settings | dict(rollout_growth="none")
-    return row._replace(task=f"{row.task} without-growth", settings=settings)
-
-
-OTHER_TASKS = (
-    "HigherLowerEasy",
-    "MineSweeperEasy",
-    "MultiarmedBanditEasy",
-    "NoisyPositionOnlyCartPoleMedium",
-    "PositionOnlyPendulumEasy",
-    "RepeatFirstMedium",
-    "CountRecallMedium",  # this one and the next had no say in the defaults
-    "VelocityOnlyCartpoleEasy",
-)
 ATTENTION = dict(core="transformer", hidden_size=32, attention_window=64)
 
 PLAN = [
-    Row("Hallway 9", "recurl/Hallway-v0", 1_000_000, dict(core="mingru"), 1000),  # its preset
     memory_preset("Hallway 9", "recurl/Hallway-v0", 1000),
     memory_preset("T-maze 250", "recurl/TMaze-v0", 200, length=250),
-    without_growth(memory_preset("T-maze 250", "recurl/TMaze-v0", 200, length=250)),
-    *map(cue, CORES),
     *(t_maze(core, 250) for core in CORES),
     popgym("RepeatFirstEasy", 60_000, **ATTENTION, rollout_length=52, prev_action=True),
     popgym("RepeatPreviousEasy", 50_000, **ATTENTION, rollout_length=52),
@@ -116,7 +88,7 @@ PLAN = [
     popgym(
         "PositionOnlyCartPoleHard",
         1_000_000,
-        stop_when_solved=True,  # once no pole falls, gradients are noise and the policy wanders
+        stop_when_solved=True,
         core="gru",
         hidden_size=32,
         head_sizes=(),
@@ -142,7 +114,6 @@ PLAN = [
         num_envs=16,
         minibatches=16,
         learning_rate=4e-3,
-    ),
-    *(defaults(task, core) for task in OTHER_TASKS for core in ("gru", "none")),
+    )._replace(base=ANNEALED),
     *(t_maze(core, length) for length in (500, 1000) for core in CORES),
 ]

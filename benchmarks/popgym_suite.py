@@ -1,10 +1,10 @@
-"""PPO's memory preset on 24 POPGym tasks, by the measure of Morad et al. 2023.
+"""PPO, with one setting, on 24 POPGym tasks, by the measure of Morad et al. 2023.
 
-python -m benchmarks.popgym_suite [WORD ...] [--steps 3000000]    tasks that start with a WORD
+python -m benchmarks.popgym_suite [WORD ...] [--steps 3000000] [--defaults]
 
 That measure is the best mean training return of an epoch, here of at least 65,536 steps. A run
-stops at 0.99, as no epoch can pass 1. Results are kept in results/popgym.jsonl. All of it takes
-about two hours of one core.
+stops at 0.99, as no epoch can pass 1. A WORD chooses the tasks that start with it. Results are kept
+in results/popgym.jsonl. All of it takes about two hours of one core.
 """
 
 import argparse
@@ -52,8 +52,8 @@ class Counting(recurl.PPO):
         return rollout
 
 
-def train(task, steps, seed):
-    agent = Counting(f"popgym:popgym-{task}-v0", preset="memory", schedule_steps=steps, seed=seed)
+def train(task, steps, settings, seed):
+    agent = Counting(f"popgym:popgym-{task}-v0", schedule_steps=steps, seed=seed, **settings)
     curve = []
     while agent.steps < steps and max(curve, default=0) < SOLVED:
         curve.append(round(statistics.fmean(agent.learn(EPOCH).returns), 4))
@@ -65,6 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--steps", type=int, default=3_000_000)
+    parser.add_argument("--defaults", action="store_true", help="in place of stored.ANNEALED")
     stored.add_flags(parser, seeds=(0, 1))
     args, results = parser.parse_args(), stored.Stored("popgym")
     for word in args.words:
@@ -75,8 +76,9 @@ def main():
     rows = []
     for task, (gru, best) in PUBLISHED.items():
         if any(task.startswith(word) for word in args.words):
-            plan = f"{task}, {args.steps}"
-            results.complete(plan, args, functools.partial(train, task, args.steps))
+            plan = f"{task}, {args.steps}" + ", defaults" * args.defaults
+            settings = {} if args.defaults else stored.ANNEALED
+            results.complete(plan, args, functools.partial(train, task, args.steps, settings))
             if scores := [run["best"] for run in results.of(plan).values()]:
                 rows.append((statistics.fmean(scores), gru, best))
                 ours = ", ".join(f"{score:.3f}" for score in scores)

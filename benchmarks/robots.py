@@ -17,7 +17,8 @@ import recurl
 
 SEEDS, TEACHER_SEED, TEST_SEED = (0, 1, 2), 100, 1000
 CARTPOLE = "recurl/CartPoleNoVel-v0"
-TEACHER = dict(
+PLAIN = dict(exploration_bonus=0, advantage_floor=0, learning_rate_schedule="constant")
+TEACHER = PLAIN | dict(
     core="none",
     shared_core=False,
     activation="tanh",
@@ -89,10 +90,12 @@ def first_updates(agent, *test):
 
 
 def warm_student(seeds, out):
-    """PPO's defaults from each student with memory."""
+    """PPO from each student with memory."""
     for seed in seeds:
         start = out / f"student-gru-{seed}"
-        agent = recurl.PPO(hopper, warm_start=start, critic_core="none", workers=0, seed=seed)
+        agent = recurl.PPO(
+            hopper, warm_start=start, critic_core="none", workers=0, seed=seed, **PLAIN
+        )
         yield f"seed {seed}: {first_updates(agent, hopper, 16)}"
 
 
@@ -104,17 +107,21 @@ def warm_clone(seeds, out):
         clone = recurl.BC(CARTPOLE, data=episodes, prev_action=True, seed=seed).learn(100_000)
         bare = dict(critic_warmup=0, max_kl=None, shared_core=True)
         for name, settings in {"defaults": {}, "no safeguards": bare}.items():
-            agent = recurl.PPO(CARTPOLE, warm_start=clone, seed=seed, **settings)
+            agent = recurl.PPO(CARTPOLE, warm_start=clone, seed=seed, **PLAIN | settings)
             yield f"seed {seed}, {name}: {first_updates(agent, CARTPOLE, 32)}"
 
 
 def critic(seeds, out):
-    """PPO's defaults on positions. The critic has a GRU on the same, or no memory and all."""
+    """PPO on positions. The critic has a GRU on the same, or no memory and all."""
     critics = {"plain": dict(critic_inputs=["position"]), "privileged": dict(critic_core="none")}
     for env_id, (positions, steps) in SPLIT_TASKS.items():
         env = functools.partial(split, env_id, positions)
         for name, settings in critics.items():
-            settings = settings | dict(actor_inputs=["position"], prev_action=True, workers=0)
+            settings = (
+                PLAIN
+                | settings
+                | dict(core="gru", actor_inputs=["position"], prev_action=True, workers=0)
+            )
             agents = (recurl.PPO(env, seed=seed, **settings).learn(steps) for seed in seeds)
             yield f"{env_id}, {name}: " + ", ".join(f"{score(x, env, 32):.0f}" for x in agents)
 

@@ -7,6 +7,17 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent / "results"
 
+# Sets of PPO's settings that stored results were measured with.
+PLAIN = dict(exploration_bonus=0, advantage_floor=0, scale_value_loss=False)
+ANNEALED = PLAIN | dict(
+    preset="memory",
+    gae_lambda=0.5,
+    monte_carlo_weight=0.05,
+    entropy_coef=0.06,
+    entropy_coef_schedule="linear",
+    learning_rate_schedule="linear",
+)
+
 
 class Stored:
     def __init__(self, name):

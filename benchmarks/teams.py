@@ -16,6 +16,7 @@ import recurl
 
 EPISODES = 200
 SETTINGS = dict(core="none", shared_core=False, gamma=0.9, learning_rate_schedule="linear")
+SETTINGS |= dict(exploration_bonus=0, advantage_floor=0)
 PUSHES = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])
 
 
