@@ -156,7 +156,7 @@ def _with_statistics(settings: S, maker: EnvMaker, given: Mapping[str, Any]) -> 
 def _without_privileged_inputs(settings: S, maker: EnvMaker, given: Mapping[str, Any]) -> S:
     """As in rsl_rl, the actor reads a tensor env's group "actor" or "policy", and no other."""
     keys = [key for key in maker.spaces.keys if key not in masks.NAMES]
-    own: list[str] = [key for key in ("actor", "policy") if key in keys][:1]
+    own = [key for key in keys if key == ("actor" if "actor" in keys else "policy")]
     own = own or [key for key in keys if key not in _PRIVILEGED]
     is_settled = "actor_inputs" in given or "space_rules" in given  # the second: a saved agent
     if maker.device is None or is_settled or len(own) in (0, len(keys)):
