@@ -163,6 +163,12 @@ def test_an_audited_agent_trains_on_as_if_nothing_had_happened():
     assert train(audited=True) == train(audited=False)
 
 
+def test_an_agent_with_a_decaying_rate_is_audited():
+    assert audit(
+        recurl.PPO("CartPole-v1", **PPO, learning_rate_schedule="linear", schedule_steps=70)
+    ).updates
+
+
 def test_another_library_s_model_is_pointed_to_the_context_manager():
     with pytest.raises(recurl.RecurlError, match="audit_training"):
         recurl.audit(nn.GRU(1, 1))

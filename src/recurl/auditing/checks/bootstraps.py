@@ -95,6 +95,8 @@ class Bootstraps:
         if steps := lab.last_steps("truncated"):
             if not bootstraps and not any(credit.at(1, 0).any() for credit in self._credits):
                 return None  # each step learns from its own reward alone
+            if not any(map(lab.is_given, lab.following(steps, 1)[:8])):
+                return None  # the script can only bootstrap in some other way
             replay = lab.run(lab.observations(lab.following(steps, 1)), may_stop=True)
             message = (
                 "No target holds the value of the observation at which an episode was truncated."

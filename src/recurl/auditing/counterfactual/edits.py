@@ -70,6 +70,13 @@ def observation_in(reply: Reply, seat: Seat | None) -> Any:
     return _take(_get(reply.result, path[0]) if path else reply.result, seat)
 
 
+def has_final(result: Any) -> bool:
+    """Whether a batch that restarts at once gives the observations that episodes ended with."""
+    info = result[-1] if isinstance(result, tuple | list) else None
+    infos = [x for x in (info if isinstance(info, list | tuple) else [info]) if isinstance(x, dict)]
+    return stored(result, "final") is not None or any(k in x for x in infos for k in FINAL_KEYS)
+
+
 def _change_final(result: Any, seat: Seat | None, of_one: Any, of_batch: Any) -> None:
     if (final := stored(result, "final")) is not None:  # recurl's own batches
         of_batch(final)

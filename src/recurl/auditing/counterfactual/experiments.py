@@ -4,6 +4,7 @@ Every third episode is *marked*, and one experiment changes the same thing in al
 """
 
 import functools
+import pickle
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from recurl.auditing.counterfactual.edits import Edit
+from recurl.auditing.counterfactual.edits import Edit, has_final
 from recurl.auditing.counterfactual.fork_server import ForkServer
 from recurl.auditing.counterfactual.interventions import Statistics
 from recurl.auditing.counterfactual.pairings import Record, Setup
@@ -124,6 +125,14 @@ class Experiments:
     def truncations(self, steps: Iterable[Step]) -> list[Edit]:
         """Reports these steps' terminations as time limits."""
         return [self._pay(step, 0)._replace(kind="truncate") for step in steps]
+
+    def is_given(self, final: Step) -> bool:
+        """Whether the env gave the program this final observation."""
+        return any(
+            not place.in_info or has_final(pickle.loads(place.answer.pickled)[0])
+            for place in final.seen_in
+            if place.answer is not None
+        )
 
     def marked_steps(self, first: int, end: int | None = None) -> list[Step]:
         return [s for episode in self.marked for s in episode[first:end] if not s.final]
