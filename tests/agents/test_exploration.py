@@ -195,8 +195,9 @@ def test_it_leads_to_the_far_end_without_any_reward():
     assert farthest(1) > max(0.15, 3 * farthest(0))
 
 
-def test_quick_outcomes_count_as_dense_only_after_many_episodes(monkeypatch):
-    monkeypatch.setattr(exploration, "_EPISODES", 500)
+def test_quick_outcomes_count_as_dense_only_after_a_while(monkeypatch):
+    monkeypatch.setattr(exploration, "_OUTCOMES_FROM", 200)
+    monkeypatch.setattr(exploration, "_OUTCOMES_BY", 700)
     agent = recurl.PPO(lambda: Scripted([0, 1], rewards=[[0.0, 1.0]]), **SMALL)
     found = [metrics["exploration_bonus"] for metrics in agent.updates(1000)]
     assert found[0] == 1 > found[1] > 0.01 > found[2]

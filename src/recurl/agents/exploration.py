@@ -25,7 +25,7 @@ _SAMPLE = 256  # observations from which the density is estimated
 _NUMBERS_AT_ONCE = 2**22
 _LEAST_RETURN = 0.3  # a bonus whose return is smaller is not scaled up any further
 _DENSE_STEPS, _SPARSE_STEPS = 20_000, 400_000  # in which the bonus ends
-_EPISODES = 5_000
+_OUTCOMES_FROM, _OUTCOMES_BY = 25_000, 50_000
 
 
 class NoveltyBonus:
@@ -89,12 +89,12 @@ class BonusFade:
     1 / 400,000 if the rollout had any news. The share is min(1, 2 - 2 evidence) (1 - 2 d), and not
     negative. So dense rewards get no bonus, and an agent that has found no reward keeps all of it.
 
-    Episodes' last rewards enter d only gradually, over 5,000 episodes. At once, an agent that has
-    found a quick way out would seek no better one; never, it would linger before a near goal.
+    Episodes' last rewards enter d only from 25,000 to 50,000 steps after the first news. Sooner, an
+    agent with a quick way out would seek no better one; later, it would linger before a near goal.
     """
 
     def __init__(self) -> None:
-        self.evidence, self.episodes = 0.0, 0
+        self.evidence, self.steps_with_news = 0.0, 0
 
     def advance(self, rollout: Trajectory, spaces: Spaces, ranks: Ranks) -> float:
         """The share for `rollout`, the same on all ranks."""
@@ -106,19 +106,22 @@ class BonusFade:
             reward_density(reward[rows], _action_features(rollout.action[rows], spaces))
             for rows in (valid & ~ends, valid)
         )
-        own = inner + min(1, self.episodes / _EPISODES) * (whole - inner)
+        phase = (self.steps_with_news - _OUTCOMES_FROM) / (_OUTCOMES_BY - _OUTCOMES_FROM)
+        own = inner + min(1, max(0, phase)) * (whole - inner)
         density = ranks.mean(torch.full_like(reward, own), valid)
         # Where every step costs the same, the end of an episode is the news.
         (has_news,) = ranks.largest(int(whole > 0 or bool(rollout.terminated.any() & reward.any())))
-        self.evidence += ranks.count(valid) * (density**2 / _DENSE_STEPS + has_news / _SPARSE_STEPS)
-        self.episodes += has_news * ranks.count(ends)
+        steps = ranks.count(valid)
+        self.evidence += steps * (density**2 / _DENSE_STEPS + has_news / _SPARSE_STEPS)
+        self.steps_with_news += has_news * steps
         return min(1.0, max(0.0, 2 - 2 * self.evidence)) * max(0.0, 1 - 2 * density)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"evidence": self.evidence, "episodes": self.episodes}
+        return {"evidence": self.evidence, "steps_with_news": self.steps_with_news}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.evidence, self.episodes = float(saved["evidence"]), int(saved["episodes"])
+        self.evidence = float(saved["evidence"])
+        self.steps_with_news = int(saved["steps_with_news"])
 
 
 def reward_density(reward: Tensor, actions: Tensor) -> float:
