@@ -12,6 +12,7 @@ nav:
       - environments.md
       - own-env.md
       - compiled-envs.md
+      - lists.md
       - tasks.md
       - cores.md
       - algorithms.md
