@@ -108,7 +108,7 @@ def assert_same(got, expected):
         assert got[0].observations[name].dtype == array.dtype
 
 
-@pytest.mark.parametrize("env", [shop, *TASKS])
+@pytest.mark.parametrize("env", [pytest.param(shop, marks=pytest.mark.slow), *TASKS])
 def test_steps_as_in_python(env):
     compiled, plain = opened(env), in_python(env)
     assert isinstance(compiled, CompiledEnvs)
@@ -119,6 +119,7 @@ def test_steps_as_in_python(env):
 
 
 @pytest.mark.filterwarnings("ignore:.*Casting input")
+@pytest.mark.slow
 def test_is_a_gymnasium_env():
     check_env(shop().unwrapped, skip_render_check=True)
     env = shop()
@@ -130,6 +131,7 @@ def test_is_a_gymnasium_env():
     assert "action_mask" not in opened(shop, masks=False).reset(0)
 
 
+@pytest.mark.slow
 def test_the_python_form_needs_neither_numba_nor_torch():
     code = (
         "import sys; sys.modules['numba'] = sys.modules['torch'] = None\n"
@@ -140,6 +142,7 @@ def test_the_python_form_needs_neither_numba_nor_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "SerialEnvs 2.0\n"
 
 
+@pytest.mark.slow
 def test_threads_step_disjoint_ranges_through_the_native_entry():
     compiled, plain = opened(shop), in_python(shop)
     compiled.reset(0), plain.reset(0)
@@ -158,7 +161,10 @@ def test_threads_step_disjoint_ranges_through_the_native_entry():
             np.testing.assert_equal(native[3:8], (*step[:4], success))
 
 
-@pytest.mark.parametrize("env", [shop, "recurl/PendulumNoVel-v0", "recurl/Hallway-v0"])
+@pytest.mark.parametrize(
+    "env",
+    [pytest.param(shop, marks=pytest.mark.slow), "recurl/PendulumNoVel-v0", "recurl/Hallway-v0"],
+)
 def test_saved_and_copied_envs_carry_on(env):
     original = opened(env)
     original.reset(1)
@@ -173,6 +179,7 @@ def test_saved_and_copied_envs_carry_on(env):
         assert_same(play(other, 200, seed=1), expected)
 
 
+@pytest.mark.slow
 def test_a_state_is_not_put_into_other_envs():
     original = opened(shop)
     first = original.reset(0)
@@ -510,6 +517,7 @@ def test_replay_finds_a_difference_at_the_start_or_later(late, monkeypatch):
     assert agent.steps >= 2 * late - 128
 
 
+@pytest.mark.slow
 def test_replay_costs_few_steps_and_leaves_no_trace(monkeypatch):
     compared, compare = [], replay.Replay._compare
     monkeypatch.setattr(replay.Replay, "_compare", lambda *a: compared.append(compare(*a)))
@@ -546,6 +554,7 @@ def test_a_wrong_declaration_is_refused(variables, message):
         simple(fails, **variables)
 
 
+@pytest.mark.slow
 def test_an_agent_learns_the_same_as_on_the_python_form():
     def learned(env):
         agent = recurl.PPO(env, seed=0, num_envs=4, rollout_length=16, hidden_size=8)
@@ -554,6 +563,7 @@ def test_an_agent_learns_the_same_as_on_the_python_form():
     assert learned(shop) == pytest.approx(learned(lambda: gym.Wrapper(shop())))
 
 
+@pytest.mark.slow
 def test_log_info_reads_variables_as_the_python_form_reports_them():
     def logged(env):
         keys = ["spent", "gain", "is_success"]
@@ -572,6 +582,7 @@ def test_log_info_reads_variables_as_the_python_form_reports_them():
     np.testing.assert_equal(report[:, -2:].T, [[np.nan] * SIZE, envs.get_attr("row")])
 
 
+@pytest.mark.slow
 def test_attributes_and_methods_are_reached_as_in_python():
     batches = opened(shop), in_python(shop)
     for envs in batches:

@@ -38,7 +38,8 @@ class Encoder(nn.Module):
         self.vectors = list(self.widths)
         cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
         sets = [SetEncoder(shapes[name][1]) for name in self.lists]
-        width = sum(part.output_size for part in (*cnns, *sets)) + sum(self.widths.values())
+        width = sum(cnn.output_size for cnn in cnns) + sum(self.widths.values())
+        width += sum(one.output_size for one in sets)
         self.cnns, self.sets = nn.ModuleList(cnns), nn.ModuleList(sets)
         self.joined_size, self.mlp = width, make_mlp(width)
         self.output_size = self.mlp.output_size

@@ -39,7 +39,7 @@ def convert(model: Any, env: Any = None, **settings: Any) -> ConvertedPPO:
         )
     spaces, given = Spaces(model.observation_space, model.action_space), None
     if env is None:
-        source = model.get_env()
+        source: Any = model.get_env()
     else:
         source, given = env, _statistics_of(env, settings)
     if (source := statistics.without_vec_normalize(source)) is not None:
@@ -179,7 +179,7 @@ def _copy_observation_statistics(
 def _copy_return_statistics(theirs: statistics.Moments, agent: ConvertedPPO) -> None:
     """recurl divides by the return's root mean square, not its deviation: so must the critic."""
     ours = agent.reward_scale.moments
-    ours.merge(theirs.count, torch.tensor(theirs.mean), torch.tensor(theirs.variance))
+    ours.merge(theirs.samples, torch.tensor(theirs.mean), torch.tensor(theirs.variance))
     *_, last = agent.parts()["value_head"].children()
     for weight in last.parameters():
-        weight *= float(theirs.deviation) / ours.size()
+        weight.mul_(float(theirs.deviation) / ours.size())

@@ -28,7 +28,7 @@ _HARMLESS = (VecCheckNan, VecMonitor, VecTransposeImage)
 class Moments(NamedTuple):
     """A value x becomes clip((x - mean) / sqrt(variance + epsilon), -limit, limit)."""
 
-    count: float
+    samples: float
     mean: ndarray
     variance: ndarray
     epsilon: float
@@ -68,7 +68,7 @@ def of_env(env: Any) -> Statistics:
         if normalizer.norm_reward:
             returns = _read(normalizer.ret_rms, normalizer.epsilon)
     are_new = any(
-        m.count < len(members) + 1 if m.count >= 1 else not m.mean.any()  # unless set by hand
+        m.samples < len(members) + 1 if m.samples >= 1 else not m.mean.any()  # unless set by hand
         for m in by_path.values()
     )
     return Statistics(by_path, returns, frozenset(found), are_new)
@@ -160,10 +160,10 @@ def _read(running: Any, epsilon: float, limit: float = np.inf) -> Moments:
 def _pooled(members: Sequence[Moments | None]) -> Moments | None:
     if not (found := [moments for moments in members if moments]):
         return None
-    counts = [moments.count for moments in found]
+    counts = [moments.samples for moments in found]
     mean = np.average([moments.mean for moments in found], 0, counts)
     variance = np.average([m.variance + (m.mean - mean) ** 2 for m in found], 0, counts)
-    return found[0]._replace(count=sum(counts), mean=mean, variance=variance)
+    return found[0]._replace(samples=sum(counts), mean=mean, variance=variance)
 
 
 def _is_unbounded(space: Any) -> bool | None:

@@ -69,9 +69,8 @@ class CompiledEnvs(EnvBatch):
                 layer._has_reset = True
         numeric = {k: v for k, v in table.layout.variables.items() if isinstance(v, Number)}
         self._logged = {key: numeric[key] for key in log_info if key in numeric}
-        self._logged_words = np.tile(
-            np.int64([p.word for p in self._logged.values()]), (len(envs), 1)
-        )
+        words = [part.word for part in self._logged.values()]
+        self._logged_words = np.array([words] * self.size, np.int64)
         table.point("logged", self._logged_words)
         self._compile()
 

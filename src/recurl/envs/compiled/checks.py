@@ -107,7 +107,7 @@ class Checked(Lower):
             is_whole = isinstance(array, types.Array) and isinstance(array.dtype, types.Integer)
             if is_whole and self._are_numbers([inst.value]):
                 cause = f"OverflowError: an array of {array.dtype} cannot hold this number"
-                self._require(self._fits(*self._typed(inst.value), as_dtype(array.dtype)), cause)
+                self._require(self._fits(self._typed(inst.value), as_dtype(array.dtype)), cause)
         super().lower_inst(inst)
 
     def lower_expr(self, resty: Any, expr: Any) -> Any:
@@ -140,7 +140,7 @@ class Checked(Lower):
         builder = self.builder
         if isinstance(operands[0][1], types.Float):  # `int`, `round`, `math.floor` and the like
             cause = f"OverflowError: NaN, an infinity or so large a number is no {result}"
-            return self._require(self._fits(*operands[0], as_dtype(result)), cause)
+            return self._require(self._fits(operands[0], as_dtype(result)), cause)
         a, *others = (self._cast(operand, types.int64) for operand in operands)
         if function in (operator.lshift, operator.rshift):
             is_count = builder.icmp_unsigned("<", others[0], WORD(64))
@@ -158,7 +158,7 @@ class Checked(Lower):
             self._require(builder.icmp_signed("==", back, a), _OVERFLOW)
         elif function is operator.pow:
             roughly = self._power(operands, types.float64)
-            self._require(self._fits(roughly, types.float64, _INT64), _OVERFLOW)
+            self._require(self._fits((roughly, types.float64), _INT64), _OVERFLOW)
         elif function in (operator.neg, abs, operator.floordiv):
             self._require(builder.icmp_signed("!=", a, WORD(-(2**63))), _OVERFLOW)
         return None
@@ -188,7 +188,7 @@ class Checked(Lower):
             narrow = getattr(types, dtype.name)
             result = self._cast((self._cast(result, narrow), narrow), result[1]), result[1]
         for number in (*operands, result):
-            self._require(self._fits(*number, dtype), cause)
+            self._require(self._fits(number, dtype), cause)
         return result[0]
 
     def _in_float32(self, function: Any, operands: list[Any], result: Any) -> Any:
@@ -209,16 +209,16 @@ class Checked(Lower):
         function.attributes.add("nobuiltin")
         return self.builder.call(function, values)
 
-    def _fits(self, value: Any, type_: Any, dtype: np.dtype) -> Any:
+    def _fits(self, number: tuple[Any, Any], dtype: np.dtype) -> Any:
         """Whether the integer part of a number is among the values of `dtype`."""
-        builder = self.builder
+        builder, type_ = self.builder, number[1]
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if isinstance(type_, types.Float):
-            value = self._cast((value, type_), types.float64)
+            value = self._cast(number, types.float64)
             is_above = builder.fcmp_ordered(">", value, value.type(float(low - 1)))
             return builder.and_(is_above, builder.fcmp_ordered("<", value, value.type(high + 1.0)))
         is_signed = getattr(type_, "signed", False)
-        value = self._cast((value, type_), types.int64 if is_signed else types.uint64)
+        value = self._cast(number, types.int64 if is_signed else types.uint64)
         if not is_signed:
             return builder.icmp_unsigned("<=", value, WORD(high))
         is_below = builder.icmp_signed("<=", value, WORD(min(high, 2**63 - 1)))

@@ -114,7 +114,7 @@ class _Scope:
             return min(dtypes, key=lambda dtype: (dtype.kind != "b", dtype.itemsize, dtype.kind))
         is_single = len(operands) == 2 and _results(operator.mul, samples) == {np.float32}
         is_wider = any(self._type(operand) != types.float32 for operand in operands)
-        return np.dtype(np.float32) if is_single and is_wider else None
+        return np.dtype(np.float32) if is_single and is_wider and numbas != types.float32 else None
 
     def _evaluate(self, value: Any, type_: Any) -> Kinds:
         if isinstance(value, ir.Var):

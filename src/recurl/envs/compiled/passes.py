@@ -173,7 +173,7 @@ def _guard_depth(function_ir: Any, unit: Unit) -> None:
     for block in function_ir.blocks.values():
         body = []
         for statement in block.body:
-            call = statement.value if isinstance(statement, ir.Assign) else None
+            call: Any = statement.value if isinstance(statement, ir.Assign) else None
             if getattr(call, "op", None) == "call" and _is_recursive(function_ir, call.func):
                 deeper, depth = _deeper(unit.line(call.loc.line)), block.scope.get_exact(_DEPTH)
                 body += _call(deeper, depth, block.scope, call.loc)
