@@ -217,12 +217,12 @@ PROBES = {
     "heaven-hell": Probe(on_grid(heaven_reset, heaven_step, 37, HEAVEN_HELL, side=0), 0, 1),
     "rooms": Probe(on_grid(rooms_reset, rooms_step, 7, ROOMS, has_key=False), 0, 1),
     "field": Probe(on_grid(field_reset, field_step, 30, FIELD), 0.17, 1),
+    "ledge": Probe(on_grid(ledge_reset, ledge_step, 2, LEDGE), 0.1, 1),
     "rocks": Probe(task(rocks_reset, rocks_step, 10, 4, x=0, is_good=np.zeros(3, int)), 1, 2.45),
     "mountain-car": Probe(task(car_reset, car_step, 2, 3, at=0.0, speed=0.0), -200, -105),
 }
 SET_ASIDE = {
     "tiger": Probe(task(tiger_reset, tiger_step, 2, 3, side=0), -20, 5.2),
     "television": Probe(on_grid(television_reset, television_step, 20, TELEVISION), -0.5, 0.865),
-    "ledge": Probe(on_grid(ledge_reset, ledge_step, 2, LEDGE), 0.1, 1),
     "lock": Probe(task(lock_reset, lock_step, 10, 5, x=0, code=np.zeros(2, int)), 0, 0.9),
 }
