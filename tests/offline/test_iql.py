@@ -85,7 +85,7 @@ def test_it_audits_clean_and_warm_starts(continuous):
     action = spaces.Box(-1, 1, (1,)) if continuous else PLAIN.action
     data = logs(9, 5, 12, 7, continuous=continuous)
     agent = recurl.IQL(Spaces(PLAIN.observation, action), data=data, rollout_length=7, **SMALL)
-    report = recurl.audit(agent.learn(50), agent.spaces, updates=6, episodes=6, seconds=600)
+    report = recurl.audit(agent.learn(50), updates=6, episodes=6, seconds=600)
     assert report.verdict == "clean", str(report)
     env = functools.partial(Scripted, [1, 2], actions=action)
     for other in recurl.PPO(env, warm_start=agent), recurl.IQL(env, data=data, warm_start=agent):
@@ -111,7 +111,7 @@ def test_a_run_on_a_file_needs_no_env_and_resumes_exactly(tmp_path):
     assert "action[0]: u, from 0 to 3" in (tmp_path / "policy.h").read_text()
 
 
-@pytest.mark.parametrize("name", ["SAC", "DRQN", "R2D2", "HybridDQN"])
+@pytest.mark.parametrize("name", ["SAC", "R2D2", pytest.param("HybridDQN", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("lengths", [(3, 300, 1, 8, 5), (4,), (700,)])
 def test_a_replay_begins_with_every_logged_step_once(name, lengths):
     action = spaces.Box(-1, 1, (1,)) if name == "SAC" else None

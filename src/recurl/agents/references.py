@@ -46,10 +46,12 @@ def opened(name: str, value: Any, keywords: Mapping[str, Any]) -> Any:
     if name != "data":
         return agent_at(name, value) if isinstance(value, str) else value
     rules = describe(DataSettings)
-    columns = {k: convert(k, keywords[k], *rules[k]) for k in COLUMNS if k in keywords}
+    columns: dict[str, Any] = {
+        k: convert(k, keywords[k], *rules[k]) for k in COLUMNS if k in keywords
+    }
     is_file = isinstance(value, str) and os.path.isfile(os.path.expanduser(value))
     if columns.get("observations") and (isinstance(value, str) or hasattr(value, "iloc")):
-        return read_table(value, **{"actions": ()} | columns)
+        return read_table(value, actions=columns.pop("actions", ()), **columns)
     if is_file or (isinstance(value, str) and value.lower().endswith((".csv", ".parquet"))):
         raise RecurlError(
             f"data names the file {value}. For a table, name its columns too: episode, "

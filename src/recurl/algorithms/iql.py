@@ -57,9 +57,7 @@ class IQL(Offline):
         reward, ends = self.reward_scale(rollout.reward), (rollout.terminated, rollout.truncated)
         steps = reward, value, value.roll(-1, 0), *ends
         returns = value + gae(*steps, settings.gamma, settings.td_lambda, rollout.valid)
-        sequences = rollout.with_extras(
-            returns=returns, weight=rollout.extras["weight"]
-        ).sequences()
+        sequences = rollout.with_extras(**rollout.extras, returns=returns).sequences()
         for batch in sequences.minibatches(settings.minibatches, settings.epochs, self.rng):
             losses = self.losses(batch)
             self.optimize({"policy": losses.pop("policy")}, batch.valid)

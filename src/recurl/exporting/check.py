@@ -177,7 +177,7 @@ class Reference:
         self._is_choice = self._order < len(spaces.start)
         floats = np.maximum(TOLERANCE * np.maximum(spaces.radius, 1), spaces.is_whole)
         dtypes = [part.leaf.dtype for part in spaces.parts if part.leaf.dtype.kind == "f"]
-        precision = max(float(np.finfo(dtype).eps) for dtype in (np.float32, *dtypes))
+        precision = max(float(np.finfo(dtype).eps) for dtype in [np.dtype(np.float32), *dtypes])
         least = np.concatenate([np.zeros(len(spaces.start)), floats])[self._order]
         self.tolerance = least + np.abs(self.actions) * precision * ~self._is_choice
         radius = np.concatenate([np.zeros(len(spaces.start)), spaces.radius])[self._order]

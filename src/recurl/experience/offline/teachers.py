@@ -183,7 +183,7 @@ class FunctionTeacher(Teacher):
         rows, columns = np.flatnonzero(rollout.valid.numpy(force=True)), rollout.valid.shape[1]
         actions = []
         with _teaching(self._original, "one observation at a time, as the env gives it"):
-            for row in rows:
+            for row in rows.tolist():
                 observation = self._observation({k: array[row] for k, array in arrays.items()})
                 actions.append(_copied(self._call(observation, row % columns, first[row])))
         labels = spaces.no_action(len(first))

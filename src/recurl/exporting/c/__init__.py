@@ -147,7 +147,7 @@ class Source:
         ] * self.takes_mask
         arrays = [
             steps.start + steps.first.astype(int),
-            *map(steps.inputs.get, names),
+            *(steps.inputs[name] for name in names),
             steps.reward,
         ]
         flat = [np.reshape(array, (*steps.start.shape, -1)).astype(np.float32) for array in arrays]
