@@ -35,6 +35,8 @@ from tests.runs.helpers import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def on_ranks(tmp_path_factory, monkeypatch):

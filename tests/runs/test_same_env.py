@@ -44,6 +44,11 @@ def test_load_resume_and_the_config_make_the_same_env(tmp_path, prices, caplog):
     assert "env_kwargs" not in caplog.text
 
 
+def test_a_data_frame_reaches_the_loaded_agents_env(tmp_path):
+    trained(tmp_path, prices=pytest.importorskip("pandas").DataFrame({"price": [1.5, 2, 3]}))
+    assert length(recurl.load(tmp_path)) == 3
+
+
 def test_a_config_without_its_run_says_what_it_lacks(tmp_path, capsys):
     trained(tmp_path / "run", prices=np.zeros(4))
     config = shutil.copy(tmp_path / "run" / "config.json", tmp_path)

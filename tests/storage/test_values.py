@@ -7,27 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-import recurl
 from recurl.storage import trees, values
-from tests.envs import CueRecall
-from tests.runs.helpers import register, small
-
-
-class Market(CueRecall):
-    def __init__(self, prices=(0,), fee=None, shape=()):
-        assert isinstance(shape, tuple)
-        super().__init__(delay=len(prices) - 1)
-
-
-MARKET = register(Market)
-
-
-def trained(path, env=MARKET, **kwargs):
-    return recurl.train(recurl.A2C(env, **small("a2c", env_kwargs=kwargs)), path, 1)
-
-
-def length(agent, env=None):
-    return recurl.evaluate(agent, env, episodes=1).lengths[0]
 
 
 def through_a_file(value, path):
@@ -64,5 +44,3 @@ def test_data_frames_come_back_as_they_were(tmp_path):
         pandas.testing.assert_frame_equal(through_a_file(value, tmp_path), value)
     pandas.testing.assert_series_equal(through_a_file(frame["price"], tmp_path), frame["price"])
     assert through_a_file(hours[1], tmp_path) == hours[1]
-    trained(tmp_path / "run", prices=frame)
-    assert length(recurl.load(tmp_path / "run")) == 3

@@ -176,6 +176,7 @@ def test_a_study_in_which_all_fails_stops_and_can_start_anew(tmp_path):
     ("words", "content", "message"),
     [
         (["NoSuch-v0"], {}, "Unknown env"),
+        (["--algo=iql", "--data=logs.csv"], {}, "Name the env"),
         ([PAID, "--trials=0"], {}, "at least 1"),
         ([PAID, "--eval-env=CartPole-v1"], {}, "eval_env"),
         ([PAID, "--ray=nonsense"], {}, "HOST:PORT"),

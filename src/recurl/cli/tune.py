@@ -23,6 +23,8 @@ from recurl.tuning.space import read_space
 
 def main(argv: Sequence[str]) -> int:
     asked = experiment.parse(argv, _parser, StudyPlan, "the study", ["space"])
+    if not asked.env:
+        raise RecurlError("Name the env on which the trials are scored, as ENV.")
     keywords = {"env": asked.env, "algo": asked.algorithm} | vars(asked.plan) | asked.given
     if "space" in asked.config:
         keywords["space"] = read_space(asked.config["space"], asked.settings_class)
