@@ -296,7 +296,7 @@ def test_resuming_on_an_env_from_python_keeps_the_runs_id(tmp_path, is_made):
 class Counting(recurl.A2C):
     def build(self):
         super().build()
-        self.count = 0
+        self.count, self.discount = 0, self.settings.gamma
 
     def update(self, rollout):
         self.count += 1
@@ -307,6 +307,12 @@ def test_a_finished_run_gives_back_its_agents_numbers(tmp_path):
     agent = Counting(CARTPOLE, num_envs=2, rollout_length=8)
     recurl.train(agent, tmp_path, 50)
     assert recurl.resume(tmp_path).count == agent.count > 0
+
+
+def test_a_copy_of_a_changed_setting_follows_it(tmp_path):
+    recurl.train(Counting(CARTPOLE, num_envs=2, rollout_length=8), tmp_path, 1)
+    agent = recurl.resume(tmp_path, steps=17, gamma=0.5)
+    assert (agent.discount, agent.count) == (0.5, 2)
 
 
 def test_the_weights_shapes_cannot_change_on_resuming(tmp_path, capsys):

@@ -97,6 +97,7 @@ class Run:
                 run.seconds, run.reached = float(training["seconds"]), bool(training["reached"])
                 run.changes = [*training["changes"], *changed]
                 run._change_plan(planned)
+                _follow_changes(agent, changed, training["ranks"])
                 if not run.is_finished:
                     _require_eval_env(eval_origin, planned)
                 if run.is_finished and set(given) - {"device"} and changed:
@@ -295,6 +296,16 @@ class Run:
         elif self.reached and old.steps != new.steps > self.agent.steps:
             self.reached, new = False, new.changed({"stop_at_return": None})
         self.plan = new
+
+
+def _follow_changes(agent: Agent, changes: list[dict[str, Any]], by_rank: list[state.Tree]) -> None:
+    """A number that `build` has copied from a changed setting must not get its old value back."""
+    moves = [(change["from"], change["to"]) for change in changes]
+    for name, built in attributes.values(agent).items():
+        for saved in (process["values"] for process in by_rank):
+            pair = saved.get(name), built
+            if all(isinstance(number, int | float) for number in pair) and pair in moves:
+                saved[name] = built
 
 
 def _own_share(by_rank: list[state.Tree], ranks: Ranks) -> state.Tree:
