@@ -24,7 +24,7 @@ _SHORTEST_IN_TEXT = 4  # characters; a shorter one would match all over a messag
 # These match a name in the form `lower_case_words`.
 _ABOUT_ONE = re.compile(
     r"(^|_)(file|filename|path|dir|folder|env|var|name|type|mode|method|url|uri|len|length|size"
-    r"|count|id|ids)$|^(n|num|max|min|use|has)_"
+    r"|count|id|ids)$|^(n|num|max|min)_"
     r"|(^|_)(pad|eos|bos|unk|mask|sep|cls|start|end|stop|special|blank|empty|player)_token$"
 )
 _CERTAIN = re.compile(
@@ -38,6 +38,8 @@ _USUALLY = re.compile(
 _PERHAPS = re.compile(r"(^|_)(keys?|secrets?|tokens?|auth|session|sessionid|appid|login)(_|$)")
 
 _WORDS = re.compile(r"(?:[A-Z]?+[a-z]{1,15}+\d{0,2}+(?:[ _/.]++|$)|\d{1,4}+(?:[ _/.]++|$))++")
+_HYPHEN = re.compile(r"(?<=[a-z]{3})-(?=[a-z]{3})")  # between words, as in `object-state`
+_TELLING = re.compile(r"key|secret|token|pass|api|live|test", re.IGNORECASE)
 _FORMATS = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)"
     r"|\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|hf_|xox[a-z]-)(?=[\w-]*[\dA-Z])[\w-]{16,}"
@@ -212,7 +214,8 @@ def _mask_text(text: str, suspicion: _Suspicion, found: list[str]) -> str:
 
 def _is_one(text: str, suspicion: _Suspicion) -> bool:
     if suspicion == _Suspicion.PERHAPS:
-        return len(text) >= 8 and not _WORDS.fullmatch(text)
+        words = _HYPHEN.sub("_", text) if not _TELLING.search(text) else text
+        return len(text) >= 8 and not _WORDS.fullmatch(words)
     return suspicion == _Suspicion.CERTAIN and text.strip(". ").lower() not in ("", "none")
 
 

@@ -107,3 +107,19 @@ def test_many_combinations_share_values():
     agent = recurl.DRQN(Pair, joint_actions=5)
     assert agent.distribution.size == 2 + 3
     assert torch.equal(agent.distribution.by_entry(torch.arange(5.0)), torch.arange(5.0))
+
+
+def test_a_clone_starts_on_its_own_envs_with_its_own_seed():
+    agent = recurl.PPO("CartPole-v1", **SMALL | {"num_envs": 8}).learn(700)
+    assert agent.tracker.has_reached(5)
+    twins = [agent.clone("CartPole-v1", num_envs=2, seed=seed) for seed in (1, 2)]
+    assert not twins[0].tracker.has_reached(5)
+    assert twins[0].rng.random() != twins[1].rng.random()
+    assert twins[0].learn(1).steps > agent.steps
+
+
+def test_a_setting_means_the_same_when_it_is_given_later(tmp_path):
+    given = dict(learning_rate=1e-4, value_coef=0.4, gae_lambda=0.95, normalize_rewards=False)
+    recurl.PPO("CartPole-v1", hidden_size=8, seed=0).save(tmp_path)
+    later = recurl.load(tmp_path, env="CartPole-v1", **given).settings
+    assert later == recurl.PPO("CartPole-v1", hidden_size=8, seed=0, **given).settings

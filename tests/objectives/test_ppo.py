@@ -191,6 +191,22 @@ def test_what_a_subclass_writes_is_what_runs(name, method, differs):
     assert differs != all(torch.allclose(ours[k], plain[k], atol=2e-4) for k in ours)
 
 
+@pytest.mark.parametrize("part", ["encoder", "core", "heads.value"])
+def test_a_term_may_read_what_a_hook_has_kept(part):
+    class Sparse(recurl.PPO):
+        def losses(self, batch):
+            losses = super().losses(batch)
+            size = kept[-1].abs().mean(-1).view(batch.valid.shape)
+            assert size.requires_grad
+            return losses | {"size": size}
+
+    agent, kept = Sparse(CARTPOLE, **SMALL), []
+    agent.network.get_submodule(part).register_forward_hook(
+        lambda _, __, result: kept.append(result[0] if part == "core" else result)
+    )
+    assert next(agent.updates(1))["size_loss"] > 0
+
+
 def test_two_losses_that_wait_keep_their_own_gradients():
     agents = [cls(CARTPOLE, **SMALL) for cls in (recurl.PPO, in_pytorch(recurl.PPO))]
     for agent in agents:

@@ -60,6 +60,22 @@ def test_whole_updates_equal_the_definitions():
     torch.testing.assert_close(*map(weights, agents), atol=5e-4, rtol=0)
 
 
+def test_returns_of_ones_own_are_learned_and_a_term_without_an_optimiser_is_refused():
+    class Constant(recurl.SAC):
+        def returns(self, batch, value, bonus=None):
+            return 0 * super().returns(batch, value, bonus) + 50
+
+    class Added(recurl.SAC):
+        def losses(self, batch):
+            return super().losses(batch) | {"more": batch.reward}
+
+    given = {"learning_starts": 1, "num_envs": 2, "bptt_length": 2, "train_every": 32, "seed": 0}
+    metrics = next(Constant(lambda: Arm(1), **given | {"train_every": 8}).updates(1))
+    assert metrics["critic_loss"] == pytest.approx(50**2, rel=0.1)
+    with pytest.raises(recurl.RecurlError, match="takes the term 'more'"):
+        Added(lambda: Arm(1), **given).learn(100)
+
+
 def test_a_term_that_is_read_too_late_refuses_to_be_learned_from():
     agent = recurl.SAC(lambda: Arm(2), learning_starts=999, seed=0).learn(200)
     batch = agent.replay.sample(4, agent.rng)

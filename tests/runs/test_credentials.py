@@ -46,6 +46,7 @@ def assert_nowhere(path, capsys):
         *({name: KEY} for name in ("api_key", "apiKey", "PGPASSWORD", "key", "exchange_key")),
         *({name: KEY} for name in ("token", "hf_token", "client_secret", "db_pass", "tokens")),
         {"password": KEY.encode()},
+        {"use_auth_token": KEY},
         {"auth": ("me", KEY)},
         {"api_keys": np.array([KEY])},
         {"config": {"feeds": [{"host": "h", "X-Api-Key": KEY}]}},
@@ -77,6 +78,11 @@ def test_a_credential_is_found_and_masked(kwargs):
     assert credentials.masked(masked) is masked
 
 
+@pytest.mark.parametrize("key", ["my-secret-key", "abcd-1234-efgh", "3fa85f64-5717-4562-b3fc"])
+def test_a_key_with_hyphens_is_one(key):
+    assert credentials.found_in({"key": key}) == credentials.found_in({"feed_key": key}) == [key]
+
+
 def test_masking_keeps_the_rest():
     kwargs = {"db": "mysql://me:pw@host/a?ssl=1", "login": {"user": "me", "password": 123456}}
     assert credentials.masked(kwargs) == {
@@ -90,6 +96,9 @@ def test_ordinary_arguments_are_no_credentials():
         obs_key="desired_goal",
         image_key="camera_0",
         obs_keys=["observation", "robot0_eef_pos"],
+        keys=["robot0_proprio-state", "object-state"],
+        goal_key="desired-goal",
+        use_token=True,
         key_color="red",
         key=3,
         max_tokens=4096,

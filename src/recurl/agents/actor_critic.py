@@ -162,6 +162,10 @@ class ActorCritic(Agent):
             self.novelty_bonus.forget()
         return super().train_step(rollout, holds_weights)
 
+    def forget_episodes(self) -> None:
+        super().forget_episodes()
+        self.novelty_bonus.forget()
+
     def rate_fraction(self) -> float | None:
         if self.settings.learning_rate_schedule == "auto":
             return self.pace.rate(self.steps)

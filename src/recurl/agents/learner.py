@@ -258,6 +258,11 @@ class Learner(nn.Module):
         schedule = self.settings.learning_rate_schedule
         return None if schedule == "adaptive" else scheduled(1.0, schedule, self.progress)
 
+    def forget_episodes(self) -> None:
+        """Drops what it knows of recent and running episodes, as when it gets other envs."""
+        self.tracker.recent.clear()
+        self.reward_scale.returns = None
+
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         """Carries the settings `names` into what has a copy of them. The rest is read when used."""
         self.optimizers.follow(old, new, names)
@@ -291,6 +296,9 @@ class Learner(nn.Module):
         self.optimizers.steps_in_update, self.training = 0, True
         learning = [x for x in self.children() if not (is_on_policy and x is self.network)]
         try:
+            if is_on_policy and self.device.type == "cuda":  # cuDNN has no backward in eval mode
+                rnns = (x for x in self.network.modules() if isinstance(x, nn.RNNBase))
+                learning += [rnn for rnn in rnns if not (rnn.training or rnn.dropout)]
             for module in learning:
                 module.train()
             yield

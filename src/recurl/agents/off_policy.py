@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from recurl.agents import references
 from recurl.agents.base import Agent
+from recurl.agents.replayed import BurnIn, NStepReturns, Remember, Returns
 from recurl.agents.metrics import Metrics
 from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
@@ -130,20 +131,26 @@ class OffPolicy(Agent):
             "state": self.network.initial_state(1) if self.stores_state else None,
         }
 
-    def remember(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
-        """The core's output [T, B, H] over a sample; no gradient reaches the burn-in rows."""
-        return burned_in(features, batch, self.replay.burn_in, network)
+    @property
+    def remember(self) -> Remember:
+        """`remember(network, batch, features)`: the core's output [T, B, H] over a sample.
+
+        No gradient reaches the burn-in rows. Override it as a method.
+        """
+        return BurnIn(self.replay.burn_in)
 
     def action_values(self, network: Network, batch: Trajectory, features: Tensors) -> Tensor:
         """The "action" head's output [T, B, size] over a sample: `remember`, and then the head."""
         return network.read(self.remember(network, batch, features), features)["action"]
 
-    def returns(self, batch: Trajectory, value: Tensor, bonus: Tensor | None = None) -> Tensor:
-        """n-step returns of the scaled rewards, given each row's `value` [T, B].
+    @property
+    def returns(self) -> Returns:
+        """`returns(batch, value, bonus=None)`: n-step returns of the scaled rewards [T, B].
 
-        A row's `bonus` is earned on reaching it, unless the episode has terminated.
+        `value` is each row's. A row's `bonus` is earned on reaching it, unless the episode has
+        terminated. Override it as a method.
         """
-        return bootstrapped(batch, self.reward_scale(batch.reward), value, self.settings, bonus)
+        return NStepReturns(self.reward_scale, self.settings.gamma, self.settings.n_step)
 
     def _references(self) -> dict[str, Any]:
         return {"data": None}  # a twin's replay starts empty
@@ -168,11 +175,13 @@ class OffPolicy(Agent):
         rows = streams(logs, self.replay.ring.envs, self.replay.ring.rows)
         for rollout in read_out(logs, *rows, self.policy(), with_states=False):
             self.preprocessor.update({k: rollout.inputs[k] for k in first.inputs}, rollout.valid)
+        for rollout in read_out(logs, *rows, self.policy(), self.stores_state):
+            rollout = replace(rollout, inputs={k: rollout.inputs[k] for k in first.inputs})
+            rollout = self.process_rollout(rollout.to(self.device))
             if self.settings.normalize_rewards:
                 self.reward_scale.update(rollout.reward, rollout.first, rollout.valid)
+            self.replay.add(rollout)
         self.reward_scale.returns = None
-        for rollout in read_out(logs, *rows, self.policy(), self.stores_state):
-            self.replay.add(replace(rollout, inputs={k: rollout.inputs[k] for k in first.inputs}))
 
     def _for_replay(self, rollout: Trajectory) -> Trajectory:
         """The extras that an algorithm has added are kept. The heads' outputs soon go stale."""
@@ -195,35 +204,3 @@ class OffPolicy(Agent):
             f"A batch of {self.settings.batch_size:,} sequences of {window:,} steps",
             "Lower batch_size, bptt_length or burn_in.",
         )
-
-
-def split_burn_in(features: Tensors, batch: Trajectory, burn_in: int) -> tuple[Tensors, Tensors]:
-    """The features [T * B, ...] of the first `burn_in` steps, and those of the others."""
-    rows = burn_in * batch.first.shape[1]
-    return {k: v[:rows] for k, v in features.items()}, {k: v[rows:] for k, v in features.items()}
-
-
-def burned_in(features: Tensors, batch: Trajectory, burn_in: int, network: Network) -> Tensor:
-    """`OffPolicy.remember`."""
-    state = batch.state or network.initial_state(batch.first.shape[1])
-    if not burn_in:
-        return network.remember(features, state, batch.first)[0]
-    early, late = split_burn_in(features, batch, burn_in)
-    with torch.no_grad():
-        warm_up, state = network.remember(early, state, batch.first[:burn_in])
-    return torch.cat([warm_up, network.remember(late, state, batch.first[burn_in:])[0]])
-
-
-def bootstrapped(
-    batch: Trajectory,
-    reward: Tensor,
-    value: Tensor,
-    settings: OffPolicySettings,
-    bonus: Tensor | None,
-) -> Tensor:
-    """`OffPolicy.returns`, of this `reward`."""
-    if bonus is not None:
-        reward = reward + torch.where(batch.terminated, 0, settings.gamma * bonus.roll(-1, 0))
-    next_value = value.roll(-1, 0)  # the next row's; the last is never valid
-    ends = batch.terminated, batch.truncated
-    return n_step_returns(reward, next_value, *ends, settings.gamma, settings.n_step, batch.valid)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.policy.acting import Actor
 from recurl.policy.policy import Policy, Sampler
+
+if TYPE_CHECKING:
+    from recurl.agents.base import Agent
 
 
 def opponent_from(value: Any) -> Opponent | None:
@@ -26,7 +29,7 @@ def opponent_from(value: Any) -> Opponent | None:
             return RandomOpponent() if word == "random" else None
         return _Saved(name)
     if isinstance(value, Learner):
-        return _Frozen(value)
+        return _Frozen(cast("Agent", value))
     if isinstance(value, Actor) or not callable(value):
         raise RecurlError(
             "opponent must be an agent, the folder of a saved one, a function from an observation "
@@ -46,7 +49,7 @@ class _Function(Opponent):
 class _Frozen(Opponent):
     """An agent as it is now. It samples its actions, with a memory for each agent that it plays."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: "Agent") -> None:
         self._policy: Policy = copy.deepcopy(agent.test_policy(False, np.random.default_rng(0)))
 
     def player(self, agent: Any, spaces: Spaces, rng: np.random.Generator) -> Player:

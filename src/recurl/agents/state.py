@@ -148,9 +148,10 @@ def clone(agent: A, env: EnvLike, settings: dict[str, Any]) -> A:
     keywords["opponent"] = agent.envs.opponent
     twin = type(agent)(env, **keywords | settings)
     changed = [name for name in changes.between(agent.settings, twin.settings) if name in settings]
-    fixed = fixed_with(type(agent.settings), "weights") & settings.keys()
+    fixed = fixed_with(type(agent.settings), "weights") & settings.keys() | {"device"}
     ours, theirs = vars(agent), vars(twin)
     kept = {"settings", "envs", "collector", "ranks"}
+    kept |= {"rng", "_predict_rng"} if "seed" in settings else set()
     kept |= {k for k, v in theirs.items() if type(v).__module__.startswith(_EXPERIENCE)}
     memo: dict[int, Any] = {id(agent): twin}
     memo |= {id(v): theirs[k] for k, v in ours.items() if k in kept and hasattr(v, "__dict__")}
@@ -162,6 +163,7 @@ def clone(agent: A, env: EnvLike, settings: dict[str, Any]) -> A:
         twin.close()
         raise
     twin.apply_settings(agent.settings, twin.settings, changed)
+    twin.forget_episodes()
     return twin
 
 

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recurl.experience.trajectory import Minibatch, Trajectory
 from recurl.networks.distributions import Distribution
 from recurl.networks.network import Network, SideBySide, own_state
 from recurl.networks.preprocessing import Preprocessor, Tensors
-from recurl.ops.fusion import why_not_fusable
+from recurl.ops.fusion import why_hooked, why_not_fusable
 
 
 def features_of(preprocessor: Preprocessor, batch: Trajectory, device: torch.device) -> Tensors:
@@ -71,8 +71,14 @@ class Unroll:
         self.features, self.batch = features, batch
         self.is_fused = False  # whether a kernel has stood in for it
         self._has_graph = torch.is_grad_enabled()
-        if not self._has_graph:
+        shared = vars(batch).get("shared", {})  # a minibatch's, so this is found once an update
+        if (key := (Unroll, network)) not in shared:
+            shared[key] = _users_parts(network)
+        # Hooks and the user's modules run now, since a loss may read what they leave behind.
+        if not self._has_graph or "heads" in shared[key]:
             self.settle()
+        elif shared[key]:
+            self._remember()
 
     @property
     def memory(self) -> Tensor:
@@ -126,6 +132,21 @@ class Unroll:
                     for prefix, part in self.network.parts.items()
                 ]
         return self._memories
+
+
+def _users_parts(network: Network | SideBySide) -> set[str]:
+    """Those of "trunk" and "heads" in which a hook or a class of the user's takes part."""
+
+    def is_users(module: nn.Module) -> bool:
+        package = type(module).__module__.partition(".")[0]
+        return package not in ("recurl", "torch") or why_hooked(module) is not None
+
+    parts = network.parts.values()
+    modules = {
+        "trunk": [x for part in parts for x in (*part.encoder.modules(), *part.core.modules())],
+        "heads": [network, *parts, *(x for part in parts for x in part.heads.modules())],
+    }
+    return {name for name, own in modules.items() if any(map(is_users, own))}
 
 
 class Unread(weakref.WeakSet[Unroll]):

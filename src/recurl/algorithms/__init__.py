@@ -8,11 +8,7 @@ from recurl.settings import ALGORITHMS, OfflineSettings
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
-NAMES = {
-    key: f"{module}:{name}"
-    for key, (module, name, settings) in ALGORITHMS.items()
-    if not issubclass(settings, OfflineSettings)
-}
+ONLINE = [key for key, one in ALGORITHMS.items() if not issubclass(one.settings_class, OfflineSettings)]
 """Those that need nothing but an env."""
 
 

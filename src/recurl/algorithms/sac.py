@@ -66,6 +66,11 @@ class SAC(OffPolicy):
 
     def learn_from(self, batch: Trajectory) -> None:
         losses = Losses(self.losses(batch))
+        if others := losses.keys() - {"actor", "critic", "temperature"}:
+            raise RecurlError(
+                f"No optimiser of SAC's takes the term {others.pop()!r}. Add it to the actor's or "
+                "the critic's term, or override learn_from."
+            )
         for name, optimizer in (  # the actor first: its graph holds the critic's present weights
             ("actor", self.optimizer),
             ("critic", self.critic_optimizer),
@@ -76,6 +81,5 @@ class SAC(OffPolicy):
     def losses(self, batch: Trajectory) -> Losses:
         networks = self.network, self.critic, self.target.module
         model = SoftModel(*networks, self.distribution, self.log_alpha)
-        features, reward = self.features(batch), self.reward_scale(batch.reward)
-        burn_in = self.replay.burn_in
-        return sac_loss(model, features, batch, reward, burn_in, self.settings, self.tracker)
+        given = self.remember, self.returns, self.settings.target_entropy, self.tracker
+        return sac_loss(model, self.features(batch), batch, *given)

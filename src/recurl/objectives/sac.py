@@ -11,7 +11,7 @@ from torch.func import functional_call
 from recurl.agents.fused import Computed, FusedLoss
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Tracker
-from recurl.agents.off_policy import bootstrapped, burned_in, split_burn_in
+from recurl.agents.replayed import BurnIn, NStepReturns, Remember, Returns
 from recurl.cores.base import State
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
@@ -39,9 +39,9 @@ def sac_loss(
     model: SoftModel,
     features: Tensors,
     batch: Trajectory,
-    reward: Tensor,
-    burn_in: int,
-    settings: SACSettings,
+    remember: Remember,
+    returns: Returns,
+    target_entropy: float,
     tracker: Tracker | None = None,
 ) -> Losses:
     """With a' drawn from the policy and V = min Q'(h', a') - alpha log pi(a'), the terms [T, B]
@@ -50,9 +50,10 @@ def sac_loss(
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
-    Each reaches only its own weights. `reward` is r, scaled, and the target has `n_step` of them.
+    Each reaches only its own weights. `remember` and `returns` are as an `OffPolicy` agent has them,
+    and `target_entropy` is for each entry of the action.
     """
-    return Losses(_Loss(model, features, batch, reward, burn_in, settings, tracker))
+    return Losses(_Loss(model, features, batch, remember, returns, target_entropy, tracker))
 
 
 class _Loss(FusedLoss):
@@ -63,27 +64,27 @@ class _Loss(FusedLoss):
         model: SoftModel,
         features: Tensors,
         batch: Trajectory,
-        reward: Tensor,
-        burn_in: int,
-        settings: SACSettings,
+        remember: Remember,
+        returns: Returns,
+        target_entropy: float,
         tracker: Tracker | None,
     ) -> None:
         super().__init__(batch.valid, tracker)
-        self.model, self.features, self.batch, self.reward = model, features, batch, reward
-        self.burn_in, self.settings = burn_in, settings
-        self.wanted = settings.target_entropy * model.distribution.entries
+        self.model, self.features, self.batch = model, features, batch
+        self.remember, self.returns = remember, returns
+        self.wanted = target_entropy * model.distribution.entries
 
     def definition(self) -> dict[str, Tensor]:
         (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
-        remember = functools.partial(burned_in, self.features, batch, self.burn_in)
+        features = self.features
         alpha = log_alpha.detach().exp()
-        policy = actor.read(remember(actor), self.features)["action"]
+        policy = actor.read(self.remember(actor, batch, features), features)["action"]
         action, log_prob = distribution.rsample(policy)
 
         with torch.no_grad():
-            target_q = target(remember(target.network), action).amin(0)
-            returns = bootstrapped(batch, self.reward, target_q, self.settings, -alpha * log_prob)
-        memory = remember(critic.network)
+            target_q = target(self.remember(target.network, batch, features), action).amin(0)
+            returns = self.returns(batch, target_q, bonus=-alpha * log_prob)
+        memory = self.remember(critic.network, batch, features)
         q = critic(memory, batch.action)
         fixed = {k: v.detach() for k, v in critic.twins.named_parameters("twins")}
         policy_q = functional_call(critic, fixed, (memory.detach(), action)).amin(0)
@@ -100,31 +101,32 @@ class _Loss(FusedLoss):
     def kernel(self) -> Computed:
         (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
         require(why_changed(distribution))
+        remember, returns = self.remember, self.returns
+        if not (type(remember) is BurnIn and type(returns) is NStepReturns):
+            raise NotFusable("remember or returns is your own")
         if batch.state:
             raise NotFusable("it has no kernel for stored states")
         networks = dict(zip(op.PREFIXES, (actor, critic.network, target.network), strict=True))
         joined = Joined(*(one.encoder for one in networks.values()))
-        like = self.reward.new_empty(0, joined.joined_size + 2 * distribution.entries)
+        like = batch.reward.new_empty(0, joined.joined_size + 2 * distribution.entries)
         compiled = network.require(_describe, (actor, critic, target), like)
 
-        (early, _), burn_in = split_burn_in(self.features, batch, self.burn_in), self.burn_in
-        state, initial = State(), State()
+        state, initial, burn_in = State(), State(), remember.steps
         for prefix, one in networks.items():
             own = one.initial_state(batch.first.shape[1])
             initial |= {prefix + name: value for name, value in own.items()}
             if burn_in:
-                with torch.no_grad():
-                    _, own = one.remember(early, own, batch.first[:burn_in])
+                _, own = remember.warm_up(one, batch, self.features, own)
             state |= {prefix + name: value for name, value in own.items()}
 
         features = joined.joined(self.features).unflatten(0, batch.first.shape)
         x = torch.cat([features, normal_like(batch.action), batch.action], -1)
-        steps = self.reward, batch.terminated, batch.truncated, batch.valid
+        steps = returns.scale(batch.reward), batch.terminated, batch.truncated, batch.valid
         alpha = math.exp(log_value := log_alpha.item())
         terms, (critic_loss, actor_loss, entropy, q), d_actor, d_critic, release = op.run(
             *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
             op.Steps(*(part[burn_in:] for part in steps)),
-            *(self.settings.n_step, self.settings.gamma, alpha),
+            *(returns.n_step, returns.gamma, alpha),
         )
         terms[2].sub_(self.wanted).mul_(log_value)
         excess = entropy - self.wanted if batch.valid.any() else 0.0

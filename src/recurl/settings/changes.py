@@ -6,7 +6,7 @@ from typing import Any
 from recurl.errors import RecurlError
 from recurl.settings.common import Settings
 from recurl.settings.fields import fixed_with
-from recurl.settings.on_policy import LENGTHS, ActorCriticSettings
+from recurl.settings.on_policy import LENGTHS, ActorCriticSettings, PPOSettings, giving_way
 
 
 def between(old: Settings, new: Settings) -> list[str]:
@@ -27,7 +27,13 @@ def check(old: Settings, new: Settings, fixed: Collection[str], when: str) -> No
 
 
 def implied(old: Settings, new: Settings) -> dict[str, Any]:
-    """A length that is chosen later stops the growth, as one given at the start does."""
+    """What gives way to the settings that change, as it does to those given at the start."""
     names = set(between(old, new))
-    is_chosen = names & LENGTHS and "rollout_growth" not in names
-    return {"rollout_growth": "none"} if is_chosen and isinstance(new, ActorCriticSettings) else {}
+    if not isinstance(new, ActorCriticSettings):
+        return {}
+    changes: dict[str, Any] = {"rollout_growth": "none"} if names & LENGTHS else {}
+    if isinstance(new, PPOSettings):
+        changes |= giving_way(names, new.normalize_rewards or "normalize_rewards" not in names)
+        if new.learning_rate_schedule != "auto":
+            changes.pop("learning_rate_schedule", None)
+    return {name: value for name, value in changes.items() if name not in names}

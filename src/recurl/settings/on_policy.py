@@ -1,6 +1,6 @@
 """Settings of the algorithms that learn from fresh rollouts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,6 +132,20 @@ class PPOSettings(ActorCriticSettings, PresetSettings):
                 "The adaptive schedule follows the KL between an update's gradient steps, and "
                 "there is only one. Raise epochs or minibatches."
             )
+
+
+def giving_way(chosen: Collection[str], normalizes_rewards: bool) -> dict[str, Any]:
+    """PPO's defaults that would make the `chosen` settings mean something else than they say."""
+    changes: dict[str, Any] = {}
+    if "learning_rate" in chosen:
+        changes["learning_rate_schedule"] = "constant"
+    if "value_coef" in chosen:
+        changes["scale_value_loss"] = False
+    if "gae_lambda" in chosen:  # who names a lambda expects plain GAE
+        changes["monte_carlo_weight"] = 0.0
+    if not normalizes_rewards:  # these are in the units of the normalised return
+        changes |= {"exploration_bonus": 0.0, "advantage_floor": 0.0}
+    return changes
 
 
 @dataclass(frozen=True, kw_only=True)

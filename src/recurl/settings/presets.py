@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from recurl.settings import BY_ALGORITHM, PPOSettings, Settings
 from recurl.settings.common import PresetSettings
 from recurl.settings.fields import convert, describe
-from recurl.settings.on_policy import LENGTHS
+from recurl.settings.on_policy import LENGTHS, giving_way
 
 
 class Preset(NamedTuple):
@@ -195,8 +195,6 @@ def under(
     tuned = {name: value for name, value in follows.items() if name not in own} | tuned
     if LENGTHS & {*given, *tuned}:
         tuned = tuned | {"rollout_growth": "none"}
-    if "gae_lambda" in given:
-        tuned = tuned | {"monte_carlo_weight": 0.0}  # who names a lambda expects plain GAE
     return tuned
 
 
@@ -208,13 +206,7 @@ def implied(chosen: Mapping[str, Any], settings_class: type[Settings]) -> dict[s
         changes |= _PLAIN_PPO
     if chosen.get("warm_start"):  # that policy is to be kept
         changes["exploration_bonus"] = 0.0
-    if "learning_rate" in chosen:
-        changes["learning_rate_schedule"] = "constant"
-    if "value_coef" in chosen:
-        changes["scale_value_loss"] = False
-    if not _read("normalize_rewards", chosen, settings_class):  # these are in its units
-        changes |= dict(exploration_bonus=0.0, advantage_floor=0.0)
-    return changes
+    return changes | giving_way(chosen, _read("normalize_rewards", chosen, settings_class))
 
 
 def _read(name: str, given: Mapping[str, Any], settings_class: type[Settings]) -> Any:
