@@ -24,7 +24,7 @@ def audit(agent, only="state"):
     return recurl.audit(agent, updates=4, episodes=6, seconds=600, only=only)
 
 
-@pytest.mark.parametrize("name", algorithms.NAMES)
+@pytest.mark.parametrize("name", algorithms.ONLINE)
 def test_every_algorithm_is_clean(name):
     env = "Pendulum-v1" if name == "sac" else "CartPole-v1"
     cls = algorithms.by_name(name)

@@ -13,9 +13,9 @@ import recurl
 from tests.envs import CueRecall, Scripted
 from tests.forms import FORMS
 from tests.objectives.helpers import NETWORKS, assert_kernel_equals_definition, in_pytorch, shaken
+from tests.policy.test_inputs import Masked
 from tests.probes import collect, same, weights
 from tests.runs.helpers import CARTPOLE
-from tests.test_inputs import Masked
 
 SMALL = {"core": "gru", "num_envs": 3, "rollout_length": 9, "hidden_size": 8, "seed": 0}
 

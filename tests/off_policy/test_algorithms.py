@@ -28,8 +28,8 @@ from tests.off_policy.helpers import (
     summing,
     targets,
 )
+from tests.policy.test_inputs import Masked
 from tests.probes import MODES, Sum, batches_of, collect, same, vector, weights
-from tests.test_inputs import Masked
 
 
 def reached(agent, loss):

@@ -11,9 +11,9 @@ from gymnasium.vector import SyncVectorEnv
 
 import recurl
 from recurl.settings.common import CORES
+from tests.agents.test_roles import Robot
 from tests.envs import CueRecall, Scripted
 from tests.runs.helpers import CARTPOLE, assert_same_run, run
-from tests.test_roles import Robot
 
 SMALL = {"seed": 0, "hidden_size": 8, "head_sizes": 8, "num_envs": 3, "rollout_length": 7}
 MIXED = spaces.Dict(arm=spaces.Box(2, 6, (2,)), gear=spaces.Discrete(3, start=-1))

@@ -14,7 +14,7 @@ from recurl.runs.logs import read_metrics
 from recurl.settings import BY_ALGORITHM
 from recurl.settings.fields import describe
 
-ALGORITHMS = list(algorithms.NAMES)
+ALGORITHMS = algorithms.ONLINE
 CARTPOLE = "recurl/CartPoleNoVel-v0"
 _SMALL = {
     "seed": 0,

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from recurl.agents import references
 from recurl.agents.base import Agent
-from recurl.agents.replayed import BurnIn, NStepReturns, Remember, Returns
 from recurl.agents.metrics import Metrics
+from recurl.agents.replayed import BurnIn, NStepReturns, Remember, Returns
 from recurl.envs.factory import EnvLike
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
@@ -21,7 +21,6 @@ from recurl.experience.replay import EpisodeReplay, Replay, WindowReplay
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.network import Network
 from recurl.networks.preprocessing import Tensors
-from recurl.returns import n_step_returns
 from recurl.settings import OffPolicySettings
 from recurl.settings.fields import Recorded
 from recurl.settings.ram import require_memory

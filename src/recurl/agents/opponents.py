@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -42,7 +43,7 @@ class _Function(Opponent):
     def __init__(self, function: Any) -> None:
         self._function = function
 
-    def player(self, agent: Any, spaces: Spaces, rng: np.random.Generator) -> Player:
+    def player(self, agent: Hashable, spaces: Spaces, rng: np.random.Generator) -> Player:
         return lambda observation, reward, mask: self._function(observation)
 
 
@@ -52,7 +53,7 @@ class _Frozen(Opponent):
     def __init__(self, agent: "Agent") -> None:
         self._policy: Policy = copy.deepcopy(agent.test_policy(False, np.random.default_rng(0)))
 
-    def player(self, agent: Any, spaces: Spaces, rng: np.random.Generator) -> Player:
+    def player(self, agent: Hashable, spaces: Spaces, rng: np.random.Generator) -> Player:
         policy = copy.copy(self._policy)
         if isinstance(policy.chooser, Sampler):
             policy.chooser = dataclasses.replace(policy.chooser, rng=rng)
@@ -69,7 +70,7 @@ class _Saved(Opponent):
         self._path = path
         self._opened: Opponent | None = None
 
-    def player(self, agent: Any, spaces: Spaces, rng: np.random.Generator) -> Player:
+    def player(self, agent: Hashable, spaces: Spaces, rng: np.random.Generator) -> Player:
         if self._opened is None:
             references.check_not_a_label("opponent", self._path)
             self._opened = _Frozen(references.agent_at("opponent", self._path))

@@ -8,7 +8,9 @@ from recurl.settings import ALGORITHMS, OfflineSettings
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
-ONLINE = [key for key, one in ALGORITHMS.items() if not issubclass(one.settings_class, OfflineSettings)]
+ONLINE = [
+    key for key, one in ALGORITHMS.items() if not issubclass(one.settings_class, OfflineSettings)
+]
 """Those that need nothing but an env."""
 
 

@@ -24,7 +24,6 @@ from recurl.ops.fusion import NotFusable, require, why_changed, why_not_fusable
 from recurl.ops.means import Gradient
 from recurl.ops.noise import normal_like
 from recurl.ops.program import Program
-from recurl.settings import SACSettings
 
 
 class SoftModel(NamedTuple):
@@ -50,8 +49,8 @@ def sac_loss(
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
-    Each reaches only its own weights. `remember` and `returns` are as an `OffPolicy` agent has them,
-    and `target_entropy` is for each entry of the action.
+    Each reaches only its own weights. `remember` and `returns` are as an `OffPolicy` agent has
+    them, and `target_entropy` is for each entry of the action.
     """
     return Losses(_Loss(model, features, batch, remember, returns, target_entropy, tracker))
 

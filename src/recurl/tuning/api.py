@@ -117,8 +117,8 @@ def _agent_class(algo: Any) -> type[Agent]:
         return algo
     if isinstance(algo, str) and ":" in algo:
         return find_class(algo)
-    if str(algo).lower() not in algorithms.NAMES:
-        raise unknown("algorithm", algo, algorithms.NAMES)
+    if str(algo).lower() not in algorithms.ONLINE:
+        raise unknown("algorithm", algo, algorithms.ONLINE)
     return algorithms.by_name(algo)
 
 

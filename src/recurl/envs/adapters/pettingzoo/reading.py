@@ -1,6 +1,7 @@
 """Tells PettingZoo's envs from others, and reads the spaces that their agents share."""
 
 import sys
+from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
@@ -88,7 +89,7 @@ def _shared(env: Any, agents: list[Any], kind: str) -> Space:
     return first
 
 
-def _space(env: Any, agent: Any, kind: str) -> Space:
+def _space(env: Any, agent: Hashable, kind: str) -> Space:
     rule = f"The env needs a method {kind}_space(self, agent) that returns one of gymnasium.spaces"
     try:
         space = getattr(env, f"{kind}_space")(agent)

@@ -1,7 +1,7 @@
 """A PettingZoo env as one Gymnasium env: what the parallel and the turn-based adapter share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -107,7 +107,7 @@ class TeamAdapter(gym.Env):
     def _nobody(self) -> Arrays:
         return {name: array.copy() for name, array in self._blank.items()}
 
-    def _show(self, arrays: Arrays, agent: Any, observation: Any) -> None:
+    def _show(self, arrays: Arrays, agent: Hashable, observation: Any) -> None:
         own = {OWN: observation} if self._nests else observation
         _write(arrays, self._own, self._seats[agent], own, agent)
 
@@ -149,7 +149,7 @@ class TeamAdapter(gym.Env):
         return figures
 
 
-def checked_reward(value: Any, agent: Any) -> float:
+def checked_reward(value: Any, agent: Hashable) -> float:
     try:
         reward = float(value if isinstance(value, float | int) else np.asarray(value).item())
     except (TypeError, ValueError):
@@ -159,7 +159,7 @@ def checked_reward(value: Any, agent: Any) -> float:
     return reward
 
 
-def info_of(infos: Mapping, agent: Any) -> Mapping[str, Any]:
+def info_of(infos: Mapping, agent: Hashable) -> Mapping[str, Any]:
     if not isinstance(info := infos.get(agent, {}), dict | Mapping):
         raise RecurlError(f"infos[{agent!r}] must be a dict, not {info!r:.60}.")
     return info

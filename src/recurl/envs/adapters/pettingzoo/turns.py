@@ -1,6 +1,6 @@
 """A turn-based (AEC) env: a step is one agent's move, and the opponent's replies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ Player = Callable[[Any, float, Any], Any]
 
 
 class Opponent:
-    def player(self, agent: Any, spaces: Spaces, rng: np.random.Generator) -> Player:
+    def player(self, agent: Hashable, spaces: Spaces, rng: np.random.Generator) -> Player:
         """Who plays `agent` for one episode. It draws from `rng` alone, so that runs resume."""
         raise NotImplementedError
 
@@ -108,7 +108,7 @@ class TurnAdapter(TeamAdapter):
     def _settle(
         self,
         arrays: Arrays,
-        agent: Any,
+        agent: Hashable,
         observation: Any,
         reward: float,
         terminated: bool,
@@ -135,7 +135,7 @@ class TurnAdapter(TeamAdapter):
 class RandomOpponent(Opponent):
     """Takes each allowed action with the same probability."""
 
-    def player(self, agent: Any, spaces: Spaces, rng: np.random.Generator) -> Player:
+    def player(self, agent: Hashable, spaces: Spaces, rng: np.random.Generator) -> Player:
         nests = spaces.agent_ids and OWN in spaces.agent_ids.added
 
         def play(observation: Any, reward: float, mask: Any) -> Any:

@@ -74,7 +74,7 @@ def test_a_pool_gets_copies():
     assert same(weights(theirs), weights(fine_tuned(agent)))
 
 
-@pytest.mark.parametrize("name", algorithms.NAMES)
+@pytest.mark.parametrize("name", algorithms.ONLINE)
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda agent: pickle.loads(pickle.dumps(agent))])
 def test_a_copy_trains_as_the_original_would(name, clone):
     agent = algorithms.by_name(name)(env_for(name), **small(name)).learn(50)

@@ -15,9 +15,9 @@ from recurl import RecurlError, algorithms
 from recurl.settings.common import CORES
 from tests.envs import CueRecall, Scripted
 from tests.forms import FORMS
+from tests.policy.test_inputs import Masked
 from tests.probes import collect, same, weights
 from tests.runs.helpers import CARTPOLE
-from tests.test_inputs import Masked
 
 VECTOR_FORMS = [n for n in FORMS if not any(w in n for w in ("image", "channels", "float16"))]
 PYTHON_ENVS = [

@@ -11,8 +11,8 @@ from torch import nn
 
 import recurl
 from recurl.algorithms import by_name
+from tests.agents.test_roles import Robot
 from tests.runs.helpers import assert_same_run, small
-from tests.test_roles import Robot
 
 SEEN = {"sensor": np.random.default_rng(0).normal(size=(64, 2))}
 NETWORK = {"core": "lstm", "hidden_size": 8, "head_sizes": 8, "activation": "tanh"}
