@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import recurl
-from tests import test_known_answers as on_policy
+from tests.algorithms import test_known_answers as on_policy
 from tests.off_policy.helpers import (
     QUICK,
     cue_task,

@@ -104,7 +104,7 @@ class ActorCritic(Agent):
         self.tracker.add(explained_variance=self.ranks.explained_variance(value, target, valid))
         share = self.pace.measure(rollout, advantage, reward, settings.advantage_floor, self.ranks)
         if settings.normalize_advantages:
-            advantage = share * self.ranks.standardized(advantage, valid)
+            advantage = share * self.ranks.normalize(advantage, valid)
         log_prob, _ = self.distribution.score(rollout.extras[ACTION_PARAMETERS], rollout.action)
         if settings.self_play_kl:
             with torch.no_grad():
@@ -113,7 +113,7 @@ class ActorCritic(Agent):
                 log_ratio = log_prob - self.distribution.score(outputs, rollout.action)[0]
             advantage = advantage - settings.self_play_kl * torch.where(valid, log_ratio, 0)
         targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
-        return self.ranks.dealt(rollout.with_extras(**rollout.extras | targets).sequences())
+        return self.ranks.shard(rollout.with_extras(**rollout.extras | targets).sequences())
 
     def minibatches_of(
         self, sequences: Trajectory, count: int, epochs: int

@@ -134,7 +134,7 @@ class Agent(Learner):
         with following(callback, shows_bar, self.steps, self.steps + steps) as should_stop:
             for metrics in self.updates(steps, stop_at_return=stop_at_return):
                 stops = should_stop(metrics)
-                if callback is not None and self.ranks.largest(stops)[0]:
+                if callback is not None and self.ranks.all_reduce_max(stops)[0]:
                     break
         return self
 

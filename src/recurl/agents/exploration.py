@@ -110,7 +110,9 @@ class BonusFade:
         own = inner + min(1, max(0, phase)) * (whole - inner)
         density = ranks.mean(torch.full_like(reward, own), valid)
         # Where every step costs the same, the end of an episode is the news.
-        (has_news,) = ranks.largest(int(whole > 0 or bool(rollout.terminated.any() & reward.any())))
+        (has_news,) = ranks.all_reduce_max(
+            int(whole > 0 or bool(rollout.terminated.any() & reward.any()))
+        )
         steps = ranks.count(valid)
         self.evidence += steps * (density**2 / _DENSE_STEPS + has_news / _SPARSE_STEPS)
         self.steps_with_news += has_news * steps

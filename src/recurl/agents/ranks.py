@@ -32,7 +32,7 @@ class Ranks:
         each, more = divmod(envs, self.size)
         return range(*(rank * each + min(rank, more) for rank in (self.rank, self.rank + 1)))
 
-    def dealt(self, sequences: Trajectory) -> Trajectory:
+    def shard(self, sequences: Trajectory) -> Trajectory:
         """`sequences`, whose `minibatches` are this rank's parts of groups over all ranks."""
         return sequences
 
@@ -40,7 +40,7 @@ class Ranks:
         """All ranks' `valid` steps."""
         return int(valid.sum())
 
-    def standardized(self, values: Tensor, valid: Tensor) -> Tensor:
+    def normalize(self, values: Tensor, valid: Tensor) -> Tensor:
         """`values` [T, B], by their mean and deviation over all ranks' `valid` steps."""
         return masked_normalize(values, valid) if valid.sum() > 1 else values
 
@@ -59,6 +59,6 @@ class Ranks:
         """Each rank's `tree` of tensors and plain values, in the order of the ranks."""
         return [tree]
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks, to agree on a decision."""
         return list(numbers)

@@ -60,7 +60,7 @@ class RolloutLength:
         ranks: Ranks,
     ) -> None:
         """Chooses the next rollout's lengths, alike on all ranks."""
-        self.span, self._lead_in = ranks.largest(*self._next(rollout, recent, settings))
+        self.span, self._lead_in = ranks.all_reduce_max(*self._next(rollout, recent, settings))
 
     def set_span(self, span: int) -> None:
         self.span, self._lead_in = min(max(0, span), _MOST_ROWS), 0

@@ -38,7 +38,7 @@ def launched() -> Ranks:
     return _Group()
 
 
-class _Dealt(Trajectory):
+class _Sharded(Trajectory):
     def minibatches(
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator[Trajectory]:
@@ -89,13 +89,13 @@ class _Group(Ranks):
         agent.collector = OwnEnvs(self, collector, own_envs.start, agent.tracker)
         state.restore(agent, first)
 
-    def dealt(self, sequences: Trajectory) -> Trajectory:
-        return _Dealt(**vars(sequences))
+    def shard(self, sequences: Trajectory) -> Trajectory:
+        return _Sharded(**vars(sequences))
 
     def count(self, valid: Tensor) -> int:
         return int(self.sum(valid.sum().cpu()))
 
-    def standardized(self, values: Tensor, valid: Tensor) -> Tensor:
+    def normalize(self, values: Tensor, valid: Tensor) -> Tensor:
         moments = self._moments(values[valid])
         if moments.count < 2:
             return values
@@ -139,7 +139,7 @@ class _Group(Ranks):
             for rank, row in enumerate(rows)
         ]
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64)
         with _connected():
             dist.all_reduce(values, dist.ReduceOp.MAX)

@@ -164,7 +164,7 @@ class Run:
                     stops: int = should_stop(metrics)
                 finally:
                     self._record(metrics)
-                self.signal, stops, is_due = agent.ranks.largest(
+                self.signal, stops, is_due = agent.ranks.all_reduce_max(
                     request.signal, stops, self._is_due(before)
                 )
                 ends = self.is_finished or self.signal or stops

@@ -12,7 +12,12 @@ from recurl.settings.on_policy import LENGTHS, ActorCriticSettings, PPOSettings,
 def between(old: Settings, new: Settings) -> list[str]:
     """The names of the settings that differ."""
     pairs = {name: (value, getattr(new, name, None)) for name, value in vars(old).items()}
-    return [name for name, (a, b) in pairs.items() if a is not b and repr(a) != repr(b)]
+    return [name for name, (a, b) in pairs.items() if a is not b and _text(a) != _text(b)]
+
+
+def _text(value: object) -> str:
+    """A plain dict's, since `env_kwargs` print without their credentials."""
+    return repr(dict(value) if isinstance(value, dict) else value)
 
 
 def check(old: Settings, new: Settings, fixed: Collection[str], when: str) -> None:
