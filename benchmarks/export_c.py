@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def on_m4(folder):
 
 
 def microseconds(function):
-    return min(timeit.repeat(function, number=1, repeat=7)) / STEPS * 1e6
+    return min(timeit.repeat(function, timer=time.thread_time, number=1, repeat=7)) / STEPS * 1e6
 
 
 def measure(core, folder):
@@ -81,7 +82,7 @@ def measure(core, folder):
     times = [microseconds(lambda: library.play(*addresses[0], STEPS))]
     times += [microseconds(from_python), microseconds(in_onnx_runtime)]
     cells = [core, on_m4(folder), f"{library.state_size() / 1e3:.2f}"]
-    cells += [*(f"{time:.1f}" for time in times), f"{np.abs(ours - theirs).max():.0e}"]
+    cells += [*(f"{each:.1f}" for each in times), f"{np.abs(ours - theirs).max():.0e}"]
     return f"| {' | '.join(cells)} |"
 
 
