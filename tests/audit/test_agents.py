@@ -81,7 +81,7 @@ def with_method(name, method):
 
 
 def with_core(**methods):
-    return recurl.PPO("CartPole-v1", **PPO, core=type("Planted", (GRU,), methods)(6, 11))
+    return recurl.PPO("CartPole-v1", **PPO | {"core": type("Planted", (GRU,), methods)(6, 11)})
 
 
 def forgetful_collect(self, collector):

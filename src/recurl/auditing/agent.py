@@ -25,6 +25,7 @@ from recurl.auditing.session import Limits, Session
 from recurl.auditing.sites import NOWHERE
 from recurl.auditing.trace import Trace
 from recurl.envs.factory import EnvLike, is_recipe
+from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 
 
@@ -55,7 +56,8 @@ def audit(
             with agent.envs.beside_workers():
                 with Session(limits, whole_run=True, guarded=True) as session:
                     clone.learn(2**40)
-                session.report.findings += check_compiled(clone)
+                if not session.report.faults:  # it trains on, and a fault may crash that
+                    session.report.findings += check_compiled(clone)
         finally:
             if env is None or is_recipe(env):
                 clone.close()
@@ -93,7 +95,7 @@ def _clone(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> 
     return clone
 
 
-def _own_env(agent: Agent, cleanup: contextlib.ExitStack) -> EnvLike:
+def _own_env(agent: Agent, cleanup: contextlib.ExitStack) -> EnvLike | Spaces:
     if isinstance(agent, Offline) and agent.settings.data:
         return agent.spaces
     if agent.envs.maker is None:

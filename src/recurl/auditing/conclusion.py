@@ -133,7 +133,7 @@ def _follow_rewards(
         )
     if report.only:
         report.rewards_unchecked.clear()
-    elif evidence.trace.updates and evidence.trace.ticks:
+    elif evidence.trace.updates and evidence.trace.ticks and not isinstance(cache, Finding):
         report.unchecked += [
             f"Rewards: {reason}. To check less, pass --only state."
             for reason in report.rewards_unchecked

@@ -51,8 +51,8 @@ def enter(folders: Iterable[Path] = ()) -> None:
     try:
         here = Path.cwd()
         if _view is None:
-            usual = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
-            _view = _View([Path(path).resolve() for path in (here, *folders, *usual)])
+            usual = map(Path, (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp")))
+            _view = _View([path.resolve() for path in (here, *folders, *usual)])
         else:
             _view.branch()
         os.chroot(_view.root)

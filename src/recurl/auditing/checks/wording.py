@@ -186,7 +186,7 @@ def _actors_line(flaw: Flaw) -> Site | None:
     if not masks:
         assigned = state_assignments(call.stack)
         if flaw.kind == "dropped":
-            return _latest(call.state_from, "zeros", "setitem") or (assigned or [None])[-1]
+            return _latest(call.state_from, "zeros", "setitem") or next(reversed(assigned), None)
         return assigned[0] if assigned and not step.cut_at else step.given_at
     if flaw.kind == "dropped" or step.cut_at:
         return step.cut_at or masks[-1].site

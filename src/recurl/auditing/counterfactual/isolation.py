@@ -117,7 +117,7 @@ def _make_memory_private() -> None:
             continue
         flags = ctypes.create_string_buffer(b"\1" * ((end - start) // page))
         libc.mincore(ctypes.c_void_p(start), ctypes.c_size_t(end - start), flags)
-        used = (start + page * np.flatnonzero(np.frombuffer(flags, np.uint8) & 1)).tolist()
+        used = (start + page * np.flatnonzero(np.frombuffer(flags.raw, np.uint8) & 1)).tolist()
         if (copied := copied + page * len(used)) > LARGEST_SHARED:
             raise MemoryError("it uses more than 1 GB of shared memory")
         contents = [ctypes.string_at(address, page) for address in used]

@@ -61,7 +61,8 @@ class Playback:
 
     def _unpickled(self, number: int) -> Reply:
         answer = self._answers[number]
-        return Reply(*pickle.loads(answer.pickled), is_reset=answer.is_reset)
+        result, attributes = pickle.loads(answer.pickled)
+        return Reply(result, attributes, answer.is_reset)
 
     def _pool(self, name: str) -> list[Any]:
         if name not in self._donors:
