@@ -76,7 +76,7 @@ def audit(
 
 def _clone(agent: Agent, env: EnvLike | None, cleanup: contextlib.ExitStack) -> Agent:
     """An agent with copies of this one's modules and optimisers, and no experience."""
-    own = _own_env(agent, cleanup) if env is None else env
+    own: Any = _own_env(agent, cleanup) if env is None else env
     settings: dict[str, Any] = {"workers": 0, "schedule_steps": None}
     if env is None and agent.envs.maker:  # a resumed run's settings may be those of an id instead
         settings["env_kwargs"] = agent.envs.maker.factory.kwargs
