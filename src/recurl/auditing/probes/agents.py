@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from recurl.agents.base import Agent
+from recurl.agents.exploration import BonusFade
 from recurl.auditing.probes.cores import CoreProbe
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.trace import Trace
@@ -21,6 +22,13 @@ def fit(trace: Trace, patches: Patches, in_replays: Patches, cores: CoreProbe) -
         """Running statistics are held still, like the weights."""
         if not trace.recording:
             update(*args, **kwargs)
+
+    def without_bonus(advance: Any, *args: Any, **kwargs: Any) -> float:
+        """The novelty bonus is a statistic of the whole rollout, and so is its weight.
+
+        Through it, any reward or observation would rightly move the targets of every episode.
+        """
+        return 0.0 if trace.recording else advance(*args, **kwargs)
 
     def with_onlookers(
         make: Any, agent: Agent, network: Any = None, *args: Any, **kwargs: Any
@@ -50,4 +58,5 @@ def fit(trace: Trace, patches: Patches, in_replays: Patches, cores: CoreProbe) -
 
     in_replays.wrap(Preprocessor, "update", hold_statistics)
     in_replays.wrap(RewardScale, "update", hold_statistics)
+    in_replays.wrap(BonusFade, "advance", without_bonus)
     patches.wrap(Agent, "policy", with_onlookers)
