@@ -47,6 +47,7 @@ nav:
       - reference/tasks.md
       - reference/sb3.md
       - reference/command-line.md
+  - changelog.md
   - contributing.md
 
 validation:

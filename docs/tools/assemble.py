@@ -1,7 +1,7 @@
 """Gathers the site's sources in build/manual, so that one link works there and on a code host.
 
-The README and CONTRIBUTING become pages. Any other file that a page links to, such as an example,
-becomes a listing under files/.
+The README, CONTRIBUTING and the changelog become pages. Any other file that a page links to, such
+as an example, becomes a listing under files/.
 """
 
 import posixpath
@@ -13,7 +13,8 @@ from reference import filled_in
 
 ROOT = Path(__file__).resolve().parents[2]
 DOCS, OUT = ROOT / "docs", ROOT / "build" / "manual"
-PAGES = {ROOT / "README.md": "index.md", ROOT / "CONTRIBUTING.md": "contributing.md"}
+PAGES = {ROOT / "README.md": "index.md"}
+PAGES |= {ROOT / f"{name}.md": f"{name.lower()}.md" for name in ("CONTRIBUTING", "CHANGELOG")}
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 
 
