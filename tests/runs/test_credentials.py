@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import pickle
 import traceback
 
 import numpy as np
@@ -202,3 +203,8 @@ def test_none_goes_to_a_cluster(command, tmp_path, capsys, monkeypatch):
     assert run(command[0], BROKER, *GIVEN, *command[1:], "--ray=auto", "--out", tmp_path / "o") == 2
     assert "none is sent to a cluster" in capsys.readouterr().err
     assert not (tmp_path / "o").exists()
+
+
+def test_a_pickled_actor_holds_none():
+    actor = recurl.PPO(Broker, **small(env_kwargs={"api_key": KEY})).actor()
+    assert KEY.encode() not in pickle.dumps(actor)

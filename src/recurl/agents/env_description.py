@@ -121,7 +121,7 @@ class EnvDescription:
             raise RecurlError(
                 f"The env_kwargs {', '.join(names)} of {self.id or self.function} are not saved, "
                 "as no credential or Python object is. Give them again, with --env-kwargs or as "
-                "env_kwargs= of load or resume; or pass a function that makes the env."
+                "env_kwargs= of load or resume; or pass another function, which supplies them."
             )
 
 

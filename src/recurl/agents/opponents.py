@@ -57,7 +57,7 @@ class _Frozen(Opponent):
         policy = copy.copy(self._policy)
         if isinstance(policy.chooser, Sampler):
             policy.chooser = dataclasses.replace(policy.chooser, rng=rng)
-        actor = Actor(policy, lambda: None)
+        actor = Actor(policy)
         return lambda seen, reward, mask: actor(
             seen, reward=reward, action_mask=mask, agent_id=agent
         )

@@ -150,9 +150,15 @@ class Spaces(ActionCoding):
             )
         outlines = (_outline(other.under(rules)) for rules in (3, 2, 1))
         if _outline(self) not in outlines or _to_json(self.action) != _to_json(other.action):
+            boxes = isinstance(self.action, Box) and isinstance(other.action, Box)
+            only_bounds = (
+                boxes and self.action.shape == other.action.shape and self.action != other.action
+            )
             raise RecurlError(
                 f"The agent was made for observations {self.observation} and actions "
                 f"{self.action}; this env has {other.observation} and {other.action}."
+                + " For an agent from logs, give read_table the env's action_space."
+                * only_bounds
             )
 
     def check_within(self, other: "Spaces") -> None:

@@ -65,7 +65,7 @@ def export(
 
     if suffix == ".c":
         source = c.Source(policy, action_mask, path)
-        title = f"The policy of a {type(agent).__name__} agent after {agent.steps:,} steps"
+        title = f"{type(agent).__name__}'s policy after {agent.steps:,} steps"
         files = source.files(steps, reference, title, _labels(agent))
         agreement = source.check(files, steps, reference)
     else:

@@ -99,10 +99,13 @@ class Actor:
     For a batch of envs, pass `episode_start` with one flag each instead of calling `reset`.
     """
 
-    def __init__(self, policy: Policy, on_step: Callable[[], None]) -> None:
+    def __init__(self, policy: Policy, on_step: Callable[[], None] | None = None) -> None:
         self.state: State | None = None
         self._policy, self._on_step = policy, on_step
         self._starting = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_step": None}  # it leads to the agent's envs, and their keys
 
     def reset(self) -> None:
         """The next observation starts an episode."""
@@ -122,7 +125,8 @@ class Actor:
         """The action for a raw observation, or a batch; the keywords are `predict`'s."""
         start = True if self._starting or self.state is None else episode_start
         observation = self._policy.spaces.completed(observation, agent_id)
-        self._on_step()
+        if self._on_step:
+            self._on_step()
         action, self.state = predict(
             self._policy, observation, self.state, start, reward, action_mask
         )
