@@ -28,7 +28,7 @@ class Adam:
         self.param_groups: list[dict[str, Any]] = []
         self._state: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
         self._tables: dict[tuple[int, int], descent.Table] = {}
-        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        given: list[Any] = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
@@ -56,8 +56,8 @@ class Adam:
         return self._table(weights).clip_norm(max_norm) if weights else 0.0
 
     def step(self) -> None:
-        for weights, *options in self._groups():
-            self._table(weights).adam(*options)
+        for weights, rate, betas, eps in self._groups():
+            self._table(weights).adam(rate, betas, eps)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tables": {}}  # they hold addresses

@@ -1,7 +1,7 @@
 """The memory and the returns over a sample of the replay. As data, a kernel can read them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ Remember = Callable[[Network, Trajectory, Tensors], Tensor]
 Returns = Callable[..., Tensor]
 
 
-class BurnIn(NamedTuple):
+@dataclass
+class BurnIn:
     """See `OffPolicy.remember`."""
 
     steps: int
@@ -39,7 +40,8 @@ class BurnIn(NamedTuple):
         return network.remember(early, state, batch.first[: self.steps])
 
 
-class NStepReturns(NamedTuple):
+@dataclass
+class NStepReturns:
     """See `OffPolicy.returns`."""
 
     scale: RewardScale

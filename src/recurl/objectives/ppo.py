@@ -146,7 +146,7 @@ class _Loss(FusedLoss):
             compiled = network.require(_whole, [net], known.x)
         if any(part.requires_grad for part in initial.values()):
             initial = net.initial_state(known.x.shape[1])
-        return op.Sequences(compiled, known.x, known.state, initial, *known[4:6], batch.index)
+        return known._replace(compiled=compiled, initial=initial, columns=batch.index)
 
 
 def _all_sequences(

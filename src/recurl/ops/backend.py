@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 
 _PLAIN, _FLOAT, _STRIDED = (Tensor, nn.Parameter), torch.float32, torch.strided
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 KERNELS: dict[str, dict[str, str]] = {}
 """For a type of device, the kernel `module:function` of each `Operator` that has one there.
@@ -118,9 +119,10 @@ def _in_float32(kind: str) -> Iterator[None]:
 
 def _turn_off_tf32(stack: contextlib.ExitStack) -> None:
     """PyTorch has two interfaces for it, and refuses to read the older while they disagree."""
-    cudnn, newer = torch.backends.cudnn, list[Any]()
+    backends: Any = torch.backends
+    cudnn, newer = backends.cudnn, list[Any]()
     if hasattr(cudnn, "fp32_precision"):  # from PyTorch 2.9
-        newer = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
+        newer = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
     for part in newer:
         stack.callback(_set_precision, part, part.fp32_precision)
     with contextlib.suppress(RuntimeError):

@@ -69,16 +69,16 @@ def _check(
     layout: Any, x: Tensor, states: list[Tensor], steps: Steps, spread: list[int] | Tensor
 ) -> None:
     valid, action, mask, *targets = steps
-    is_box = isinstance(spread, Tensor)
+    log_std = [spread] if isinstance(spread, Tensor) else []
     size = len(spread) if isinstance(spread, Tensor) else sum(spread)
     if layout.outputs != {"action": size, "value": 1} or not cpu.network.ends_apart(layout):
         raise NotFusable("the heads are not a policy and a value")
     if not (
-        backend.accepts(x, *states, *targets, *[spread] * is_box)  # type: ignore[list-item]
+        backend.accepts(x, *states, *targets, *log_std)
         and not any(tensor.requires_grad for tensor in (action, *targets))
         and all(tensor.is_cpu for tensor in steps if tensor is not None)
         and {tensor.shape for tensor in (valid, *targets)} == {x.shape[:2]}
-        and (valid.dtype, action.dtype) == (torch.bool, torch.float32 if is_box else torch.int64)
+        and (valid.dtype, action.dtype) == (torch.bool, torch.float32 if log_std else torch.int64)
         and action.shape == (*valid.shape, len(spread))
         and (mask is None or (mask.dtype, mask.shape) == (torch.bool, (valid.numel(), size)))
     ):

@@ -218,7 +218,7 @@ class Pass(network.LossPass):
         addresses = map(Tensor.data_ptr, given)
         loss.terms, loss.reward, loss.terminated, loss.truncated, loss.valid = addresses
         loss.n_step, loss.gamma, loss.alpha = n_step, gamma, alpha
-        loss.weight = 1 / max(1, np.count_nonzero(steps.valid.numpy()))
+        loss.weight = 1 / max(1, int(np.count_nonzero(steps.valid.numpy())))
         (sums := loss.owned["sums"]).fill(0)
         self.run(_gradient, loss)
         return terms, (sums.sum(0)[: Q + 1] * loss.weight).tolist()
