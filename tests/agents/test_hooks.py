@@ -111,9 +111,9 @@ def test_a_subclass_reads_the_actors_logits():
     class ReadsLogits(recurl.PPO):
         def update(self, rollout):
             again = self.unroll(self.network, rollout)
-            for head in "action", "value":
-                assert rollout.extras[head].shape == again[head].shape
-                differences.append((rollout.extras[head] - again[head])[rollout.valid].abs().max())
+            for name, head in ("action_parameters", "action"), ("value", "value"):
+                assert rollout.extras[name].shape == again[head].shape
+                differences.append((rollout.extras[name] - again[head])[rollout.valid].abs().max())
             super().update(rollout)
 
     small(ReadsLogits).learn(50)
