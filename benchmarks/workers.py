@@ -69,7 +69,10 @@ def main():
         "fixed arithmetic": partial(compute, rounds_for(args.milliseconds)),
     }
     for name, work in works.items():
-        agents = [recurl.PPO(partial(Slow, work), workers=n, seed=0) for n in (0, args.workers)]
+        agents = [
+            recurl.PPO(partial(Slow, work), core="gru", workers=n, seed=0)
+            for n in (0, args.workers)
+        ]
         for agent in agents:
             agent.learn(2000)  # compiles, or loads, the kernels
         timings = [[speed(agent, args.steps) for agent in agents] for _ in range(args.repeats)]
