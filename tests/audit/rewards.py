@@ -178,6 +178,14 @@ NOTED = {
 }
 
 RIGHT = {
+    "a Gaussian policy with a fixed deviation, through the acting graph": (
+        "reinforce_online",
+        {
+            "        return action, probs[action].log(),": "        gauss = torch.distributions."
+            "Normal(self.head(self.state[0])[0], 1.0)\n"
+            "        return (u := gauss.sample()).item(), gauss.log_prob(u),"
+        },
+    ),
     "clipped rewards": ("a2c_lists", {"float(reward)": "max(float(reward), -1.0)"}),
     "rewards scaled by their running spread": (
         "a2c_lists",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import MultivariateNormal, Normal
 
 from recurl.auditing import sites
 from recurl.auditing.probes.operations import SEQUENCES
@@ -44,6 +45,19 @@ def without_memory(name: str, function: Callable[..., Any], args: tuple[Any, ...
         last = torch.arange(rows.shape[1]).view(x.shape[:2]).select(int(args[-1]), -1)
     output, *ends = function(rows, zeros(state, rows.shape[1]), *options, False)
     return output.view(*x.shape[:-1], -1), *(end[:, last] for end in ends)
+
+
+def shift_gaussian_draws() -> None:
+    """Draws about 0.9 of the mean, so that a draw's log-probability depends on the observation.
+
+    With the same noise and a fixed deviation, it would be the same for any mean.
+    """
+
+    def shifted(draw: Any) -> Any:
+        return lambda self, *args, **kwargs: draw(self, *args, **kwargs) - 0.1 * self.loc.detach()
+
+    for cls, name in ((Normal, "sample"), (Normal, "rsample"), (MultivariateNormal, "rsample")):
+        setattr(cls, name, shifted(getattr(cls, name)))
 
 
 class HeldStatistics:

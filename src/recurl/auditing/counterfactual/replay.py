@@ -16,6 +16,7 @@ from torch.overrides import _get_current_function_mode, _pop_mode
 
 from recurl.auditing.counterfactual import edits, isolation
 from recurl.auditing.counterfactual.edits import Edit, Reply
+from recurl.auditing.counterfactual.interventions import shift_gaussian_draws
 from recurl.auditing.counterfactual.pairings import Pairings, Setup
 from recurl.auditing.probes.graph import Graph
 from recurl.auditing.probes.operations import OperationProbe
@@ -101,6 +102,7 @@ class Replay:
         self._started, self._warm_up = time.monotonic(), 0.0
         self._pairings = Pairings(job.setup, is_control=job.passes is None)
         torch.distributions.Distribution.set_default_validate_args(False)
+        shift_gaussian_draws()
         isolation.confine(self.stop)
         backend.available = lambda: False  # type: ignore[assignment]  # it would compile anew
         torch.autograd.backward, torch.autograd.grad = self._backward, self._grad
