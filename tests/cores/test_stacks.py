@@ -89,7 +89,7 @@ def test_a_subclass_with_its_own_step_runs_the_loop(base):
 
     core = Doubled(3, 8)
     check_core(core, steps=5)
-    assert core.backend == "step loop"
+    assert core.backend == "step loop, as Doubled has a step of its own"
 
 
 @modern

@@ -34,7 +34,7 @@ def test_each_form_trains_saves_and_predicts(form, tmp_path):
     )
     rollout = collect(agent)
     learned = agent.unroll(agent.network, rollout)
-    learned["action_parameters"] = learned["action"]
+    learned["action_parameters"] = learned.pop("action")
     torch.testing.assert_close(learned, rollout.extras, atol=1e-4, rtol=1e-4)
 
     agent.save(tmp_path)
