@@ -9,7 +9,7 @@ from torch import nn
 
 import recurl
 from recurl.cores import Core
-from recurl.cores.base import reset
+from recurl.ops.state import reset
 from tests.envs import CueRecall, Scripted
 from tests.probes import (
     ACTOR_CRITICS,

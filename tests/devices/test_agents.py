@@ -71,6 +71,7 @@ def test_images_codes_masks_and_mixed_actions(device):
         return CueRecall(2, space=space, draw=draw, actions=actions, read=lambda action: action[0])
 
     settings = small(prev_action=True, shared_core=False, learn_initial_state=True, bptt_length=4)
+    settings["adam_epsilon"] = 1e-3  # or Adam makes whole steps of the rounding in tiny gradients
     agent, on_cpu = (recurl.PPO(env, **settings, device=d).learn(1) for d in (device, "cpu"))
     assert_alike(agent, on_cpu)
     assert recurl.evaluate(agent, episodes=2) == recurl.evaluate(on_cpu, episodes=2)

@@ -148,7 +148,8 @@ def test_a_mixed_action_exports_with_its_mask(tmp_path):
     torch.nn.init.normal_(agent.network.heads["action"][-1].weight, std=0.3)
     recurl.export(agent, tmp_path / "policy.onnx", action_mask=True)
     session, mask = runtime.InferenceSession(tmp_path / "policy.onnx"), np.eye(3, dtype=bool)
-    feed = {"observation": np.ones((3, 1), np.float32), "state": np.zeros((3, 5), np.float32)}
+    size = next(given.shape[1] for given in session.get_inputs() if given.name == "state")
+    feed = {"observation": np.ones((3, 1), np.float32), "state": np.zeros((3, size), np.float32)}
     names = ["action.aim", "action.count", "action.tool.0", "action.tool.1"]
     found = session.run(names, feed | {"episode_start": np.ones(3, bool), "action_mask": mask})
     ours = agent.predict(feed["observation"], deterministic=True, action_mask=mask)[0]

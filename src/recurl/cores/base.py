@@ -7,7 +7,7 @@ from recurl.errors import RecurlError
 from recurl.ops.fusion import fusable, why_changed
 from recurl.ops.program import Program
 from recurl.ops.state import State as State
-from recurl.ops.state import reset as reset
+from recurl.ops.state import reset
 
 
 class Core(nn.Module):

@@ -12,13 +12,14 @@ from gymnasium.spaces import Dict
 from numpy import ndarray
 from torch import nn
 
-from recurl.cores.base import State, reset, shapes, to_device
+from recurl.cores.base import State, shapes, to_device
 from recurl.envs import masks, normalizers
 from recurl.envs.spaces import Arrays, Spaces
 from recurl.errors import BadValue, RecurlError, unknown
 from recurl.experience.offline.dataset import check_allowed, read_actions
 from recurl.experience.source import Source, SourceWrapper
 from recurl.experience.trajectory import Trajectory
+from recurl.ops.state import reset
 from recurl.policy.policy import Policy
 from recurl.stateful import CannotRestore
 
