@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import recurl
+from tests.probes import collect
 from tests.released import observe
 from tests.released.cases import ALGORITHMS, CARTPOLE, COUNTER, small
 
@@ -90,6 +91,15 @@ def test_a_subclass_overrides_explore(algorithm):
     rollout = rollouts_of(Contrary, COUNTER)[1][0]
     np.testing.assert_array_equal(rollout.action[:7], chosen[:7])
     assert torch.equal(rollout.action[:7, :, 0], rollout.extras["action_parameters"][:7].argmin(-1))
+
+
+def test_explore_is_called_through_its_class_and_replaced_on_an_agent():
+    agent = small(recurl.PPO, "recurl/TMaze-v0")
+    logits = {"action": np.float32([[-99, -99, 99, -99]])}
+    assert recurl.PPO.explore(agent, logits).tolist() == [[2]]
+    agent.explore = lambda outputs: np.ones((len(outputs["action"]), 1), np.int64)
+    rollout = collect(agent)
+    assert rollout.action[rollout.valid].unique().tolist() == [1]
 
 
 @pytest.mark.parametrize("action", [0, 1])

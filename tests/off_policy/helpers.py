@@ -68,6 +68,6 @@ def targets(agent, batch):
     """The returns that the agent's loss uses."""
     found, returns = [], agent.returns
     agent.returns = lambda *given, **named: found.append(returns(*given, **named)) or found[0]
-    agent.losses(batch)
+    dict(agent.losses(batch))  # a term is computed when it is read
     del agent.returns
     return found[0]

@@ -24,7 +24,7 @@ class Painted(CueRecall):
 
 
 def test_each_frame_comes_with_the_memory_that_has_read_it():
-    agent, observations = recurl.PPO(Painted, **small()), []
+    agent, observations = recurl.PPO(Painted, **small(core="gru")), []
 
     class Noting(Painted):
         def __init__(self, render_mode=None):

@@ -18,6 +18,7 @@ from recurl.agents.configure import configure, runs_users_code
 from recurl.agents.envs import AgentEnvs
 from recurl.agents.inspection import Inspection, inspect
 from recurl.agents.learner import Learner
+from recurl.agents.methods import MethodObject
 from recurl.agents.metrics import Metrics
 from recurl.agents.rollout_length import RolloutLength
 from recurl.agents.schedules import Schedule
@@ -88,7 +89,7 @@ class Agent(Learner):
         """One rollout from the envs, with the weights as they are now."""
         return collector.collect(self.policy(), self.settings.rollout_length, self.stride)
 
-    @property
+    @MethodObject
     def explore(self) -> Choose:
         """`explore(outputs)`: the heads' outputs -> the actions [B, K] taken in training.
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from recurl.agents import references
 from recurl.agents.base import Agent
+from recurl.agents.methods import MethodObject
 from recurl.agents.metrics import Metrics
 from recurl.agents.replayed import BurnIn, NStepReturns, Remember, Returns
 from recurl.envs.factory import EnvLike
@@ -130,7 +131,7 @@ class OffPolicy(Agent):
             "state": self.network.initial_state(1) if self.stores_state else None,
         }
 
-    @property
+    @MethodObject
     def remember(self) -> Remember:
         """`remember(network, batch, features)`: the core's output [T, B, H] over a sample.
 
@@ -142,7 +143,7 @@ class OffPolicy(Agent):
         """The "action" head's output [T, B, size] over a sample: `remember`, and then the head."""
         return network.read(self.remember(network, batch, features), features)["action"]
 
-    @property
+    @MethodObject
     def returns(self) -> Returns:
         """`returns(batch, value, bonus=None)`: n-step returns of the scaled rewards [T, B].
 

@@ -8,6 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from recurl.agents.methods import MethodObject
 from recurl.agents.off_policy import OffPolicy
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
@@ -52,7 +53,7 @@ class QLearning(OffPolicy):
         """The chance of a random action in training: one number, or one for each env."""
         raise NotImplementedError
 
-    @property
+    @MethodObject
     def explore(self) -> Choose:
         return Sampler(self.distribution, self.rng, self.epsilon)
 

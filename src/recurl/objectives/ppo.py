@@ -99,7 +99,10 @@ class _Loss(FusedLoss):
         }
 
     def kernel(self) -> Computed:
-        if not isinstance(unroll := self.scores, Unroll) or unroll.has_outputs:
+        if not isinstance(unroll := self.scores, Unroll):
+            raise NotFusable("the heads' outputs were read")
+        if unroll.has_outputs:
+            require(why_not_fusable(unroll.network, *unroll.network.parts.values()))
             raise NotFusable("the heads' outputs were read")
         distribution = unroll.distribution
         if type(distribution) not in (Categorical, Gaussian):
