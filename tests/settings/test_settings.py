@@ -165,7 +165,7 @@ def test_codes_are_64_bit_whatever_the_default_integer(monkeypatch):
 
 def test_a_setting_that_is_overruled_gets_a_warning(caplog):
     recurl.PPO(gym.make_vec("CartPole-v1", 2), num_envs=8, critic_core="none", shared_core=True)
-    recurl.PPO("CartPole-v1", warm_start=recurl.PPO("CartPole-v1"), preset="memory")
+    recurl.PPO("CartPole-v1", warm_start=recurl.PPO("CartPole-v1", core="gru"), preset="memory")
     for words in "a batch of 2", "shared_core has no effect", "not of the preset":
         assert caplog.text.count(words) == 1
 
@@ -176,7 +176,7 @@ def test_a_setting_that_is_overruled_gets_a_warning(caplog):
         ("CartPole-v1", {}, 0.1),
         ("CartPole-v1", {"gae_lambda": 0.8}, 0),
         ("CartPole-v1", {"gae_lambda": 0.8, "monte_carlo_weight": 0.3}, 0.3),
-        ("CartPole-v1", {"preset": "memory"}, 0.05),
+        ("CartPole-v1", {"preset": "memory"}, 0.1),
         ("CartPole-v1", {"preset": "memory", "gae_lambda": 0.9}, 0),
         ("recurl/CartPoleNoVel-v0", {}, 0),  # its preset names a lambda
     ],

@@ -174,8 +174,8 @@ def _check_sizes(saved: dict[str, Any], settings: dict[str, Any]) -> None:
 
 def _entries(space: dict[str, Any]) -> int:
     """How many numbers a space in its JSON form makes, with discrete values one-hot."""
-    if "parts" in space:
-        return sum(_entries(p[1] if space["type"] == "Dict" else p) for p in space["parts"])
+    if (parts := space.get("parts")) is not None:
+        return sum(_entries(p[1] if space["type"] == "Dict" else p) for p in parts)
     counts = [abs(operator.index(n)) for n in space.get("n", [1])]
     entries = math.prod(max(1, operator.index(side)) for side in space["shape"])
     return entries * -(-sum(counts) // len(counts))
