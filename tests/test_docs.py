@@ -112,6 +112,7 @@ def run_command(line, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text("utf-8")], ids=name_of)
+@pytest.mark.slow
 def test_a_page_runs_from_top_to_bottom(page, readers_folder, monkeypatch, capsys):
     found, names = blocks(page.read_text("utf-8")), {"__name__": "__main__"}
     if not any(block.output for block in found):

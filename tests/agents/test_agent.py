@@ -409,6 +409,7 @@ class WithTrainedOffset(WithOffset):
         self.optimizer.add_param_group({"params": self.offset, "lr": 0.5})
 
 
+@pytest.mark.slow
 def test_a_weight_that_no_optimiser_owns_is_pointed_out():
     with pytest.warns(UserWarning, match="No optimiser owns offset"):
         report = recurl.audit(WithOffset(CueRecall, seed=1, **SMALL), updates=2, episodes=2)

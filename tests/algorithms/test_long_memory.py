@@ -15,6 +15,7 @@ SMALL = dict(hidden_size=8, attention_window=5, num_envs=2, rollout_length=12, s
 
 
 @pytest.mark.parametrize(("name", "core"), [*zip(algorithms.ONLINE, itertools.cycle(MODERN))])
+@pytest.mark.slow
 def test_the_audit_is_clean_with_each_algorithm_and_core(name, core):
     env = "recurl/PendulumNoVel-v0" if name == "sac" else CueRecall
     options = {"env_kwargs": {"max_episode_steps": 7}} if name == "sac" else {}

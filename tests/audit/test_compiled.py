@@ -11,6 +11,7 @@ SMALL = {"seed": 0, "num_envs": 4, "rollout_length": 16, "hidden_size": 16}
 REPLAY = SMALL | {"learning_starts": 32, "batch_size": 4, "bptt_length": 4, "critic_sizes": (16,)}
 
 
+@pytest.mark.slow
 def test_a_wrong_compiled_ppo_loss_is_a_fault(monkeypatch):
     agent, run = recurl.PPO("recurl/CartPoleNoVel-v0", **SMALL), ppo_loss.run
     assert recurl.audit(agent, updates=2, episodes=2).findings == []

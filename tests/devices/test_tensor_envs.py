@@ -132,6 +132,7 @@ def test_playing_on_the_training_env_starts_new_episodes(caplog):
     assert seen[0].inputs[POLICY][0, :, 0].tolist() == [0] * 4
 
 
+@pytest.mark.slow
 def test_the_command_line_a_copy_and_the_audit(tmp_path):
     flags = "--rollout-length=7", "--hidden-size=8", "--eval-every=30", "--eval-episodes=4"
     assert run("train", "tests.devices.envs:Clocks", "--steps=50", "--out", tmp_path, *flags) == 0

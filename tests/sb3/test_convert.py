@@ -115,6 +115,7 @@ def test_values_in_the_envs_units_and_the_spread_of_actions_carry_over(network):
     torch.testing.assert_close(std, model.policy.log_std.exp())
 
 
+@pytest.mark.slow
 def test_it_is_audited_exported_run_and_loaded_without_stable_baselines3(tmp_path):
     agent = convert(model_with(normalize={}))
     assert recurl.audit(agent, updates=2, episodes=2).verdict == "clean"

@@ -189,6 +189,7 @@ def test_each_library_trains_on_from_the_others_file(writer, reader, tmp_path):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_audit_sees_the_lstm():
     with recurl.audit_training() as report:
         small(RecurrentPPO).learn(180)

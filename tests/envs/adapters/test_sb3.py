@@ -71,6 +71,7 @@ def test_evaluating_on_the_training_env_is_noticed(caplog):
     assert "used outside training" in caplog.text
 
 
+@pytest.mark.slow
 def test_vec_normalize_is_switched_off_and_the_audit_leaves_it_alone(caplog):
     agent = agent_on(env := VecNormalize(VecMonitor(noise())))
     assert recurl.audit(agent, updates=2, episodes=2).verdict == "clean"
