@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import recurl
 from recurl import RecurlError, algorithms
-from recurl.settings.common import CORES
 from tests.envs import CueRecall, Scripted
 from tests.forms import FORMS
+from tests.objectives.helpers import NETWORKS, shaken
 from tests.policy.test_inputs import Masked
 from tests.probes import collect, same, weights
 from tests.runs.helpers import CARTPOLE
@@ -25,29 +25,6 @@ PYTHON_ENVS = [
     *(functools.partial(CueRecall, **{"delay": 2} | FORMS[n]) for n in VECTOR_FORMS),
 ]
 COMPILED_ENVS = [CARTPOLE, "recurl/PendulumNoVel-v0", "recurl/TMaze-v0", "recurl/Hallway-v0"]
-NETWORKS = st.fixed_dictionaries(
-    {
-        "core": st.sampled_from(CORES),
-        "hidden_size": st.sampled_from([5, 16, 20]),
-        "num_layers": st.integers(1, 2),
-        "attention_window": st.just(4),
-        "head_sizes": st.sampled_from([(), (7,)]),
-        "learn_initial_state": st.booleans(),
-        "prev_action": st.booleans(),
-        "prev_reward": st.booleans(),
-        "normalize_observations": st.just(True),
-        "num_envs": st.sampled_from([1, 5, 70]),
-        "rollout_length": st.sampled_from([1, 7, 19]),
-        "bptt_length": st.sampled_from([1, 4, 32]),
-        "seed": st.integers(0, 99),
-    }
-)
-
-
-def shaken(agent):
-    for parameter in agent.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    return agent
 
 
 def assert_same_rollouts(agent):

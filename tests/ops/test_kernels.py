@@ -119,7 +119,7 @@ torch.ones(1000, 1000).sum()
 if child := os.fork():
     print(os.waitpid(child, 0)[1])
 else:
-    signal.alarm(100)
+    signal.alarm(280)  # time enough to compile the kernels
     import recurl
     recurl.PPO("CartPole-v1", hidden_size=256, num_envs=32, epochs=1).learn(1)
     os._exit(0)
