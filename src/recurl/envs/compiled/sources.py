@@ -159,5 +159,5 @@ def _is_library(module: str) -> bool:
 def _unbound_copy(function: FunctionType) -> FunctionType:
     """With globals and a closure of its own, both empty."""
     cells = tuple(CellType() for _ in function.__closure__ or ())
-    namespace = {"__name__": __name__, "__builtins__": function.__builtins__}  # type: ignore[attr-defined]
+    namespace = {"__name__": __name__, "__builtins__": function.__builtins__}
     return FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
