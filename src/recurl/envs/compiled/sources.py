@@ -3,6 +3,7 @@
 Compiling freezes these, so code is reused only while they are the same.
 """
 
+import builtins
 import dis
 import hashlib
 import sys
@@ -159,5 +160,5 @@ def _is_library(module: str) -> bool:
 def _unbound_copy(function: FunctionType) -> FunctionType:
     """With globals and a closure of its own, both empty."""
     cells = tuple(CellType() for _ in function.__closure__ or ())
-    namespace = {"__name__": __name__, "__builtins__": function.__builtins__}
+    namespace = {"__name__": __name__, "__builtins__": vars(builtins)}
     return FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
