@@ -40,8 +40,10 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 class Controller:
     def __init__(self, path, *options):
         library = path.with_suffix(f".{len(options)}.so")
-        command = ["gcc", *STRICT, "-shared", "-fPIC", "-o", library, path, "-lm", *options]
-        subprocess.run(command, check=True)
+        code = library.with_suffix(".o")
+        subprocess.run(["gcc", *STRICT, *options, "-fPIC", "-c", "-o", code, path], check=True)
+        # Linked with -ffast-math, it would make this whole process flush denormals to zero.
+        subprocess.run(["gcc", "-shared", "-o", library, code, "-lm"], check=True)
         self.library, self.state = ctypes.CDLL(str(library)), (ctypes.c_float * 20_000)()
         header = path.with_suffix(".h").read_text()
         self.takes = re.search(r"int policy_step\((.*)\)", header)[1]
