@@ -1,5 +1,7 @@
 """Teachers on tensor envs, and teachers whose statistics lie outside them."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from torch import nn
 
 import recurl
+from tests.devices.envs import Clocks, NextStep
 
 
 class Batch:
@@ -61,6 +64,41 @@ def test_a_module_gets_tensors_and_keeps_a_memory_for_each_env(make):
             )
             taught = student.spaces.to_env(rollout.extras["label"][t, env, None].numpy())
             assert taught.item() == pytest.approx(totals[env], abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_rsl_rls_policy_labels_each_episode_as_it_would_alone(cell, is_exported):
+    models = pytest.importorskip("rsl_rl.models")
+    from tensordict import TensorDict
+
+    env, groups = Clocks(), TensorDict({"policy": torch.ones(4, 2)}, [4])
+    sizes = dict(hidden_dims=[8], rnn_type=cell, rnn_hidden_dim=8, obs_normalization=True)
+    model = models.RNNModel(groups, {"actor": ["policy"]}, "actor", 2, **sizes)
+    alone = copy.deepcopy(model).eval()
+    model.train()(groups.clone())  # as training leaves it: in the middle of episodes
+    model.detach_hidden_state()
+    given = dict(teacher=model)
+    if is_exported:
+        given = dict(teacher=torch.jit.script(model.as_jit()), teacher_input="policy")
+    student = recurl.BC(env, **given, rollout_length=7, seed=0)
+    rollouts = [student.collect(student.collector) for _ in range(2)]
+    for column in range(env.num_envs):
+        for rollout in rollouts:
+            for t in rollout.valid[:, column].nonzero()[:, 0]:
+                if rollout.first[t, column]:
+                    alone.reset()
+                seen = rollout.inputs["obs['policy']"][t, column, None]
+                expected = alone(TensorDict({"policy": seen}, [1]))[0].detach()
+                torch.testing.assert_close(rollout.extras["label"][t, column], expected)
+
+
+def test_labels_keep_their_rows_where_a_reset_takes_a_step():
+    student = recurl.BC(NextStep(), teacher=lambda time: time, rollout_length=3, seed=0)
+    for rollout in [student.collect(student.collector) for _ in range(3)]:
+        taught = student.spaces.to_env(rollout.extras["label"][rollout.valid].numpy())
+        assert taught == pytest.approx(rollout.inputs["obs"][rollout.valid].numpy())
 
 
 def test_a_teacher_that_answers_for_one_env_is_refused():

@@ -233,9 +233,8 @@ class BatchTeacher(Teacher):
     def label(self, rollout: Trajectory) -> ndarray:
         spaces, valid = self._spaces, rollout.valid.numpy(force=True)
         columns, labels = np.arange(valid.shape[1]), spaces.no_action(valid.size)
-        is_step = ~rollout.padding.numpy(force=True)
-        if np.ptp(is_step.sum(0)):  # rows were put in for the final observations of time-outs
-            is_step[1:] &= ~rollout.truncated.numpy(force=True)[:-1]
+        # Each call needs a row of every env. Where a reset takes a step, final ones fill in.
+        is_step = ~rollout.padding.numpy(force=True) if np.ptp(valid.sum(0)) else valid
         for t in np.nonzero(is_step.T)[1].reshape(len(columns), -1).T:
             arrays = {k: rollout.inputs[k][t, columns].to(self._device) for k in rollout.inputs}
             with _teaching(self._function, "the tensors of all envs at once"):
