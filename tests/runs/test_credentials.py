@@ -1,7 +1,9 @@
 """A credential among an env's arguments reaches the env, and nothing else."""
 
 import argparse
+import copy
 import functools
+import io
 import json
 import pickle
 import traceback
@@ -24,6 +26,9 @@ class Broker(CueRecall):
         assert "madeUp" in api_key
         super().__init__(delay=delay)
         self.url = f"https://broker.invalid/{api_key}" * fails
+
+    def log_in(self, api_key):
+        self.key = api_key
 
     def step(self, action):
         if self.url:
@@ -208,3 +213,18 @@ def test_none_goes_to_a_cluster(command, tmp_path, capsys, monkeypatch):
 def test_a_pickled_actor_holds_none():
     actor = recurl.PPO(Broker, **small(env_kwargs={"api_key": KEY})).actor()
     assert KEY.encode() not in pickle.dumps(actor)
+
+
+@pytest.mark.parametrize("way", ["env_kwargs", "partial", "call"])
+def test_an_agent_that_holds_one_is_copied_but_not_pickled(way):
+    if way == "env_kwargs":
+        agent = recurl.PPO(Broker, **small(env_kwargs={"api_key": KEY}))
+    elif way == "partial":
+        agent = recurl.PPO(functools.partial(Broker, api_key=KEY), **small())
+    else:
+        agent = recurl.PPO(lambda: Broker("madeUp"), **small())
+        agent.envs.call("log_in", api_key=KEY)
+    with pytest.raises(RecurlError, match=r"would hold the credential in (api_key|log_in)"):
+        pickle.dump(agent, file := io.BytesIO())
+    assert not file.getvalue()
+    assert copy.deepcopy(agent).learn(1).steps > agent.steps

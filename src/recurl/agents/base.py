@@ -1,6 +1,7 @@
 """The agent: a learner, a source of rollouts and a policy, behind the calls that users make."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import os
@@ -280,6 +281,19 @@ class Agent(Learner):
         envs = self.envs.for_a_copy()
         lost = {"collector": None} if envs is not self.envs else {}
         return super().__getstate__() | {"envs": envs} | lost
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if names := self.envs.with_credentials():
+            raise RecurlError(
+                f"A pickle of this agent would hold the credential in {', '.join(names)}. Use "
+                "agent.save, or pickle agent.actor() or agent.state_dict(): they hold none."
+            )
+        return object.__new__, (type(self),), self.__getstate__()
 
     def _make_source(self) -> Source:
         """Of the rollouts that training learns from."""

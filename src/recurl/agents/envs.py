@@ -14,6 +14,7 @@ from typing import Any, Self
 import cloudpickle
 import numpy as np
 
+from recurl import credentials
 from recurl.agents.configure import env_factory
 from recurl.agents.env_controls import EnvControls
 from recurl.agents.env_description import EnvDescription
@@ -223,6 +224,14 @@ class AgentEnvs(EnvControls):
             batch.restore_changes(recent[before_any_reset:])
 
     # Copies.
+
+    def with_credentials(self) -> list[str]:
+        """The names of the envs' arguments and changes that hold one."""
+        function = self.maker.factory.env if self.maker else None
+        given = [*self._settings.env_kwargs.items(), *getattr(function, "keywords", {}).items()]
+        for change in (*self.changes, *self.evaluation.changes):
+            given.append((change.name, [change.values, change.arguments, dict(change.keywords)]))
+        return sorted({name for name, value in given if credentials.found_in({name: value})})
 
     def for_a_copy(self) -> Self:
         """What a copy of the agent gets: no envs in other processes, which it would take away."""
