@@ -1,9 +1,10 @@
 """REINFORCE on Pong from pixels: the mean score of the last 100 episodes, as training goes.
 
-python benchmarks/pong.py [--episodes 4000]
-python benchmarks/pong.py --pictures     draws that curve, and that agent's play, for the docs
+python -m benchmarks.pong [--seeds 7]
+python -m benchmarks.pong --report --pictures     draws the curves, and the last agent's play
 
-It writes the curve to results/pong.csv as it goes, and the agent to runs/pong.
+A run stops once that mean is above 0. Results are kept in results/pong.jsonl, and the agent in
+runs/pong.
 """
 
 import argparse
@@ -12,30 +13,48 @@ from collections import deque
 from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 import torch
-from long_memory_curves import text
 from PIL import Image
 
 import recurl
+from benchmarks import stored
+from benchmarks.long_memory_curves import text
 
-CURVE = Path(__file__).parent / "results" / "pong.csv"
 DOCS = Path(__file__).parents[1] / "docs"
+STEPS, INTERVAL = 3_000_000, 50_000
 
 
-def draw_curve():
-    episodes, _, scores = np.loadtxt(CURVE, delimiter=",", skiprows=1, unpack=True)
-    points = zip(40 + 380 * episodes / episodes[-1], 40 - 7 * scores, strict=True)
-    line = " ".join(f"{x:.0f},{y:.0f}" for x, y in points)
+def train(seed):
+    agent = recurl.REINFORCE("recurl/Pong-v0", seed=seed)
+    scores, seen, curve = deque(maxlen=100), 0, []
+    for metrics in agent.updates(STEPS):
+        new, seen = metrics["episodes"] - seen, metrics["episodes"]
+        scores.extend(episode.reward for episode in list(agent.tracker.recent)[-new:])
+        mean = round(statistics.fmean(scores), 2)
+        is_won = mean > 0 and len(scores) == 100
+        if is_won or agent.steps >= INTERVAL * (len(curve) + 1):
+            curve.append([agent.steps, mean])
+            print(f"{agent.steps:,} steps: {mean}, entropy {metrics['entropy']:.2f}", flush=True)
+        if is_won:
+            break
+    agent.save("runs/pong")
+    return {"steps": agent.steps, "episodes": seen, "mean": mean, "curve": curve}
+
+
+def draw_curves(curves):
+    end, lines = max(curve[-1][0] for curve in curves), ""
+    for curve in curves:
+        points = " ".join(f"{40 + 380 * x / end:.0f},{40 - 7 * y:.0f}" for x, y in curve)
+        lines += f'<polyline points="{points}" fill="none" stroke="#0072b2"/>'
     (DOCS / "pong-curve.svg").write_text(
         '<svg xmlns="http://www.w3.org/2000/svg" width="440" height="210" font-size="12" '
         'font-family="sans-serif"><rect width="100%" height="100%" fill="white"/>'
         '<rect x="40" y="40" width="380" height="147" fill="none" stroke="#ccc"/>'
-        f'<polyline points="{line}" fill="none" stroke="#0072b2"/>'
+        + lines
         + text(40, 24, "Mean score of the last 100 episodes", "start")
         + text(36, 44, "0")
         + text(36, 190, "-21")
-        + text(420, 202, f"{episodes[-1]:.0f} episodes")
+        + text(420, 202, f"{end / 1e6:.1f}M steps")
         + "</svg>\n"
     )
 
@@ -55,29 +74,16 @@ def draw_play(steps=400):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=4000)
     parser.add_argument("--pictures", action="store_true")
-    args = parser.parse_args()
-    if args.pictures:
-        draw_curve(), draw_play()
-        return
+    stored.add_flags(parser, seeds=(1, 2, 3))
+    args, results = parser.parse_args(), stored.Stored("pong")
     torch.set_num_threads(1)
-    agent = recurl.REINFORCE("recurl/Pong-v0", seed=0)
-    scores, seen = deque(maxlen=100), 0
-    CURVE.parent.mkdir(exist_ok=True)
-    with CURVE.open("w", buffering=1) as file:
-        print("episodes,steps,mean_of_last_100", file=file)
-        for metrics in agent.updates(10**9):
-            new, seen = metrics["episodes"] - seen, metrics["episodes"]
-            scores.extend(episode.reward for episode in list(agent.tracker.recent)[-new:])
-            mean = statistics.fmean(scores)
-            done = seen >= args.episodes or (mean > 0 and len(scores) == 100)
-            if done or seen % 25 < new:
-                print(f"{seen},{agent.steps},{mean:.2f}", file=file)
-                agent.save("runs/pong")
-            if done:
-                break
-    print(f"Mean score {mean:.2f} after {seen} episodes")
+    results.complete("preset", args, train)
+    runs = results.of("preset")
+    for seed, run in runs.items():
+        print(f"Seed {seed}: {run['mean']} after {run['episodes']} games, {run['steps']:,} steps")
+    if args.pictures:
+        draw_curves([run["curve"] for run in runs.values()]), draw_play()
 
 
 if __name__ == "__main__":

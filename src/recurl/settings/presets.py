@@ -92,13 +92,13 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             encoder_sizes=(200,),
             head_sizes=(),
             normalize_observations=False,
-            num_envs=2,
+            num_envs=1,  # an update after each game; later ones last 5,000 steps
             bptt_length=64,
             pass_rows=512,
             gamma=0.97,
             optimizer="muon",
             learning_rate=3e-3,
-            entropy_coef=0.003,
+            entropy_coef=0.02,  # with less, it may settle for shots that seldom score
         ),
     ),
     ("recurl/CartPoleNoVel-v0", "drqn"): Preset(100_000, dict(_CARTPOLE_REPLAY, burn_in=8)),
