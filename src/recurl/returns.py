@@ -77,11 +77,18 @@ def n_step_returns(
     gamma: float,
     n: int,
     valid: Tensor | None = None,
+    trace: Tensor | None = None,
 ) -> Tensor:
     """G[t] = reward[t] + ... + gamma^(n - 1) reward[t + n - 1] + gamma^n next_value[t + n - 1].
 
     The sum is shorter where the episode, the `valid` rows or the batch end sooner, and then
     bootstraps from there unless the episode terminated. Rows that are not `valid` get 0.
+
+    With a `trace` c from 0 to 1, the sum goes on through step t + 1 only by that share:
+
+        G[t] = reward[t] + gamma ((1 - c[t + 1]) next_value[t] + c[t + 1] G[t + 1])
+
+    A constant c gives Peng's Q(lambda); the action's probability gives a tree backup.
     """
     valid = torch.ones_like(terminated) if valid is None else valid
     flags = {"terminated": terminated, "truncated": truncated, "valid": valid}
@@ -94,7 +101,9 @@ def n_step_returns(
         goes_on = valid.roll(-1, 0) & ~(terminated | truncated)
         goes_on[-1:] = False
         for _ in range(min(n, len(reward)) - 1):
-            returns = torch.where(goes_on, reward + gamma * returns.roll(-1, 0), one_step)
+            longer = reward + gamma * returns.roll(-1, 0)
+            longer = longer if trace is None else one_step.lerp(longer, trace.roll(-1, 0))
+            returns = torch.where(goes_on, longer, one_step)
     return torch.where(valid, returns, 0)
 
 

@@ -68,7 +68,7 @@ def learn_a_gain_in_a_hook(agent):
     ("algorithm", "settings", "habit"),
     [
         (SAC, REPLAY, follow_into_new_memory),
-        (SAC, REPLAY, give_the_actor_the_critics_trunk),
+        (SAC, REPLAY | {"shared_core": False}, give_the_actor_the_critics_trunk),
         (SAC, REPLAY, use_an_own_critic),
         (PPO, SMALL, step_into_new_memory),
         (PPO, SMALL, learn_a_gain_in_a_hook),

@@ -33,14 +33,22 @@ class Arm(CueRecall):
     st.sampled_from([(), (5, 7)]),
     st.sampled_from([1, 40]),
     st.booleans(),
+    st.fixed_dictionaries(
+        {
+            "trace_lambda": st.sampled_from([0.8, None]),
+            "short_length": st.sampled_from([2, None]),
+            **dict.fromkeys(("shared_core", "critic_layer_norm"), st.booleans()),
+            **dict.fromkeys(("skip_connection", "observation_change"), st.booleans()),
+        }
+    ),
 )
 def test_the_kernel_has_autograds_gradient(
-    core, entries, length, burn_in, n, sizes, batch, is_learned
+    core, entries, length, burn_in, n, sizes, batch, is_learned, design
 ):
     torch.manual_seed(0)
     window = {"bptt_length": length, "burn_in": burn_in, "n_step": n, "batch_size": batch}
     layers = {"core": core, "hidden_size": 11, "critic_sizes": sizes, "prev_action": True}
-    layers["learn_initial_state"] = is_learned
+    layers |= {"learn_initial_state": is_learned, "head_sizes": (9,), **design}
     agent = recurl.SAC(
         lambda: Arm(entries), learning_starts=999, gamma=0.9, seed=0, **window, **layers
     )

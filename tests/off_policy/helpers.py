@@ -33,9 +33,11 @@ def summing(algorithm, env, core=None, **settings):
     """An agent that only fills its replay, and whose every value is the output of its core."""
     plain = {
         recurl.R2D2: {"dueling": False, "value_rescaling": False},
-        recurl.SAC: {"critic_sizes": (), "initial_temperature": 1e-12},
+        recurl.SAC: {"critic_sizes": (), "initial_temperature": 1e-12, "trace_lambda": None}
+        | {"short_length": 1},
     }.get(algorithm, {})
     plain |= {"learning_starts": 10**9, "burn_in": 0, "n_step": 1, "bptt_length": 8}
+    plain["skip_connection"] = False
     if callable(env):
         plain["num_envs"] = 1
     agent = summing_agent(algorithm, env, core, **plain | settings)

@@ -171,7 +171,8 @@ class Scaled(Sum):
 @pytest.mark.parametrize("algorithm", [recurl.DRQN, recurl.R2D2, recurl.SAC])
 def test_the_target_network_has_its_own_unroll(algorithm):
     env = scripted(algorithm, [1], rewards=[[0]], ending="truncated", final=2)
-    agent = summing(algorithm, env, Scaled(), gamma=1).learn(4)
+    apart = {"shared_core": False} if algorithm is recurl.SAC else {}
+    agent = summing(algorithm, env, Scaled(), gamma=1, **apart).learn(4)
     next(agent.target.parameters()).fill_(10)
     batch = sample(agent)
     assert pairs(batch, targets(agent, batch)) == {(1, 30)}
@@ -265,12 +266,14 @@ def test_hybrid_predicts_the_reward_and_next_observation_from_memory_and_action(
     assert torch.equal(inputs[0], expected)
 
 
-def test_each_of_sacs_losses_reaches_only_its_own_weights():
-    agent = recurl.SAC(cue_task(recurl.SAC), **QUICK).learn(1)
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_each_of_sacs_losses_reaches_only_its_own_weights(is_shared):
+    agent = recurl.SAC(cue_task(recurl.SAC), shared_core=is_shared, **QUICK).learn(1)
     losses = agent.losses(sample(agent, 4))
     actor, critic = owned(agent, agent.optimizer), owned(agent, agent.critic_optimizer)
     assert not actor & critic
-    assert all(any(".core." in name for name in names) for names in (actor, critic))
+    has_core = [any(".core." in name for name in names) for names in (actor, critic)]
+    assert has_core == [not is_shared, True]
     assert reached(agent, losses["actor"]) == actor
     assert reached(agent, losses["critic"]) == critic
     assert reached(agent, losses["temperature"]) == {"log_alpha"}

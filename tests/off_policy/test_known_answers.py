@@ -32,7 +32,7 @@ def on_cue_task(algorithm):
 
 def from_true_states(algorithm):
     """Settings with which the learner's memory must equal the actor's."""
-    return {"bptt_length": None} if algorithm is recurl.SAC else {"stored_state": True}
+    return {} if algorithm is recurl.SAC else {"stored_state": True}
 
 
 @off_policy
@@ -66,8 +66,9 @@ def test_burn_in_hands_over_the_state_before_the_first_learned_step(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", [recurl.DRQN, recurl.SAC])
-def test_windows_start_from_zero_by_default(algorithm):
-    agent = summing(algorithm, scripted(algorithm, [1, 2, 3, 4]), bptt_length=1).learn(20)
+def test_without_stored_states_windows_start_from_zero(algorithm):
+    settings = {"bptt_length": 1} | ({"short_length": None} if algorithm is recurl.SAC else {})
+    agent = summing(algorithm, scripted(algorithm, [1, 2, 3, 4]), **settings).learn(20)
     batch = sample(agent)
     assert pairs(batch, memory(agent, batch)) == {(1, 1), (2, 2), (3, 3), (4, 4)}
 

@@ -27,7 +27,7 @@ def guarding(agent: "Learner", rollout: Trajectory) -> Iterator[None]:
         if settings.warmup_steps:
             agent.tracker.add(critic_warmup=agent.is_warming_up)
         if agent.is_warming_up:
-            guard = _frozen(_actor_weights(agent))
+            guard = frozen(_actor_weights(agent))
         elif settings.max_kl:
             guard = _within(settings.max_kl * _ramp(settings, agent.steps) ** 2, agent, rollout)
     with guard:
@@ -47,7 +47,9 @@ def _actor_weights(agent: "Learner") -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _frozen(weights: list[Tensor]) -> Iterator[None]:
+def frozen(weights: list[Tensor]) -> Iterator[None]:
+    """These take no gradient meanwhile."""
+    weights = [weight for weight in weights if weight.requires_grad]
     for weight in weights:
         weight.requires_grad, weight.grad = False, None
     try:

@@ -72,10 +72,13 @@ def inspect(
         action, after = predict(policy, observation, state, episode_start, reward, mask)
     (inputs, before, first), (outputs, _) = calls[-1]
     with in_float32(agent.device):
-        arrays = {"memory": core_output(policy, inputs, before, first)}
+        memory = _memory(policy, inputs, before, first)
+        arrays = {"memory": memory[:, : agent.policy_network.core_size]}
         arrays |= _of_actions(agent, outputs["action"])
         if "value" in outputs:
             arrays["value"] = outputs["value"][:, 0]
+        elif (twins := _soft_critic(agent)) and twins.network is None:
+            arrays["value"] = _soft_value(agent, memory[None], outputs)
         elif (critic := _critic(agent)) and ((seen := _for_critic(agent, observation)) is not None):
             features, first = agent.policy(critic).features(inputs | seen, first)
             arrays["value"], own = _criticize(agent, critic, features, state, first, outputs)
@@ -88,6 +91,11 @@ def inspect(
 
 def core_output(policy: Policy, inputs: Tensors, state: State, first: Tensor) -> Tensor:
     """[B, H], for the arguments of a call of `policy`."""
+    assert isinstance(policy.network, Network)
+    return _memory(policy, inputs, state, first)[:, : policy.network.core_size]
+
+
+def _memory(policy: Policy, inputs: Tensors, state: State, first: Tensor) -> Tensor:
     assert isinstance(policy.network, Network)
     features, first = policy.features(inputs, first)
     return policy.network.remember(features, state, first[None])[0][0]
@@ -141,6 +149,12 @@ def _soft_critic(agent: "Agent") -> Any:
     return dict(agent.named_children()).get("critic") if is_soft else None
 
 
+def _soft_value(agent: "Agent", memory: Tensor, outputs: Tensors) -> Tensor:
+    """[B], of the likeliest action after the memory [1, B, H]."""
+    action = agent.distribution.mode(outputs["action"])[None]
+    return _soft_critic(agent)(memory, action).amin(0)[0]
+
+
 def _criticize(
     agent: "Agent",
     critic: Network,
@@ -163,8 +177,6 @@ def _criticize(
     if "value" in critic.heads:
         value = critic.read(memory, features)["value"][0, :, 0]
     else:
-        value = _soft_critic(agent)(memory, agent.distribution.mode(outputs["action"])[None]).amin(
-            0
-        )[0]
+        value = _soft_value(agent, memory, outputs)
     own = {CRITIC + name: tensor for name, tensor in after.items()}
     return torch.where(known, value, torch.nan), own | {_KNOWN: known}

@@ -25,7 +25,7 @@ from recurl.experience.trajectory import Minibatch, Trajectory
 from recurl.networks.distributions import Distribution
 from recurl.networks.encoders import is_frozen
 from recurl.networks.network import Network, SideBySide, make_network
-from recurl.networks.normalization import RewardScale
+from recurl.networks.normalization import Pool, RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.networks.roles import actor_role, critic_role, needed_to_act
 from recurl.ops.means import Loss, added, mean_loss
@@ -282,9 +282,21 @@ class Learner(nn.Module):
             with self._training(learned), guarding(self, learned):
                 self.update(learned)
         # Only now, so that the learner saw the observations exactly as the actor did.
-        self.preprocessor.update(rollout.inputs, rollout.valid, pool)
+        self.update_statistics(rollout, pool)
         self.steps += steps
         return {"steps": self.steps, **self.tracker.report()}
+
+    def update_statistics(self, rollout: Trajectory, pool: Pool | None = None) -> None:
+        """Those of the observations, and of their changes."""
+        self.preprocessor.update(rollout.inputs, rollout.valid, pool)
+        if not (self.settings.observation_change and self.settings.normalize_observations):
+            return
+        features, rollout = self.features(rollout), rollout.to(self.device)
+        is_held = getattr(self.settings, "warm_start", None)  # as the preprocessor's are
+        for one in self.modules():
+            if isinstance(one, Network) and one.change and not (is_held and "action" in one.heads):
+                x = one.encoder.joined(features).unflatten(0, rollout.first.shape)
+                one.change.update(x, rollout.first, rollout.valid, pool)
 
     @contextlib.contextmanager
     def _training(self, rollout: Trajectory) -> Iterator[None]:

@@ -26,6 +26,8 @@ from recurl.settings import OffPolicySettings
 from recurl.settings.fields import Recorded
 from recurl.settings.ram import require_memory
 
+_MOST_BYTES, _LEAST_STEPS = 2**30, 100_000  # of a replay whose size was not given
+
 
 class Target(nn.Module):
     """A copy of `module` that takes no gradient and trails behind it."""
@@ -66,6 +68,8 @@ class OffPolicy(Agent):
         with torch.inference_mode(False):
             self.register_buffer("gradient_steps", torch.zeros((), dtype=torch.int64))
         self.replay = self.make_replay()
+        if "buffer_size" not in settings:
+            self._shrink_replay()
         if self.envs.maker is not None:
             self._check_replay_fits()
         data = references.given(settings, "data")
@@ -84,7 +88,7 @@ class OffPolicy(Agent):
         if replay.transitions < settings.learning_starts:
             return
         for _ in range(before, replay.transitions // settings.train_every):
-            self.learn_from(replay.sample(settings.batch_size, self.rng).to(self.device))
+            self.learn_from(self.next_batch().to(self.device))
             self.gradient_steps.add_(1)
             if self.gradient_steps.item() % settings.target_interval == 0:
                 self.target.follow(settings.target_rate)
@@ -97,6 +101,10 @@ class OffPolicy(Agent):
     def learn_from(self, batch: Trajectory) -> None:
         """Steps the optimisers once on a sample."""
         self.optimize(self.losses(batch), batch.valid)
+
+    def next_batch(self) -> Trajectory:
+        """The sample for a gradient step."""
+        return self.replay.sample(self.settings.batch_size, self.rng)
 
     def make_replay(self) -> Replay:
         settings = self.settings
@@ -174,7 +182,8 @@ class OffPolicy(Agent):
             )
         rows = streams(logs, self.replay.ring.envs, self.replay.ring.rows)
         for rollout in read_out(logs, *rows, self.policy(), with_states=False):
-            self.preprocessor.update({k: rollout.inputs[k] for k in first.inputs}, rollout.valid)
+            inputs = {name: rollout.inputs[name] for name in first.inputs}
+            self.update_statistics(replace(rollout, inputs=inputs))
         for rollout in read_out(logs, *rows, self.policy(), self.stores_state):
             rollout = replace(rollout, inputs={k: rollout.inputs[k] for k in first.inputs})
             rollout = self.process_rollout(rollout.to(self.device))
@@ -188,13 +197,29 @@ class OffPolicy(Agent):
         stale = {ACTION_PARAMETERS, *self.policy_network.heads}
         return rollout.with_extras(**{k: v for k, v in rollout.extras.items() if k not in stale})
 
-    def _check_replay_fits(self) -> None:
+    @property
+    def _observation_bytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.spaces.leaves)
+
+    @property
+    def _replay_bytes(self) -> int:
         spaces, ring = self.spaces, self.replay.ring
-        observation = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spaces.leaves)
         mask = 0 if spaces.choices is None else int(spaces.choices.sum())
-        row = observation + mask + 16 * spaces.action_size + 12
+        row = self._observation_bytes + mask + 16 * spaces.action_size + 12
+        return ring.envs * ring.rows * row + self.replay.extra_bytes()
+
+    def _shrink_replay(self) -> None:
+        """A default size gives way to large rows, such as images."""
+        steps = self.settings.buffer_size
+        fitting = max(_LEAST_STEPS, steps * _MOST_BYTES // self._replay_bytes)
+        if fitting < steps:
+            vars(self)["settings"] = replace(self.settings, buffer_size=fitting)
+            self.replay = self.make_replay()
+
+    def _check_replay_fits(self) -> None:
+        ring, observation = self.replay.ring, self._observation_bytes
         require_memory(
-            ring.envs * ring.rows * row + self.replay.extra_bytes(),
+            self._replay_bytes,
             f"A replay of {ring.envs * (ring.rows - 1):,} steps",
             "Lower buffer_size.",
         )

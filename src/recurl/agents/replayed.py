@@ -54,4 +54,5 @@ class NStepReturns:
             reward += torch.where(batch.terminated, 0, self.gamma * bonus.roll(-1, 0))
         next_value = value.roll(-1, 0)  # the next row's; the last is never valid
         ends = batch.terminated, batch.truncated
-        return n_step_returns(reward, next_value, *ends, self.gamma, self.n_step, batch.valid)
+        reach = self.gamma, self.n_step, batch.valid, batch.extras.get("trace")
+        return n_step_returns(reward, next_value, *ends, *reach)

@@ -86,6 +86,7 @@ def carry(source: "Agent", agent: "Agent", keeps_own_std: bool) -> None:
     pairs: list[tuple[nn.Module, nn.Module]]
     pairs = [(steps[0][old], steps[1][new]) for old, new in names.items() if old in steps[0]]
     pairs += [(theirs.encoder, ours.encoder), (theirs.core, ours.core)]
+    pairs += [(theirs.change, ours.change)] if theirs.change and ours.change else []
     squashes = {isinstance(one.distribution, SquashedGaussian) for one in (source, agent)}
     if len(squashes) == 1:
         pairs += [(theirs.heads["action"], ours.heads["action"])]

@@ -5,14 +5,18 @@ import math
 import torch
 from torch import Tensor, nn
 
+from recurl.agents.fine_tuning import frozen
 from recurl.agents.learner import Losses
 from recurl.agents.off_policy import OffPolicy, Target
 from recurl.errors import RecurlError
+from recurl.experience.replay import Replay, WindowReplay
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
 from recurl.networks.network import Critic, Network
 from recurl.objectives.sac import SoftModel, sac_loss
 from recurl.settings import SACSettings
+
+MOST_STORED = 2048  # floats of a core's state; a transformer's would swamp the replay
 
 
 class SAC(OffPolicy):
@@ -48,38 +52,76 @@ class SAC(OffPolicy):
                 "such bounds (the wrapper ClipAction hides them), or use PPO, A2C or REINFORCE."
             )
         self.distribution = SquashedGaussian(size)
-        self.network = self.make_network(action=self.distribution.size)
-        critic = Critic(self.make_network(), size, settings.critic_sizes, settings.activation)
-        self.critic = critic.to(self.device)
+        self.network = actor = self.make_network(action=self.distribution.size)
+        read = actor if settings.shared_core else self.make_network()
+        layers = settings.critic_sizes, settings.activation, settings.critic_layer_norm
+        self.critic = Critic(read, size, *layers, is_shared=read is actor).to(self.device)
+        self.state_size = sum(part.numel() for part in actor.core.initial_state(1).values())
         self.target = Target(self.critic)
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
-        self.optimizer = self.make_optimizer(self.network.parameters())
-        self.critic_optimizer = self.make_optimizer(self.critic.parameters())
+        trunk = [*read.encoder.parameters(), *read.core.parameters()]
+        self.optimizer = self.make_optimizer(self._actors_own, eps="adam_epsilon")
+        self.critic_optimizer = self.make_optimizer(
+            [*trunk, *self.critic.twins.parameters()], eps="adam_epsilon"
+        )
         self.temperature_optimizer = self.make_optimizer(
             [self.log_alpha], lr="temperature_learning_rate"
         )
+
+    @property
+    def stores_state(self) -> bool:
+        """Short windows need it. A critic with a core of its own has no use for the actor's."""
+        settings = self.settings
+        is_wanted = settings.shared_core and settings.short_length and settings.bptt_length
+        return bool(is_wanted) and self.state_size <= MOST_STORED
+
+    def make_replay(self) -> Replay:
+        if not self.stores_state:
+            return super().make_replay()
+        return WindowReplay(**self.window_layout(False) | {"spacing": self.short_length})
+
+    @property
+    def short_length(self) -> int:
+        return min(self.settings.short_length or 1, self.settings.bptt_length or 1)
+
+    def next_batch(self) -> Trajectory:
+        """Many short windows teach more for each row; a few long ones, what to remember."""
+        if not (self.stores_state and self.gradient_steps.item() % self.settings.long_interval):
+            return super().next_batch()
+        assert isinstance(self.replay, WindowReplay)
+        count = self.batch_rows // self.short_length
+        return self.replay.sample_beginnings(count, self.short_length, self.rng)
+
+    @property
+    def _actors_own(self) -> list[Tensor]:
+        return [*(self.network.heads if self.settings.shared_core else self.network).parameters()]
 
     def actor_parameters(self) -> list[Tensor]:
         return [*super().actor_parameters(), self.log_alpha]
 
     def learn_from(self, batch: Trajectory) -> None:
-        losses = Losses(self.losses(batch))
-        if others := losses.keys() - {"actor", "critic", "temperature"}:
-            raise RecurlError(
-                f"No optimiser of SAC's takes the term {others.pop()!r}. Add it to the actor's or "
-                "the critic's term, or override learn_from."
-            )
-        for name, optimizer in (  # the actor first: its graph holds the critic's present weights
-            ("actor", self.optimizer),
-            ("critic", self.critic_optimizer),
-            ("temperature", self.temperature_optimizer),
-        ):
-            self.optimize(losses.only(name), batch.valid, optimizer)
+        steps = {  # the actor first: its graph holds the critic's present weights
+            "actor": self.optimizer,
+            "critic": self.critic_optimizer,
+            "temperature": self.temperature_optimizer,
+        }
+        rests = (
+            self.is_warming_up or (self.gradient_steps.item() + 1) % self.settings.actor_interval
+        )
+        with frozen([*self._actors_own, self.log_alpha] if rests else []):
+            losses = Losses(self.losses(batch))
+            if others := losses.keys() - steps.keys():
+                raise RecurlError(
+                    f"No optimiser of SAC's takes the term {others.pop()!r}. Add it to the actor's "
+                    "or the critic's term, or override learn_from."
+                )
+            for name in ["critic"] if rests else steps:
+                self.optimize(losses.only(name), batch.valid, steps[name])
 
     def losses(self, batch: Trajectory) -> Losses:
         networks = self.network, self.critic, self.target.module
         model = SoftModel(*networks, self.distribution, self.log_alpha)
         given = self.remember, self.returns, self.settings.target_entropy, self.tracker
-        return sac_loss(model, self.features(batch), batch, *given)
+        return sac_loss(model, self.features(batch), batch, *given, self.settings.trace_lambda)

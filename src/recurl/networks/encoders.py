@@ -26,14 +26,20 @@ class Encoder(nn.Module):
         preprocessor: Preprocessor,
         make_mlp: Callable[[int], MLP],
         spaces: Spaces | None = None,
+        reads_change: bool = False,
     ) -> None:
-        """It reads the leaves of `spaces`; by default, all that the preprocessor has."""
+        """It reads the leaves of `spaces`; by default, all that the preprocessor has.
+
+        If it `reads_change` and all those are vectors, the network adds the feature "change".
+        """
         super().__init__()
         shapes = preprocessor.shapes_of(spaces) if spaces else preprocessor.shapes
         self.images = [name for name in shapes if name in preprocessor.images]
         self.lists = [name for name in shapes if name in preprocessor.lists]
         flat = (name for name in shapes if name not in self.images + self.lists)
         self.widths = {name: math.prod(shapes[name]) for name in flat}
+        has_change = reads_change and not self.images + self.lists
+        self.change_size = sum(self.widths.values()) * has_change
         self.widths |= {"history": preprocessor.history_size} if preprocessor.history else {}
         self.vectors = list(self.widths)
         cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
@@ -41,14 +47,15 @@ class Encoder(nn.Module):
         width = sum(cnn.output_size for cnn in cnns) + sum(self.widths.values())
         width += sum(one.output_size for one in sets)
         self.cnns, self.sets = nn.ModuleList(cnns), nn.ModuleList(sets)
-        self.joined_size, self.mlp = width, make_mlp(width)
+        self.joined_size, self.mlp = width, make_mlp(width + self.change_size)
         self.output_size = self.mlp.output_size
 
     def forward(self, features: Tensors) -> Tensor:
-        return self.mlp(self.joined(features))
+        x = self.joined(features)
+        return self.mlp(torch.cat([x, features["change"]], 1) if self.change_size else x)
 
     def joined(self, features: Tensors) -> Tensor:
-        """The MLP's input [N, joined_size]."""
+        """The MLP's input [N, joined_size], but for the change."""
         parts = [cnn(features[name]) for name, cnn in zip(self.images, self.cnns, strict=True)]
         parts += [one(features[name]) for name, one in zip(self.lists, self.sets, strict=True)]
         parts += [features[name].flatten(1) for name in self.vectors]

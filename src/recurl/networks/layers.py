@@ -22,7 +22,10 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 @fusable("forward", "as_layers")
 class MLP(nn.Sequential):
-    """Linear + activation for each of `sizes`, then a plain Linear if there is an `output_size`."""
+    """Linear + activation for each of `sizes`, then a plain Linear if there is an `output_size`.
+
+    With `layer_norm`, a LayerNorm stands before each activation.
+    """
 
     def __init__(
         self,
@@ -31,10 +34,12 @@ class MLP(nn.Sequential):
         output_size: int | None = None,
         output_gain: float = 1.0,
         activation: str = "relu",
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         for size in sizes:
-            self.extend([initialized(nn.Linear(input_size, size)), ACTIVATIONS[activation]()])
+            self.append(initialized(nn.Linear(input_size, size)))
+            self.extend([*[nn.LayerNorm(size)] * layer_norm, ACTIVATIONS[activation]()])
             input_size = size
         if output_size is not None:
             self.append(initialized(nn.Linear(input_size, output_size), output_gain))

@@ -12,6 +12,7 @@ from recurl.cores.build import input_size_of, make_core
 from recurl.cores.built_in import BuiltIn
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
+from recurl.networks.change import KEYS, Change
 from recurl.networks.encoders import Encoder, UserEncoder
 from recurl.networks.entities import Pointer
 from recurl.networks.joining import Joined
@@ -28,18 +29,28 @@ from recurl.settings import Settings
 
 @fusable("forward", "step", "remember", "read", "as_layers")
 class Network(nn.Module):
-    """Each head reads the core's output. The one named "action" obeys the action mask.
+    """Each head reads the memory. The one named "action" obeys the action mask.
+
+    The memory is the core's output. With `skip`, the present inputs follow it: vectors as the
+    encoder reads them, or else the encoder's output.
 
     A network of built-in parts runs in one compiled call. Otherwise each part runs by itself, and
     only the user's own are slow.
     """
 
-    def __init__(self, encoder: Encoder | UserEncoder, core: Core, device: torch.device) -> None:
+    def __init__(
+        self, encoder: Encoder | UserEncoder, core: Core, device: torch.device, skip: bool = False
+    ) -> None:
         super().__init__()
         self.encoder, self.core, self.heads = encoder, core, nn.ModuleDict()
-        self.device = device
+        self.device, self.skip = device, skip
+        self._has_vectors = isinstance(encoder, Encoder) and not encoder.images + encoder.lists
+        changing = encoder.change_size if isinstance(encoder, Encoder) else 0
+        self.change = Change(changing) if changing else None
         self.to(device).eval()
-        self.memory_size = self._probe()
+        present = encoder.joined_size + changing if self._has_vectors else encoder.output_size
+        self.core_size = self._probe()
+        self.memory_size = self.core_size + skip * present
 
     @property
     def parts(self) -> "dict[str, Network]":
@@ -52,16 +63,21 @@ class Network(nn.Module):
         return self.encoder
 
     def initial_state(self, batch: int) -> State:
-        return to_device(self.core.initial_state(batch), self.device)
+        state = self._cores_initial(batch)
+        return state | self.change.initial_state(batch) if self.change else state
 
     def remember(self, features: Tensors, state: State, first: Tensor) -> tuple[Tensor, State]:
-        """features [T * B, ...], first [T, B] -> the core's output [T, B, H] and last state."""
+        """features [T * B, ...], first [T, B] -> the memory [T, B, H] and the last state."""
         if found := self._in_one_call(Network._memory_layers, features, state, first):
             return found[0]["memory"], found[1]
-        return self._unroll(self.encoder(features).unflatten(0, first.shape), state, first)
+        x, present, state, carried = self._encode(features, state, first)
+        memory, state = self._unroll(x.unflatten(0, first.shape), state, first)
+        if present:
+            memory = torch.cat([memory, *(x.unflatten(0, first.shape) for x in present)], -1)
+        return memory, state | carried
 
     def read(self, memory: Tensor, features: Tensors) -> Tensors:
-        """The core's output [T, B, H] -> each head's output [T, B, size]."""
+        """The memory [T, B, H] -> each head's output [T, B, size]."""
         are_apart = torch.is_grad_enabled() and not memory.requires_grad  # as on a frozen trunk
         is_one_call = self.heads and not are_apart
         outputs = (
@@ -84,8 +100,10 @@ class Network(nn.Module):
         if found := self._in_one_call(Network._whole_layers, features, state, first[None]):
             outputs, state = _masked(found[0], features), found[1]
         else:
-            memory, state = self._step(self.encoder(features), state, first)
-            outputs = self.read(memory[None], features)
+            x, present, state, carried = self._encode(features, state, first[None])
+            memory, state = self._step(x, state, first)
+            memory = torch.cat([memory, *present], -1) if present else memory
+            outputs, state = self.read(memory[None], features), state | carried
         return {name: output[0] for name, output in outputs.items()}, state
 
     def as_layers(self, program: Program, x: int, heads: Collection[str] | None = None) -> None:
@@ -94,7 +112,9 @@ class Network(nn.Module):
 
     def memory_as_layers(self, program: Program, x: int) -> int:
         require(why_not_fusable(self.encoder))
-        return program.module(self.core, program.module(self.encoder.mlp, x))
+        x = program.join(x, program.module(self.change, x)) if self.change else x
+        memory = program.module(self.core, encoded := program.module(self.encoder.mlp, x))
+        return program.join(memory, x if self._has_vectors else encoded) if self.skip else memory
 
     def heads_as_layers(
         self, program: Program, x: int, heads: Collection[str] | None = None
@@ -122,7 +142,8 @@ class Network(nn.Module):
         compiled = network.compile(describe, [self], like, *state.values())
         if compiled is None or first.ndim != 2 or first.dtype is not torch.bool:
             return None
-        if torch.is_grad_enabled() and not any(x.requires_grad for x in compiled.weights[:1]):
+        lowest = compiled.weights[bool(self.change) :][:1]  # the change's gain is no parameter
+        if torch.is_grad_enabled() and not any(x.requires_grad for x in lowest):
             return None  # on a frozen trunk, each head has a graph of its own
         initial = network.held(self.initial_state, first.shape[1])
         if shapes(state) != shapes(initial):
@@ -130,6 +151,25 @@ class Network(nn.Module):
         return compiled(
             self.encoder.joined(features).unflatten(0, first.shape), state, initial, first
         )
+
+    def _encode(
+        self, features: Tensors, state: State, first: Tensor
+    ) -> tuple[Tensor, list[Tensor], State, State]:
+        """The core's input [T * B, D], what skips the core, the core's state, and the change's."""
+        changes, carried = [], State()
+        if self.change:
+            x = self.encoder.joined(features).unflatten(0, first.shape)
+            change, carried = self.change(x, state, first)
+            changes = [change.flatten(0, 1)]
+            features = {**features, "change": changes[0]}
+            state = {name: part for name, part in state.items() if name not in KEYS}
+        x, present = self.encoder(features), []
+        if self.skip:
+            present = [self.encoder.joined(features), *changes] if self._has_vectors else [x]
+        return x, present, state, carried
+
+    def _cores_initial(self, batch: int) -> State:
+        return to_device(self.core.initial_state(batch), self.device)
 
     def _unroll(self, x: Tensor, state: State, first: Tensor) -> tuple[Tensor, State]:
         """Through the module's call, so that hooks fire, unless `forward` means something else."""
@@ -141,7 +181,7 @@ class Network(nn.Module):
         if why_hooked(self.core) or (is_acting and x.is_cpu and isinstance(self.core, BuiltIn)):
             memory, state = self._unroll(x[None], state, first[None])  # which may be a kernel
             return memory[0], state
-        initial = network.held(self.initial_state, len(x)) if is_acting else self.initial_state(1)
+        initial = network.held(self._cores_initial, len(x)) if is_acting else self._cores_initial(1)
         return self.core.step(x, reset(state, initial, first))
 
     @torch.no_grad()
@@ -257,15 +297,24 @@ def network_backend(whole: Network | SideBySide) -> str:
 
 @fusable("forward")
 class Critic(nn.Module):
-    """One encoder and core, and twin heads that read its memory beside an action."""
+    """Twin heads that read the memory of a `network` beside an action.
+
+    If that network `is_shared`, it is the actor's, and the critic's own `network` is None.
+    """
 
     def __init__(
-        self, network: Network, action_size: int, sizes: tuple[int, ...], activation: str = "relu"
+        self,
+        network: Network,
+        action_size: int,
+        sizes: tuple[int, ...],
+        activation: str = "relu",
+        layer_norm: bool = False,
+        is_shared: bool = False,
     ) -> None:
         super().__init__()
-        self.network = network
-        width = network.memory_size + action_size
-        self.twins = Ensemble(MLP(width, sizes, 1, activation=activation) for _ in "12")
+        self.network = None if is_shared else network
+        width, gain = network.memory_size + action_size, 0.1 if layer_norm else 1.0
+        self.twins = Ensemble(MLP(width, sizes, 1, gain, activation, layer_norm) for _ in "12")
 
     def forward(self, memory: Tensor, action: Tensor) -> Tensor:
         """[T, B, H], [T, B, K] -> both values [2, T, B]."""
@@ -284,7 +333,8 @@ def make_network(
     make_mlp = functools.partial(_encoder_layers, settings)
     encoder: Encoder | UserEncoder
     if settings.encoder is None:
-        encoder = Encoder(preprocessor, make_mlp, spaces)
+        reads_change = settings.observation_change and settings.core != "none"  # it is a memory
+        encoder = Encoder(preprocessor, make_mlp, spaces, reads_change)
     elif isinstance(settings.encoder, nn.Module):
         module = copy.deepcopy(settings.encoder) if settings.encoder in taken else settings.encoder
         encoder = UserEncoder(module, spaces, preprocessor, make_mlp)
@@ -292,7 +342,7 @@ def make_network(
         raise RecurlError("encoder must be a torch module: pass an instance, not its class.")
     is_taken = settings.core in taken if isinstance(settings.core, nn.Module) else bool(taken)
     core = make_core(settings, encoder.output_size, duplicate=is_taken)
-    made = Network(encoder, core, torch.device(settings.device))
+    made = Network(encoder, core, torch.device(settings.device), settings.skip_connection)
     for name, size in heads.items():
         if name == "action" and (selected := preprocessor.selected):
             sizes = preprocessor.shapes[selected][1], made.memory_size, size

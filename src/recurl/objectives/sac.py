@@ -42,17 +42,23 @@ def sac_loss(
     returns: Returns,
     target_entropy: float,
     tracker: Tracker | None = None,
+    trace_lambda: float | None = None,
 ) -> Losses:
     """With a' drawn from the policy and V = min Q'(h', a') - alpha log pi(a'), the terms [T, B]
 
-        critic        (Q_i(h[t], a[t]) - r[t] - gamma V[t + 1])^2 / 2, summed over the twins
+        critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
-    Each reaches only its own weights. `remember` and `returns` are as an `OffPolicy` agent has
-    them, and `target_entropy` is for each entry of the action.
+    Each reaches only its own weights; a shared memory is the critic's. `remember` and `returns` are
+    as an `OffPolicy` agent has them, and `target_entropy` is for each entry of the action.
+
+    G is the n-step return on V. With a `trace_lambda`, it goes on through a stored action only as
+    far as today's policy would take that action: by the share lambda min(1, exp((K - |z|^2) / 2)),
+    where z [K] is the noise that would draw it. The policy's own draws have |z|^2 near K.
     """
-    return Losses(_Loss(model, features, batch, remember, returns, target_entropy, tracker))
+    given = remember, returns, target_entropy, tracker, trace_lambda
+    return Losses(_Loss(model, features, batch, *given))
 
 
 class _Loss(FusedLoss):
@@ -67,23 +73,30 @@ class _Loss(FusedLoss):
         returns: Returns,
         target_entropy: float,
         tracker: Tracker | None,
+        trace_lambda: float | None,
     ) -> None:
         super().__init__(batch.valid, tracker)
         self.model, self.features, self.batch = model, features, batch
-        self.remember, self.returns = remember, returns
+        self.remember, self.returns, self.trace_lambda = remember, returns, trace_lambda
         self.wanted = target_entropy * model.distribution.entries
 
     def definition(self) -> dict[str, Tensor]:
         (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
         features = self.features
         alpha = log_alpha.detach().exp()
-        policy = actor.read(self.remember(actor, batch, features), features)["action"]
+        networks = _networks(actor, critic, target)
+        memory = self.remember(networks[op.CRITIC], batch, features)
+        own = self.remember(actor, batch, features) if op.ACTOR in networks else memory.detach()
+        policy = actor.read(own, features)["action"]
         action, log_prob = distribution.rsample(policy)
 
         with torch.no_grad():
-            target_q = target(self.remember(target.network, batch, features), action).amin(0)
-            returns = self.returns(batch, target_q, bonus=-alpha * log_prob)
-        memory = self.remember(critic.network, batch, features)
+            if self.trace_lambda is not None:
+                excess = (_noise(policy, batch.action).square() - 1).sum(-1).clamp(min=0)
+                trace = self.trace_lambda * (-excess / 2).exp()
+                batch = batch.with_extras(**batch.extras | {"trace": trace})
+            own = self.remember(target.network, batch, features) if target.network else memory
+            returns = self.returns(batch, target(own, action).amin(0), bonus=-alpha * log_prob)
         q = critic(memory, batch.action)
         fixed = {k: v.detach() for k, v in critic.twins.named_parameters("twins")}
         policy_q = functional_call(critic, fixed, (memory.detach(), action)).amin(0)
@@ -103,9 +116,9 @@ class _Loss(FusedLoss):
         remember, returns = self.remember, self.returns
         if not (type(remember) is BurnIn and type(returns) is NStepReturns):
             raise NotFusable("remember or returns is your own")
-        if batch.state:
-            raise NotFusable("it has no kernel for stored states")
-        networks = dict(zip(op.PREFIXES, (actor, critic.network, target.network), strict=True))
+        if "trace" in batch.extras and self.trace_lambda is None:
+            raise NotFusable("the traces are your own")
+        networks = _networks(actor, critic, target)
         joined = Joined(*(one.encoder for one in networks.values()))
         like = batch.reward.new_empty(0, joined.joined_size + 2 * distribution.entries)
         compiled = network.require(_describe, (actor, critic, target), like)
@@ -114,6 +127,7 @@ class _Loss(FusedLoss):
         for prefix, one in networks.items():
             own = one.initial_state(batch.first.shape[1])
             initial |= {prefix + name: value for name, value in own.items()}
+            own = batch.state or own
             if burn_in:
                 _, own = remember.warm_up(one, batch, self.features, own)
             state |= {prefix + name: value for name, value in own.items()}
@@ -125,32 +139,42 @@ class _Loss(FusedLoss):
         terms, (critic_loss, actor_loss, entropy, q), d_actor, d_critic, release = op.run(
             *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
             op.Steps(*(part[burn_in:] for part in steps)),
-            *(returns.n_step, returns.gamma, alpha),
+            *(returns.n_step, self.trace_lambda, returns.gamma, alpha),
         )
         terms[2].sub_(self.wanted).mul_(log_value)
         excess = entropy - self.wanted if batch.valid.any() else 0.0
         d_alpha = [(log_alpha, torch.full_like(log_alpha, excess))] * log_alpha.requires_grad
-        gradients = d_critic, d_actor, Gradient(d_alpha)
+        gradients = [d_critic, d_actor, Gradient(d_alpha)][: 3 if d_actor.pairs or d_alpha else 1]
         return Computed(
             torch.nn.functional.pad(terms, (0, 0, burn_in, 0)) if burn_in else terms,
             dict(zip(self.terms, (critic_loss, actor_loss, log_value * excess), strict=True)),
             {"q": q, "entropy": entropy, "temperature": alpha},
-            {frozenset([name]): d for name, d in zip(self.terms, gradients, strict=True)},
+            {frozenset([name]): d for name, d in zip(self.terms, gradients, strict=False)},
             release,
         )
 
 
+def _networks(actor: Network, critic: Critic, target: Critic) -> dict[str, Network]:
+    """Those with a memory of their own, by who trains them."""
+    if critic.network is None or target.network is None:
+        return {op.CRITIC: actor}
+    return dict(zip(op.PREFIXES, (actor, critic.network, target.network), strict=True))
+
+
+def _noise(policy: Tensor, action: Tensor) -> Tensor:
+    """With which a squashed Gaussian of these parameters draws `action`."""
+    mean, log_std = policy.chunk(2, -1)
+    return (action.clamp(-op.EDGE, op.EDGE).atanh() - mean) / log_std.clamp(*op.LOG_STD).exp()
+
+
 def _describe(actor: Network, critic: Critic, target: Critic, program: Program, _: int) -> None:
-    networks = actor, critic.network, target.network
-    require(why_not_fusable(*networks, critic, target, critic.twins, target.twins))
-    joined = Joined(*(one.encoder for one in networks))
+    networks = _networks(actor, critic, target)
+    require(why_not_fusable(*networks.values(), critic, target, critic.twins, target.twins))
+    joined = Joined(*(one.encoder for one in networks.values()))
 
     def memory(one: Network, x: int) -> int:
         return one.memory_as_layers(program, joined.select(program, x, one.encoder))
 
-    def policy(x: int) -> int:
-        return program.module(actor.heads["action"], memory(actor, x))
-
-    parts: list[op.Part] = [policy, *(functools.partial(memory, one) for one in networks[1:])]
+    parts: dict[str, op.Part] = {k: functools.partial(memory, one) for k, one in networks.items()}
     entries = (program.width(0) - joined.joined_size) // 2
-    op.describe(program, entries, parts, critic.twins, target.twins)
+    op.describe(program, entries, parts, actor.heads["action"], critic.twins, target.twins)

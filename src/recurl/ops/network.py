@@ -237,10 +237,10 @@ def _in_pytorch(layers: tuple[Layer, ...], *inputs: Tensor) -> list[Tensor]:
         x, *others = (values[i] for i in layer.inputs)
         if layer.kind == "dense":
             x = torch.nn.functional.linear(x, next(weights), next(weights))
-            x = _ACTIVATIONS[layer.option](x) if layer.option else x
         elif layer.kind == "norm":
             x = torch.layer_norm(x, x.shape[-1:], next(weights), next(weights), layer.epsilon)
         elif layer.kind == "dueling":
             x = x + (others[0] - x.mean(-1, keepdim=True))
-        values.append(x)
+        is_activated = layer.option and layer.kind in ("dense", "norm")
+        values.append(_ACTIVATIONS[layer.option](x) if is_activated else x)
     return [x for x, layer in zip(values, layers, strict=True) if layer.kind == "output"]

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from recurl.ops.fusion import NotFusable, require, why_changed, why_hooked
 
-RELU, SIGMOID, TANH, ELU = 1, 2, 3, 4  # a dense layer's option
+RELU, SIGMOID, TANH, ELU = 1, 2, 3, 4  # a dense or norm layer's option
 LSTM, GRU, RNN_TANH, RNN_RELU = range(4)  # a recurrent layer's
+CHANGE_LIMIT = 4.0  # of a change layer's output
 
 _ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID, nn.Tanh: TANH, nn.ELU: ELU}
 
@@ -78,6 +79,10 @@ class Program:
             raise NotFusable(f"a {kind} layer's widths differ")
         return self.add(Layer(kind, inputs, widths.pop(), states=states))
 
+    def join(self, a: int, b: int) -> int:
+        """Side by side."""
+        return self.add(Layer("join", (a, b), self.width(a) + self.width(b)))
+
     def output(self, name: str, x: int) -> None:
         self.add(Layer("output", (x,), self.width(x), name=name))
 
@@ -100,11 +105,11 @@ class Program:
         return module.as_layers(self, x)  # type: ignore[operator]
 
     def sequence(self, modules: nn.Sequential, x: int) -> int:
-        """An activation becomes part of the dense layer before it."""
+        """An activation becomes part of the dense or norm layer before it."""
         before = None
         for module in modules:
             is_known = type(module) in _ACTIVATIONS and vars(module).get("alpha", 1) == 1
-            if is_known and before is nn.Linear and not why_hooked(module):
+            if is_known and before in (nn.Linear, nn.LayerNorm) and not why_hooked(module):
                 self.layers[x] = self.layers[x]._replace(option=_ACTIVATIONS[type(module)])
             else:
                 x = self.module(module, x)

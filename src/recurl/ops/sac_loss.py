@@ -16,6 +16,9 @@ from recurl.ops.state import State
 LOG_STD = (-5.0, 1.0)
 """The bounds of a squashed Gaussian's log deviation."""
 
+EDGE = 1 - 1e-6
+"""Of the actions whose tanh can be undone in float32."""
+
 PREFIXES = ACTOR, CRITIC, TARGET = "actor/", "critic/", "target/"
 
 Part = Callable[[int], int]
@@ -34,39 +37,43 @@ class Steps(NamedTuple):
 def describe(
     program: Program,
     entries: int,
-    parts: Iterable[Part],
+    memories: dict[str, Part],
+    head: nn.Module,
     twins: Iterable[nn.Module],
     target_twins: Iterable[nn.Module],
 ) -> None:
     """The input is the features, the noise [entries] and the action that was taken [entries].
 
-    The `parts` give the policy's parameters, the critic's memory and the target's.
+    `memories` has a network for each of `PREFIXES`, or the critic's alone, which all then read.
+    `head` gives the policy's parameters.
     """
 
     def constant(x: int, start: int, width: int) -> int:
         return program.add(Layer("constant", (x,), width, option=start))
 
     def values(modules: Iterable[nn.Module], memory: int, action: int) -> list[int]:
-        x = program.add(Layer("join", (memory, action), program.width(memory) + entries))
+        x = program.join(memory, action)
         return [program.module(module, x) for module in modules]
 
     width = program.width(0) - 2 * entries
     features, noise, taken = (
         constant(0, *part) for part in [(0, width), (width, entries), (width + entries, entries)]
     )
-    ends = []
-    for program.prefix, part in zip(PREFIXES, parts, strict=True):
-        ends.append(part(features))
-    policy, memory, targets_memory = ends
+    ends = {}
+    for program.prefix, part in memories.items():
+        ends[program.prefix] = part(features)
+    fixed = constant(memory := ends[CRITIC], 0, program.width(memory))
+    program.prefix = ACTOR
+    policy = program.module(head, ends.get(ACTOR, fixed))
     drawn = program.add(Layer("squash", (policy, noise), entries))
     program.prefix = CRITIC
     q = values(twins, memory, taken)
     program.prefix = TARGET  # the actor's loss does not train the critic
-    q += values(twins, constant(memory, 0, program.width(memory)), drawn)
-    q += values(target_twins, targets_memory, constant(drawn, 0, entries))
+    q += values(twins, fixed, drawn)
+    q += values(target_twins, ends.get(TARGET, fixed), constant(drawn, 0, entries))
     if list(map(program.width, [policy, *q])) != [2 * entries, *[1] * 6]:
         raise NotFusable("the heads are not a policy and twin values")
-    for index, x in enumerate([policy, noise, *q]):
+    for index, x in enumerate([policy, noise, taken, *q]):
         program.output(str(index), x)
 
 
@@ -78,6 +85,7 @@ def run(
     first: Tensor,
     steps: Steps,
     n_step: int,
+    trace_lambda: float | None,
     gamma: float,
     alpha: float,
 ) -> tuple[Tensor, list[float], Gradient, Gradient, Callable[[], None]]:
@@ -99,7 +107,7 @@ def run(
         (x.shape, needs), lambda: cpu.sac_loss.Pass(compiled.layout, inputs, needs, x.shape[1])
     )
     work.bind(inputs, first)
-    terms, means = work(steps, n_step, gamma, alpha)
+    terms, means = work(steps, n_step, trace_lambda, gamma, alpha)
     actor, critic = (
         Gradient(
             [(inputs[i], gradient) for i, gradient in work.pairs if owners[i].startswith(side)]

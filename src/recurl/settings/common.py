@@ -69,6 +69,15 @@ class Settings:
     )
     prev_action: bool = setting(False, "feed the previous action to the network", **_POLICY)
     prev_reward: bool = setting(False, "feed the previous reward to the network", **_POLICY)
+    observation_change: bool = setting(
+        False,
+        "feed it the change of a vector observation since the last step, too",
+        when_absent=False,
+        **_POLICY,
+    )
+    skip_connection: bool = setting(
+        False, "the heads read the present inputs beside the memory", when_absent=False, **_POLICY
+    )
     agent_ids: bool = setting(
         False, "in a PettingZoo env, feed each agent's id to the network", fixed="weights"
     )

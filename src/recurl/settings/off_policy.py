@@ -104,18 +104,64 @@ class HybridDQNSettings(DRQNSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first gives the defaults
-    n_step: int = 5
+    head_sizes: tuple[int, ...] = (128, 128)
+    prev_action: bool = True
+    observation_change: bool = True
+    skip_connection: bool = True
+    learning_rate: float = 1e-3
+    buffer_size: int = 1_000_000
+    batch_size: int = 8
+    burn_in: int = 2
+    train_every: int = 4
+    learning_starts: int = 1_000
+    n_step: int = 8
+    target_rate: float = 0.02
 
+    shared_core: bool = setting(
+        True,
+        "the actor reads the critic's encoder and core, and does not train them",
+        fixed="weights",
+        when_absent=False,
+    )
+    short_length: int | None = setting(
+        4,
+        "steps of a short window, which starts from the actor's state; none: only long ones",
+        least=1,
+        fixed="replay",
+        when_absent=None,
+    )
+    long_interval: int = setting(4, "every so many gradient steps take long windows", least=1)
+    actor_interval: int = setting(
+        2, "gradient steps of the critic for each of the actor", least=1, when_absent=1
+    )
+    trace_lambda: float | None = setting(
+        0.9,
+        "how far a target follows actions that the policy would still take; none: uncorrected",
+        least=0,
+        most=1,
+        when_absent=None,
+    )
     critic_sizes: tuple[int, ...] = setting(
-        (64, 64), "each critic's hidden layers", least=1, fixed="weights"
+        (128, 128), "each critic's hidden layers", least=1, fixed="weights"
+    )
+    critic_layer_norm: bool = setting(
+        True, "normalise those layers", fixed="weights", when_absent=False
+    )
+    adam_epsilon: float = setting(
+        1e-8, "Adam's; the actor's gradients are small", above=0, when_absent=1e-5
     )
     initial_temperature: float = setting(
-        0.02, "first weight of the entropy", above=0, fixed="weights"
+        0.01, "first weight of the entropy", above=0, fixed="weights"
     )
     temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)
     target_entropy: float = setting(
         -0.5, "for each entry of the action, with the bounds scaled to -1 and 1", most=0.69
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.has_roles:
+            object.__setattr__(self, "shared_core", False)
 
     def _usual_warmup(self) -> int:
         return self.learning_starts + 500 * self.train_every

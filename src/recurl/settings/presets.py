@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from recurl.settings import BY_ALGORITHM, PPOSettings, Settings
+from recurl.settings import BY_ALGORITHM, OffPolicySettings, PPOSettings, Settings
 from recurl.settings.common import PresetSettings
 from recurl.settings.fields import convert, describe
 from recurl.settings.on_policy import LENGTHS, giving_way
@@ -117,22 +117,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {
     ("recurl/CartPoleNoVel-v0", "hybriddqn"): Preset(
         100_000, dict(_CARTPOLE_REPLAY, learning_rate=1e-2)
     ),
-    ("recurl/PendulumNoVel-v0", "sac"): Preset(
-        50_000,
-        dict(
-            hidden_size=32,
-            prev_action=True,
-            bptt_length=16,
-            burn_in=4,
-            train_every=10,
-            n_step=3,
-            gamma=0.98,
-            initial_temperature=0.01,
-            target_entropy=-1.0,
-            learning_rate=3e-3,
-            learning_rate_schedule="linear",
-        ),
-    ),
+    ("recurl/PendulumNoVel-v0", "sac"): Preset(30_000, {}),
     ("recurl/Mailing-v0", "drqn"): Preset(30_000, dict(_MAILING_REPLAY, bptt_length=None)),
     ("recurl/Mailing-v0", "r2d2"): Preset(30_000, _MAILING_REPLAY),
     ("recurl/Mailing-v0", "hybriddqn"): Preset(
@@ -145,6 +130,8 @@ for _name in ("drqn", "r2d2", "hybriddqn"):
 
 
 _MEMORY_REPLAY = dict(core="mixed", prev_action=True)
+_SEEN_BY = "core", "encoder_sizes"
+_PRESENT_ONLY = dict(prev_action=False, observation_change=False)
 _MEMORY_PPO = dict(rollout_growth="always", entropy_coef=0.05)
 # For any core but PPO's own. Muon's cost grows with the cube of the width, and with the previous
 # action even core="none" would have a memory.
@@ -183,6 +170,10 @@ def under(
     is_ppo, tuned = issubclass(settings_class, PPOSettings), preset(env, algorithm).settings
     if issubclass(settings_class, PresetSettings) and _read("preset", given, settings_class):
         tuned = _MEMORY_PPO if is_ppo else _MEMORY_REPLAY
+    if issubclass(settings_class, OffPolicySettings):
+        core, layers = (_read(name, tuned | dict(given), settings_class) for name in _SEEN_BY)
+        # Without a memory the past is no input; without layers the core reads just the observation.
+        tuned = (_PRESENT_ONLY if core == "none" or layers == () else {}) | tuned
     if not is_ppo:
         return tuned
     # A subclass's own defaults count as given, and are never overruled.

@@ -9,6 +9,7 @@ from recurl.agents.exploration import BonusFade
 from recurl.auditing.probes.cores import CoreProbe
 from recurl.auditing.probes.patches import Patches
 from recurl.auditing.trace import Trace
+from recurl.networks.change import Change
 from recurl.networks.network import Network
 from recurl.networks.normalization import RewardScale
 from recurl.networks.preprocessing import Preprocessor
@@ -57,6 +58,7 @@ def fit(trace: Trace, patches: Patches, in_replays: Patches, cores: CoreProbe) -
         return policy
 
     in_replays.wrap(Preprocessor, "update", hold_statistics)
+    in_replays.wrap(Change, "update", hold_statistics)
     in_replays.wrap(RewardScale, "update", hold_statistics)
     in_replays.wrap(BonusFade, "advance", without_bonus)
     patches.wrap(Agent, "policy", with_onlookers)

@@ -101,11 +101,15 @@ class WindowReplay(Replay):
         self._states: State = {}  # each [envs, slots, ...]
 
     def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
+        return self.sample_beginnings(count, self.length, rng)
+
+    def sample_beginnings(self, count: int, length: int, rng: np.random.Generator) -> Trajectory:
+        """Windows that end early, after `length` rows to learn from."""
         low, high = self._windows()
         ends = (high - low).cumsum()
         drawn = rng.integers(ends[-1], size=count)
         env = ends.searchsorted(drawn, "right")
-        return self._read(env, high[env] - (ends[env] - drawn))
+        return self._read(env, high[env] - (ends[env] - drawn), length)
 
     def extra_bytes(self) -> int:
         return self.ring.envs * self.slots * sum(v.nbytes for v in self._state_like.values())
@@ -129,8 +133,8 @@ class WindowReplay(Replay):
         """How many slots have been in use."""
         return (int(self.ring.newest.max()) + self.burn_in) // self.spacing + 1
 
-    def _read(self, env: ndarray, window: ndarray) -> Trajectory:
-        start, rows = window * self.spacing - self.burn_in, self.burn_in + self.length + 1
+    def _read(self, env: ndarray, window: ndarray, length: int) -> Trajectory:
+        start, rows = window * self.spacing - self.burn_in, self.burn_in + length + 1
         batch = self.ring.read(env, start, start + rows, rows)
         batch.valid[: self.burn_in] = batch.valid[-1] = False
         states = {name: v[env, window % self.slots][None] for name, v in self._states.items()}
@@ -148,7 +152,9 @@ class WindowReplay(Replay):
     def _stored(self, name: str) -> Tensor:
         if name not in self._states:
             like = self._state_like[name]
-            self._states[name] = like.new_zeros(self.ring.envs, self.slots, *like.shape[1:])
+            size = self.ring.envs, self.slots, like.nbytes
+            zeros = torch.from_numpy(np.zeros(size, np.uint8))  # which take no memory until used
+            self._states[name] = zeros.view(like.dtype).view(*size[:2], *like.shape[1:])
         return self._states[name]
 
 
@@ -168,7 +174,7 @@ class PrioritizedReplay(WindowReplay):
         ends = mass.cumsum()
         drawn = ends.searchsorted((1 - rng.random(count)) * ends[-1])
         env, slot = np.divmod(drawn, mass.shape[1])
-        batch = self._read(env, self._window_in(slot, self._windows()[1][env]))
+        batch = self._read(env, self._window_in(slot, self._windows()[1][env]), self.length)
         rarity = torch.from_numpy(mass[env, slot].min() / mass[env, slot]).float()
         window = torch.from_numpy(env * self.slots + slot)
         shape = batch.valid.shape

@@ -154,6 +154,16 @@ static void gated(float *y, const float *x, const float *gate, const float *valu
     for (long i = 0; i < n; i++) y[i] = x[i] + gate[i] * value[i];
 }
 
+/* `kept` has the n inputs of the step before, and then 1 if there was such a step. */
+static void change(float *y, float *kept, const float *x, const float *gain, float limit, long n)
+{
+    for (long i = 0; i < n; i++) y[i] = (x[i] - kept[i]) * gain[i] * kept[n] / limit;
+    apply_tanh(y, n);
+    for (long i = 0; i < n; i++) y[i] *= limit;
+    copy(kept, x, n);
+    kept[n] = 1.0f;
+}
+
 static void dueling(float *y, const float *advantage, const float *value, long n)
 {
     float sum = 0.0f;

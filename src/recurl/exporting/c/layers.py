@@ -195,8 +195,6 @@ def _add_layer(
     match layer.kind:
         case "dense":
             _add_dense(code, y, x[0], *weights)
-            if layer.option:
-                code.call(f"apply_{_FUSED[layer.option]}", y, n)
         case "activation":
             code.call("copy", y, *x, n)
             code.call(f"apply_{layer.name}", y, n)
@@ -210,6 +208,9 @@ def _add_layer(
         case "delay":
             code.call("copy", y, before := code.keep(states[0]), n)
             code.call("copy", before, *x, n)
+        case "change":
+            kept = code.keep(np.concatenate(states))
+            code.call("change", y, kept, *x, code.table("gain", weights[0]), kinds.CHANGE_LIMIT, n)
         case "delta":
             heads, depth = layer.option, n // layer.option
             matrix = code.keep(states[0].reshape(heads, depth, depth).swapaxes(1, 2))
@@ -222,6 +223,8 @@ def _add_layer(
             code.call("attention", y, cache, *x, places, heads, n // heads, len(steps))
         case _:
             raise unsupported(f"layers of the kind {layer.kind}")
+    if layer.option and layer.kind in ("dense", "norm"):
+        code.call(f"apply_{_FUSED[layer.option]}", y, n)
     return y
 
 

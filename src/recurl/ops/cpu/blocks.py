@@ -2,6 +2,7 @@
 
 import math
 
+from recurl.ops.cpu.dense import activate, activate_backward
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.records import Layer, LayerKind, Shard, gradients, pass_on, values
 from recurl.ops.cpu.simd import LANES, fma, load, load_part, store, total, vector
@@ -9,7 +10,7 @@ from recurl.ops.cpu.simd import LANES, fma, load, load_part, store, total, vecto
 
 @Kernel
 def norm_forward(layer: Layer, shard: Shard) -> None:
-    """y = weight (x - mean) / deviation + bias. The tape has the mean and 1 / deviation."""
+    """y = weight (x - mean) / deviation + bias, activated. The tape: the mean, 1 / deviation."""
     H, pitch, packed = layer.output.width, layer.output.pitch, shard.job.packed
     weight, bias = packed + layer.weights.forward, packed + (layer.weights + 1).forward
     for row in range(shard.rows):
@@ -27,11 +28,13 @@ def norm_forward(layer: Layer, shard: Shard) -> None:
             store(y + j, fma(load(y + j) * scale, load(weight + j), load(bias + j)))
         tape = values(shard, layer.tape) + row * LANES
         tape[0], tape[1] = mean, scale
+    activate(layer, shard)
 
 
 @Kernel
 def norm_backward(layer: Layer, shard: Shard) -> None:
     """d_x = (g - mean(g) - u mean(g u)) / deviation, for the unit rows u and g = weight d_y."""
+    activate_backward(layer, shard)
     H, pitch = layer.output.width, layer.output.pitch
     weight = shard.job.packed + layer.weights.forward
     d_weight, d_bias = (

@@ -80,10 +80,9 @@ def output_backward(layer: Layer, shard: Shard) -> None:
 
 
 @Kernel
-def dense_forward(layer: Layer, shard: Shard) -> None:
-    """y = x @ weight.T + bias, and then the activation that `option` names."""
+def activate(layer: Layer, shard: Shard) -> None:
+    """Applies the activation that `option` names to the layer's output, in place."""
     slot, activation = layer.output, layer.option
-    affine(shard, layer.weights, layer.inputs, slot, 0, shard.rows, False)
     for row in range(shard.rows if activation else 0):
         y = values(shard, slot) + row * slot.pitch
         for j in range(0, slot.width, LANES):
@@ -97,7 +96,7 @@ def dense_forward(layer: Layer, shard: Shard) -> None:
 
 
 @Kernel
-def dense_backward(layer: Layer, shard: Shard) -> None:
+def activate_backward(layer: Layer, shard: Shard) -> None:
     slot, activation = layer.output, layer.option
     for row in range(shard.rows if activation else 0):
         y, d_y = values(shard, slot) + row * slot.pitch, gradients(shard, slot) + row * slot.pitch
@@ -111,6 +110,19 @@ def dense_backward(layer: Layer, shard: Shard) -> None:
                 store(d_y + j, flush(d * (1.0 + clip(after, -inf, 0))))
             else:
                 store(d_y + j, zero_unless_above(d, after, 0))
+
+
+@Kernel
+def dense_forward(layer: Layer, shard: Shard) -> None:
+    """y = x @ weight.T + bias, and then the activation."""
+    affine(shard, layer.weights, layer.inputs, layer.output, 0, shard.rows, False)
+    activate(layer, shard)
+
+
+@Kernel
+def dense_backward(layer: Layer, shard: Shard) -> None:
+    slot = layer.output
+    activate_backward(layer, shard)
     if layer.learns:
         affine_gradients(shard, layer.weights, layer.inputs, slot)
     how = layer.passes[0]

@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 from typing import Annotated, Any
 
 import numpy as np
@@ -30,9 +31,10 @@ from recurl.ops.cpu.simd import (
     total,
     vector,
 )
-from recurl.ops.sac_loss import LOG_STD, Steps
+from recurl.ops.sac_loss import EDGE, LOG_STD, Steps
 
-POLICY, NOISE, TAKEN, DRAWN, TARGET = 0, 1, 2, 4, 6  # the outputs; each value has its twin next
+# The outputs. Each value has its twin next.
+POLICY, NOISE, ACTION, TAKEN, DRAWN, TARGET = 0, 1, 2, 3, 5, 7
 CRITIC, ACTOR, ENTROPY, Q, SUMS = 0, 1, 2, 3, 16
 
 
@@ -45,6 +47,7 @@ class Loss(Record):
     valid: Bytes
     terms: Floats  # [Q, steps, columns]
     n_step: int
+    trace_lambda: float  # under 0: the returns are not corrected
     gamma: float
     alpha: float
     weight: float  # of a valid step in the mean
@@ -122,14 +125,32 @@ def _score(loss: Loss, shard: Shard, row: int, d_log_prob: float) -> float:
     return -total(sums) - 0.918938533 * K  # half the log of 2 pi
 
 
+@Kernel
+def _trace(loss: Loss, shard: Shard, row: int) -> float:
+    """The share by which a return goes on through the action that was taken in this row."""
+    if loss.trace_lambda < 0:
+        return 1.0
+    policy, actions = loss.outputs + POLICY, loss.outputs + ACTION
+    parameters, K, sums = values(shard, policy) + row * policy.pitch, actions.width, vector(0)
+    for j in range(0, K, LANES):
+        a = clip(load_part(values(shard, actions) + (row * actions.pitch + j), K - j), -EDGE, EDGE)
+        log_std = clip(load_part(parameters + (K + j), K - j), LOG_STD[0], LOG_STD[1])
+        z = (0.5 * log((1.0 + a) / (1.0 - a)) - load_part(parameters + j, K - j)) / exp(log_std)
+        sums += z * z
+    return loss.trace_lambda * math.exp(min(0.0, (K - total(sums)) / 2))
+
+
 @inline
 def _value(loss: Loss, shard: Shard, output: int, row: int) -> float:
     return values(shard, loss.outputs + output)[row * LANES]
 
 
 @inline
-def _returns(loss: Loss, shard: Shard, t: int, b: int, log_probs: Floats) -> float:
-    """The n-step return from step t, with the entropy's bonus for each row that is reached."""
+def _returns(loss: Loss, shard: Shard, t: int, b: int, notes: Floats) -> float:
+    """The n-step return from step t, with the entropy's bonus for each row that is reached.
+
+    A row's `notes` are its drawn action's log-probability, and its trace.
+    """
     result, discount, steps = 0.0, 1.0, loss.job.steps
     for taken in range(1, loss.n_step + 1):
         at, after = place(shard, t, b), (t + 1) % steps * shard.width + b
@@ -137,7 +158,8 @@ def _returns(loss: Loss, shard: Shard, t: int, b: int, log_probs: Floats) -> flo
         if loss.terminated[at]:
             break
         discount *= loss.gamma
-        result -= discount * loss.alpha * log_probs[after * LANES]
+        result -= discount * loss.alpha * notes[after * LANES]
+        value = min(_value(loss, shard, TARGET, after), _value(loss, shard, TARGET + 1, after))
         t += 1
         if (
             taken == loss.n_step
@@ -145,8 +167,10 @@ def _returns(loss: Loss, shard: Shard, t: int, b: int, log_probs: Floats) -> flo
             or t == steps
             or not loss.valid[place(shard, t, b)]
         ):
-            targets = _value(loss, shard, TARGET, after), _value(loss, shard, TARGET + 1, after)
-            return result + discount * min(targets[0], targets[1])
+            return result + discount * value
+        trace = notes[after * LANES + 1]
+        result += discount * (1 - trace) * value
+        discount *= trace
     return result
 
 
@@ -158,17 +182,18 @@ def _record(loss: Loss, sums: Doubles, term: int, at: int, value: float) -> None
 
 @Kernel
 def _losses(loss: Loss, shard: Shard, sums: Doubles) -> None:
-    log_probs = gradients(shard, loss.outputs + TARGET)  # a slot that no gradient needs
+    notes = gradients(shard, loss.outputs + TARGET)  # a slot that no gradient needs
     for row in range(shard.rows):
         weight = loss.weight * loss.valid[place(shard, row // shard.width, row % shard.width)]
-        log_probs[row * LANES] = _score(loss, shard, row, weight * loss.alpha)
+        notes[row * LANES] = _score(loss, shard, row, weight * loss.alpha)
+        notes[row * LANES + 1] = _trace(loss, shard, row)
     for row in range(shard.rows):
         t, b = row // shard.width, row % shard.width
         for output in range(TAKEN, TARGET):
             clear(gradients(shard, loss.outputs + output) + row * LANES, 1)
         critic = actor = log_prob = 0.0
         if loss.valid[place(shard, t, b)]:
-            returns, log_prob = _returns(loss, shard, t, b, log_probs), log_probs[row * LANES]
+            returns, log_prob = _returns(loss, shard, t, b, notes), notes[row * LANES]
             for twin in range(2):
                 error = _value(loss, shard, TAKEN + twin, row) - returns
                 gradients(shard, loss.outputs + (TAKEN + twin))[row * LANES] = loss.weight * error
@@ -211,13 +236,14 @@ class Pass(network.LossPass):
         return Loss.of(job=self.job, outputs=outputs, sums=np.zeros((self.job.groups, SUMS)))
 
     def __call__(
-        self, steps: Steps, n_step: int, gamma: float, alpha: float
+        self, steps: Steps, n_step: int, trace_lambda: float | None, gamma: float, alpha: float
     ) -> tuple[Tensor, list[float]]:
         loss, terms = self._loss, network.floats(Q, *steps.valid.shape)
         given = [terms, *(part.contiguous() for part in steps)]
         addresses = map(Tensor.data_ptr, given)
         loss.terms, loss.reward, loss.terminated, loss.truncated, loss.valid = addresses
         loss.n_step, loss.gamma, loss.alpha = n_step, gamma, alpha
+        loss.trace_lambda = -1.0 if trace_lambda is None else trace_lambda
         loss.weight = 1 / max(1, int(np.count_nonzero(steps.valid.numpy())))
         (sums := loss.owned["sums"]).fill(0)
         self.run(_gradient, loss)
