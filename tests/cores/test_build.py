@@ -9,7 +9,7 @@ from recurl.cores import GRU, Core
 from recurl.networks.network import Network
 
 SEPARATE = {
-    "sac": functools.partial(recurl.SAC, "recurl/PendulumNoVel-v0", buffer_size=1000),
+    "sac": functools.partial(recurl.SAC, "recurl/PendulumNoVel-v0", shared_core=False),
     "ppo": functools.partial(recurl.PPO, "recurl/PendulumNoVel-v0", shared_core=False),
 }
 

@@ -92,6 +92,6 @@ def test_the_default_replay_gives_way_to_large_observations():
         return agent.settings.buffer_size
 
     assert size(10) == 1_000_000
-    assert size(1024) == pytest.approx(2**30 / 4096, rel=0.05)
+    assert size(1024) == 200_000  # of the 262,144 that fit in 1 GiB
     assert size(3000) == 100_000
     assert size(1024, buffer_size=300_000) == 300_000

@@ -211,7 +211,7 @@ class OffPolicy(Agent):
     def _shrink_replay(self) -> None:
         """A default size gives way to large rows, such as images."""
         steps = self.settings.buffer_size
-        fitting = max(_LEAST_STEPS, steps * _MOST_BYTES // self._replay_bytes)
+        fitting = _LEAST_STEPS * max(1, steps * _MOST_BYTES // self._replay_bytes // _LEAST_STEPS)
         if fitting < steps:
             vars(self)["settings"] = replace(self.settings, buffer_size=fitting)
             self.replay = self.make_replay()
