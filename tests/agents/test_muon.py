@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import recurl
-from recurl.agents.muon import Muon, orthogonal
+from recurl.agents.optim import Muon
+from recurl.ops.muon import orthogonal
 
 ENV = "recurl/CartPoleNoVel-v0"
 SMALL = dict(seed=0, hidden_size=16, num_envs=4, rollout_length=16, optimizer="muon")
@@ -43,6 +44,20 @@ def test_gates_follow_the_equation_and_the_rest_follows_adam():
         expected -= 0.1 * 0.2 * 4 * torch.cat([by_svd(gate) for gate in ahead.chunk(2)])
         ours.step(), adam.step()
     torch.testing.assert_close([gates, bias, head], [expected, *twins], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (17, 40), (45, 19), (63, 21), (96, 130)])
+@pytest.mark.parametrize("scale", [0, 1e-20, 1, 1e18])
+def test_the_kernel_steps_as_the_definition_does_in_float64(shape, scale):
+    torch.manual_seed(0)
+    weights = [torch.zeros(shape, dtype=dtype) for dtype in (torch.float32, torch.float64)]
+    optimizers = [Muon([weight], 0.1) for weight in weights]
+    for _ in range(3):
+        gradient = torch.randn(shape) * scale
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = gradient.to(weight.dtype)
+            optimizer.step()
+    torch.testing.assert_close(weights[0], weights[1].float(), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["PPO", "A2C", "REINFORCE"])

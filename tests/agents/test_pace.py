@@ -14,7 +14,8 @@ SIGNS = torch.tensor([[1.0, -1.0]]).repeat(5, 1)
 def measured(deviation, reward, ends=False, floor=0.03):
     valid = torch.ones_like(SIGNS, dtype=torch.bool)
     rollout, pace = SimpleNamespace(valid=valid, terminated=valid & ends), Pace()
-    return pace.measure(rollout, 7 + deviation * SIGNS, reward + 0 * SIGNS, floor, Ranks()), pace
+    moments = Ranks().moments([7 + deviation * SIGNS, reward + 0 * SIGNS], valid)
+    return pace.measure(rollout, *moments, floor, Ranks()), pace
 
 
 @pytest.mark.parametrize(

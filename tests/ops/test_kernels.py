@@ -15,7 +15,7 @@ import recurl
 from recurl import RecurlError
 from recurl.networks.layers import MLP
 from recurl.ops import cpu, network
-from recurl.ops.cpu import matmul, rowwise
+from recurl.ops.cpu import matmul, rowwise, threads
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.simd import LANES
 
@@ -109,6 +109,25 @@ def test_the_result_does_not_depend_on_the_thread_count(name):
         outputs, _ = core.unroll(x, core.initial_state(7), first)
         results.append([outputs, *torch.autograd.grad(outputs.sum(), [x, *core.parameters()])])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("idle", [1, 7, 15])
+@pytest.mark.parametrize("steps", [1, 90])
+def test_products_that_are_cut_for_idle_threads_give_the_same(idle, steps):
+    core, x = recurl.cores.LSTM(70, 300), torch.randn(steps, 3, 70, requires_grad=True)
+    torch.set_num_threads(1)
+
+    def results():
+        outputs, _ = core.unroll(x, core.initial_state(3), torch.zeros(steps, 3))
+        return [outputs, *torch.autograd.grad(outputs.sum(), [x, *core.parameters()])]
+
+    whole = results()
+    threads.board[:] = [idle] + [0] * (len(threads.board) - 1)
+    try:
+        torch.testing.assert_close(results(), whole, rtol=0, atol=0)
+        assert any(threads.board[1:])  # something was posted
+    finally:
+        threads.board[0] = 0
 
 
 def test_a_child_forked_before_recurl_was_imported_does_not_wait_for_its_parents_threads():

@@ -70,7 +70,7 @@ class ActorCritic(Agent):
     def evaluate_actions(self, batch: Trajectory) -> Unroll:
         """Log-probability, entropy and value, each [T, B], recomputed through time."""
         unroll = Unroll(self.network, self.distribution, self.features(batch), batch)
-        self._unread.add(unroll)
+        self._unread.keep(unroll)
         return unroll
 
     def sequences_with_targets(self, rollout: Trajectory) -> Trajectory:
@@ -101,10 +101,19 @@ class ActorCritic(Agent):
         target = advantage + value
         if settings.monte_carlo_weight and has_critic:
             advantage = advantage.lerp(gae_at(1.0), settings.monte_carlo_weight)
-        self.tracker.add(explained_variance=self.ranks.explained_variance(value, target, valid))
-        share = self.pace.measure(rollout, advantage, reward, settings.advantage_floor, self.ranks)
-        if settings.normalize_advantages:
-            advantage = share * self.ranks.normalize(advantage, valid)
+        error, targets, advantages, rewards = self.ranks.moments(
+            [target - value, target, advantage, reward], valid
+        )
+        explained = 1 - (error.deviation / targets.deviation) ** 2 if targets.deviation else 0.0
+        self.tracker.add(explained_variance=explained)
+        share = self.pace.measure(
+            rollout, advantages, rewards, settings.advantage_floor, self.ranks
+        )
+        if settings.normalize_advantages and advantages.count > 1:
+            scale = share / (max(advantages.deviation, 1e-8) + 1e-8)
+            advantage = torch.where(valid, (advantage - advantages.mean) * scale, 0)
+        elif settings.normalize_advantages:
+            advantage = share * advantage
         log_prob, _ = self.distribution.score(rollout.extras[ACTION_PARAMETERS], rollout.action)
         if settings.self_play_kl:
             with torch.no_grad():
@@ -112,8 +121,8 @@ class ActorCritic(Agent):
                 outputs = self.unroll(magnet, rollout)["action"]
                 log_ratio = log_prob - self.distribution.score(outputs, rollout.action)[0]
             advantage = advantage - settings.self_play_kl * torch.where(valid, log_ratio, 0)
-        targets = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
-        return self.ranks.shard(rollout.with_extras(**rollout.extras | targets).sequences())
+        extras = {"log_prob": log_prob.detach(), "advantage": advantage, "target": target}
+        return self.ranks.shard(rollout.with_extras(**rollout.extras | extras).sequences())
 
     def minibatches_of(
         self, sequences: Trajectory, count: int, epochs: int

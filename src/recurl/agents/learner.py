@@ -211,7 +211,7 @@ class Learner(nn.Module):
 
     def features(self, batch: Trajectory) -> Tensors:
         """The batch's inputs as a network reads them, [T * B, ...]."""
-        if isinstance(batch, Minibatch) and batch.is_untouched and self.device.type == "cpu":
+        if isinstance(batch, Minibatch) and batch.is_untouched and batch.valid.is_cpu:
             return cast(Tensors, LazyFeatures(self.preprocessor, batch, self.device))
         return features_of(self.preprocessor, batch, self.device)
 
@@ -336,7 +336,7 @@ class Learner(nn.Module):
             if found := fused.take(names, valid, weight):
                 parts, means = [*parts, found[0]], means | found[1]
             backends.add("compiled" if found else f"PyTorch, as {fused.obstacle}")
-        is_dict = isinstance(losses, Mapping)
+        is_dict = bool(parts) or isinstance(losses, Mapping)
         terms = {name: losses[name] for name in losses if name not in means} if is_dict else {}
         if not (terms or parts) or not all(
             isinstance(term, Tensor) and term.shape == valid.shape for term in terms.values()
@@ -351,9 +351,9 @@ class Learner(nn.Module):
                 backends.add(f"PyTorch for {', '.join(terms)}")
             parts, means = [*parts, loss], means | dict(zip(terms, found_means, strict=True))
         self.tracker.add_means({f"{name}_loss": means[name] for name in losses}, valid)
-        self._loss_backends = backends | (
-            self._loss_backends if self.optimizers.steps_in_update else set()
-        )
+        if not self.optimizers.steps_in_update:
+            self._loss_backends.clear()
+        self._loss_backends.update(backends)
         return added(parts)
 
     def _descend(self, losses: Iterable[Loss], optimizer: Optimizer, valid: Tensor) -> None:
@@ -361,8 +361,7 @@ class Learner(nn.Module):
             weight.requires_grad for group in optimizer.param_groups for weight in group["params"]
         ):
             return
-        for unroll in self._unread:
-            unroll.settle()
+        self._unread.settle()
         self.optimizers.steps_in_update += 1
         fraction, average = self.rate_fraction(), self.ranks.averager(valid)
         norm = descend(optimizer, losses, fraction, self.settings.max_grad_norm, average)

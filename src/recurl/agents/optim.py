@@ -1,7 +1,7 @@
 """Taking a gradient step."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from recurl.ops.means import Loss
 
 _LACKING = ("weight_decay", "amsgrad", "maximize", "momentum", "learning_rate")
 _SAVED = ("lr", "initial_lr", "scheduled_lr", "betas", "eps")
+_LEAST_SIDE = 16  # narrower matrices read a few inputs or give a few outputs
 _ADAPTIVE_STEP, _ADAPTIVE_LEAST, _ADAPTIVE_MOST = 1.5, 1e-5, 1e-2  # as in rsl_rl
 
 
@@ -56,22 +57,21 @@ class Adam:
         return self._table(weights).clip_norm(max_norm) if weights else 0.0
 
     def step(self) -> None:
-        for weights, rate, betas, eps in self._groups():
-            self._table(weights).adam(rate, betas, eps)
+        for group in self.param_groups:
+            _check_options(group)
+            if weights := [p for p in group["params"] if p.grad is not None]:
+                self._table(weights).step(float(group["lr"]), group["betas"], group["eps"])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tables": {}}  # they hold addresses
 
-    def _groups(self) -> Iterator[tuple[list[Tensor], float, Any, float]]:
-        for group in self.param_groups:
-            _check_options(group)
-            if weights := [p for p in group["params"] if p.grad is not None]:
-                yield weights, float(group["lr"]), group["betas"], group["eps"]
+    def _blocks_of(self, weight: Tensor) -> descent.Shape:
+        return None
 
     def _table(self, weights: list[Tensor]) -> descent.Table:
         table = self._tables.get(key := (id(weights[0]), len(weights)))
         if not (table and table.follow(weights)):
-            table = self._tables[key] = descent.Table(weights, self._of)
+            table = self._tables[key] = descent.Table(weights, self._of, self._blocks_of)
         return table
 
     def _of(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,6 +98,19 @@ class Adam:
                 tensor.copy_(value.view_as(tensor))
         for group, options in zip(self.param_groups, saved.get("groups", ()), strict=False):
             group.update({key: options[key] for key in _SAVED if key in options})
+
+
+class Muon(Adam):
+    """Each matrix takes the step of `ops/muon.py`, and all other weights Adam's.
+
+    Square blocks, such as a GRU's gates, are each a matrix. The momentum is the first of "betas".
+    """
+
+    def _blocks_of(self, weight: Tensor) -> descent.Shape:
+        if weight.ndim != 2 or min(weight.shape) < _LEAST_SIDE or weight.is_complex():
+            return None
+        rows, columns = weight.shape
+        return rows if rows % columns else columns, columns
 
 
 Optimizer = Adam | torch.optim.Optimizer

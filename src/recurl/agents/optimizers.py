@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from recurl.agents import attributes
-from recurl.agents.muon import Muon
-from recurl.agents.optim import Adam, Optimizer
+from recurl.agents.optim import Adam, Muon, Optimizer
 from recurl.errors import RecurlError
 from recurl.networks.network import Network
 from recurl.settings import ALGORITHMS, Settings

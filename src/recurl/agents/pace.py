@@ -7,10 +7,9 @@ policy then walks at random until it fails.
 
 from typing import Any
 
-from torch import Tensor
-
 from recurl.agents.ranks import Ranks
 from recurl.experience.trajectory import Trajectory
+from recurl.ops.means import Spread
 
 _SMOOTHING = 0.2  # so that one failed episode does not bring back the full rate
 _SETTLING_STEPS = 200_000
@@ -29,12 +28,10 @@ class Pace:
         self.signal = 1.0  # averaged over the last few rollouts
 
     def measure(
-        self, rollout: Trajectory, advantage: Tensor, reward: Tensor, floor: float, ranks: Ranks
+        self, rollout: Trajectory, advantages: Spread, rewards: Spread, floor: float, ranks: Ranks
     ) -> float:
-        """Takes in its advantages and normalised rewards [T, B] on all ranks; returns d / scale."""
-        valid = rollout.valid
-        _, deviation = _moments(advantage, valid, ranks)
-        mean, spread = _moments(reward, valid, ranks)
+        """Takes in its advantages and normalised rewards on all ranks; returns d / scale."""
+        deviation, (_, mean, spread) = advantages.deviation, rewards
         if spread > 1e-5 * abs(mean):
             floor = min(floor, 0.3 * spread)
         elif mean < 0 and ranks.count(rollout.terminated):
@@ -53,8 +50,3 @@ class Pace:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.scale, self.signal = float(saved["scale"]), float(saved["signal"])
-
-
-def _moments(values: Tensor, valid: Tensor, ranks: Ranks) -> tuple[float, float]:
-    mean = ranks.mean(values, valid)
-    return mean, ranks.mean((values - mean).square(), valid) ** 0.5

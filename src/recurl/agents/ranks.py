@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from recurl.experience.trajectory import Trajectory
-from recurl.losses import explained_variance, masked_normalize
 from recurl.networks.normalization import Pool
-from recurl.ops.means import masked_means
+from recurl.ops.means import Spread, masked_means, masked_moments
 
 if TYPE_CHECKING:
     from recurl.agents.base import Agent
@@ -40,12 +39,9 @@ class Ranks:
         """All ranks' `valid` steps."""
         return int(valid.sum())
 
-    def normalize(self, values: Tensor, valid: Tensor) -> Tensor:
-        """`values` [T, B], by their mean and deviation over all ranks' `valid` steps."""
-        return masked_normalize(values, valid) if valid.sum() > 1 else values
-
-    def explained_variance(self, value: Tensor, target: Tensor, valid: Tensor) -> float:
-        return float(explained_variance(value, target, valid))
+    def moments(self, values: list[Tensor], valid: Tensor) -> list[Spread]:
+        """Of each of `values` [T, B], over all ranks' `valid` steps."""
+        return masked_moments(values, valid)
 
     def mean(self, values: Tensor, valid: Tensor) -> float:
         """Of `values` [T, B] over all ranks' `valid` steps."""

@@ -1,5 +1,6 @@
 """A policy's pass over a batch, which all the terms of a loss share."""
 
+import math
 import weakref
 from collections import UserDict
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from recurl.networks.network import Network, SideBySide, own_state
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.fusion import why_hooked, why_not_fusable
 
+_MOST_SHARED = 2**24  # numbers in the features of a whole rollout, for them to be kept
+
 
 def features_of(preprocessor: Preprocessor, batch: Trajectory, device: torch.device) -> Tensors:
     """[T * B, ...]."""
@@ -24,7 +27,7 @@ def features_of(preprocessor: Preprocessor, batch: Trajectory, device: torch.dev
 
 
 class LazyFeatures(UserDict[str, Tensor]):
-    """A minibatch's features, made when first read. A kernel takes them from the whole's."""
+    """A minibatch's features, taken from the whole's when first read. A kernel reads those."""
 
     def __init__(self, preprocessor: Preprocessor, batch: Minibatch, device: torch.device) -> None:
         self.preprocessor, self.batch, self.device = preprocessor, batch, device
@@ -32,8 +35,21 @@ class LazyFeatures(UserDict[str, Tensor]):
 
     @cached_property
     def data(self) -> Tensors:  # type: ignore[override]
+        batch = self.batch
+        if batch.is_untouched and (whole := self.of_whole()):
+            shape = batch.whole.first.shape
+            return {k: batch.select(x.unflatten(0, shape)).flatten(0, 1) for k, x in whole.items()}
         with torch.set_grad_enabled(self._has_graph):
-            return features_of(self.preprocessor, self.batch, self.device)
+            return features_of(self.preprocessor, batch, self.device)
+
+    def of_whole(self) -> Tensors | None:
+        """Made once for all minibatches; None if they are large, or may have weights."""
+        preprocessor, whole, shared = self.preprocessor, self.batch.whole, self.batch.shared
+        if preprocessor not in shared:
+            size = whole.first.numel() * sum(map(math.prod, preprocessor.shapes.values()))
+            pays = size <= _MOST_SHARED and not why_not_fusable(preprocessor, *preprocessor.steps)
+            shared[preprocessor] = features_of(preprocessor, whole, self.device) if pays else None
+        return shared[preprocessor]
 
     @property
     def is_untouched(self) -> bool:
@@ -76,7 +92,7 @@ class Unroll:
             shared[key] = _users_parts(network)
         # Hooks and the user's modules run now, since a loss may read what they leave behind.
         if not self._has_graph or "heads" in shared[key]:
-            self.settle()
+            iter(self)
         elif shared[key]:
             self._remember()
 
@@ -93,6 +109,12 @@ class Unroll:
                 self._outputs = self._heads()
         return self._outputs
 
+    def features_of_whole(self) -> Tensors | None:
+        """Of the whole that the batch is part of, unless someone may have edited the batch's."""
+        features: object = self.features
+        is_lazy = isinstance(features, LazyFeatures) and features.batch is self.batch
+        return features.of_whole() if is_lazy and features.is_untouched else None  # type: ignore[attr-defined]
+
     @property
     def has_memory(self) -> bool:
         return self._memories is not None
@@ -100,11 +122,6 @@ class Unroll:
     @property
     def has_outputs(self) -> bool:
         return self._outputs is not None
-
-    def settle(self) -> None:
-        """Computes what may still be read, before the weights move."""
-        if not self.is_fused:
-            iter(self)
 
     def __iter__(self) -> Iterator[Tensor]:
         if self._scores is None:
@@ -149,8 +166,17 @@ def _users_parts(network: Network | SideBySide) -> set[str]:
     return {name for name, own in modules.items() if any(map(is_users, own))}
 
 
-class Unread(weakref.WeakSet[Unroll]):
-    """The unrolls that someone still holds. A copy of an agent starts with none."""
+class Unread(set[weakref.ref[Unroll]]):
+    """The unrolls since the last step that someone still holds. A copy of an agent has none."""
+
+    def keep(self, unroll: Unroll) -> None:
+        self.add(weakref.ref(unroll, self.discard))
+
+    def settle(self) -> None:
+        """Computes what may still be read of them, before the weights move."""
+        while self:
+            if (unroll := self.pop()()) is not None and not unroll.is_fused:
+                iter(unroll)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Unread, ()

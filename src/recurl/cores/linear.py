@@ -83,10 +83,9 @@ class _Rotating(_Linear):
         return decay.expand(1, x.shape[1], -1, -1), drive
 
     def as_layers(self, program: Program, x: int, suffix: str) -> int:
-        decay, weight, bias = program.derive(self._constants)
-        drive, shapes = program.dense(x, weight, bias), ((2, self.size // 2),)
+        drive, shapes = program.dense(x, self.write.weight, self.write.bias), (self.nu.shape,) * 2
         layer = Layer("rotation", (drive,), self.size, shapes, self._carried(suffix))
-        return program.add(layer, [decay])
+        return program.add(layer, [self.nu, self.theta])
 
     def _constants(self) -> tuple[Tensor, Tensor, Tensor]:
         """l [2, H]; and B and c with the square root, which keeps h as large as a white input."""

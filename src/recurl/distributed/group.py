@@ -22,7 +22,7 @@ from recurl.distributed.metrics import SharedTracker
 from recurl.distributed.rollouts import OwnEnvs
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import Trajectory
-from recurl.networks.normalization import Moments
+from recurl.ops.means import Spread
 from recurl.storage import trees
 
 TIMEOUT = timedelta(minutes=10)  # for a rank that falls silent; one that dies is noticed at once
@@ -95,17 +95,12 @@ class _Group(Ranks):
     def count(self, valid: Tensor) -> int:
         return int(self.sum(valid.sum().cpu()))
 
-    def normalize(self, values: Tensor, valid: Tensor) -> Tensor:
-        moments = self._moments(values[valid])
-        if moments.count < 2:
-            return values
-        deviation = max(float(moments.variance.sqrt()), 1e-8) + 1e-8  # as in masked_normalize
-        return torch.where(valid, (values - float(moments.mean)) / deviation, 0)
-
-    def explained_variance(self, value: Tensor, target: Tensor, valid: Tensor) -> float:
-        both = torch.stack([target - value, target], -1)
-        error, spread = self._moments(both[valid]).variance.tolist()
-        return 1 - error / spread if spread > 0 else 0.0
+    def moments(self, values: list[Tensor], valid: Tensor) -> list[Spread]:
+        counts, means, deviations = torch.tensor(
+            super().moments(values, valid), dtype=torch.float64
+        ).T
+        count, means, variances = self._pooled(float(counts[0]), means, deviations.square())
+        return [Spread(int(count), *x) for x in torch.stack([means, variances.sqrt()], 1).tolist()]
 
     def mean(self, values: Tensor, valid: Tensor) -> float:
         steps = int(valid.sum())
@@ -155,11 +150,6 @@ class _Group(Ranks):
         numbers = torch.zeros(self.size, dtype=torch.int64)
         numbers[self.rank] = number
         return self.sum(numbers).tolist()
-
-    def _moments(self, rows: Tensor) -> Moments:
-        moments = Moments(rows.shape[1:])
-        moments.update(rows, self._pooled)
-        return moments
 
     def _pooled(self, count: float, mean: Tensor, variance: Tensor) -> tuple[float, Tensor, Tensor]:
         """In two exchanges, since a sum of squares would lose the variance beside a large mean."""

@@ -1,7 +1,9 @@
 """The one data type: steps of several envs, time first."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ ACTION_PARAMETERS = "action_parameters"
 
 _COLUMNS = ("first", "action", "reward", "terminated", "truncated", "valid", "padding")
 _LEARNED_FROM = "inputs", "first", "action", "states", "extras"
+_version = operator.attrgetter("_version")  # of a tensor: it counts the edits in place
 _NUMPY_HAS = {torch.float32, torch.int64, torch.bool}
 
 
@@ -46,6 +49,10 @@ class Trajectory:
         """The state to unroll from."""
         return {name: value[0] for name, value in self.states.items()}
 
+    def copy(self) -> "Trajectory":
+        """The same tensors, which stay when an extra of this one is replaced."""
+        return replace(self, extras=dict(self.extras))
+
     def with_extras(self, **extras: Tensor) -> "Trajectory":
         """The same steps with these extras in place of the old ones."""
         return replace(self, extras=extras)
@@ -67,9 +74,8 @@ class Trajectory:
 
     def columns(self, index: Tensor) -> "Trajectory":
         """The columns at `index` [N], with their states."""
-        select = _Selector(index.numpy(force=True))
-        states = {name: select(value) for name, value in self.states.items()}
-        return replace(self.map(select), states=states)
+        batch = Minibatch.of(self, index.numpy(force=True))
+        return Trajectory(*[getattr(batch, part.name) for part in fields(Trajectory)])
 
     def sequences(self) -> "Trajectory":
         """A rollout cut at its stored states, each piece a column that starts from its own.
@@ -96,11 +102,19 @@ class Trajectory:
     ) -> Iterator["Trajectory"]:
         """Each epoch, all columns once, in `count` random groups; fewer if columns are fewer."""
         columns, shared = self.first.shape[1], dict[Any, Any]()
+        count, is_whole = min(count, columns), count == epochs == 1
+        (size, larger), seen = divmod(columns, count), None
+        ends = [group * size + min(group, larger) for group in range(count + 1)]
         for _ in range(epochs):
-            # With one group and one epoch, the order makes no difference.
-            order = np.arange(columns) if count == epochs == 1 else rng.permutation(columns)
-            groups = np.array_split(order, min(count, columns))
-            yield from [Minibatch.of(self, index, shared) for index in groups]
+            order = np.arange(columns) if is_whole else rng.permutation(columns)
+            groups = (order[start:stop] for start, stop in itertools.pairwise(ends))
+            for batch in [Minibatch.of(self, index) for index in groups]:
+                tensors = [self.first, self.action, self.valid, *self.extras.values()]
+                tensors += [*self.inputs.values(), *self.states.values()]
+                if (marks := [*map(id, tensors), *map(_version, tensors)]) != seen:
+                    seen, shared = marks, {Trajectory: tensors}  # kept, so their ids stay theirs
+                vars(batch)["shared"] = shared
+                yield batch
 
 
 class Minibatch(Trajectory):
@@ -112,14 +126,22 @@ class Minibatch(Trajectory):
     whole: Trajectory
     index: np.ndarray
     select: Callable[[Tensor], Tensor]  # takes these columns from a tensor of the whole
-    shared: dict[Any, Any]  # for what is computed once for all minibatches of the whole
+    shared: dict[Any, Any]  # for what is computed from the whole; it is new after each edit of that
 
     @classmethod
-    def of(cls, whole: Trajectory, index: np.ndarray, shared: dict[Any, Any]) -> "Minibatch":
+    def of(cls, whole: Trajectory, index: np.ndarray) -> "Minibatch":
         batch = object.__new__(cls)
-        vars(batch).update(whole=whole, index=index, shared=shared, stride=whole.stride)
-        vars(batch).update(select=(select := _Selector(index)), valid=select(whole.valid))
+        select = _Selector(index)
+        own = {"whole": whole, "index": index, "shared": {}, "stride": whole.stride}
+        vars(batch).update(own, select=select, valid=select(whole.valid))
         return batch
+
+    def copy(self) -> Trajectory:
+        if not self.is_untouched:
+            return super().copy()
+        twin = object.__new__(Minibatch)
+        vars(twin).update(vars(self))
+        return twin
 
     @property
     def is_untouched(self) -> bool:
@@ -127,6 +149,11 @@ class Minibatch(Trajectory):
         own = vars(self)
         is_unread = "whole" in own and own.keys().isdisjoint(_LEARNED_FROM)
         return is_unread and not self.valid._version
+
+    def has_steps_of(self, other: Trajectory) -> bool:
+        """Whether it is untouched, and `other` is these columns too, with their actions unread."""
+        theirs = vars(other)
+        return self.is_untouched and theirs.get("index") is self.index and "action" not in theirs
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dataclass_fields__ or "whole" not in vars(self):

@@ -1,27 +1,28 @@
 """PPO's clipped loss."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from recurl.agents.fused import Computed, FusedLoss
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Tracker
-from recurl.agents.unroll import LazyFeatures, Unroll, features_of
+from recurl.agents.unroll import Unroll
 from recurl.experience.trajectory import Minibatch, Trajectory
 from recurl.networks.distributions import Categorical, Gaussian
 from recurl.networks.joining import Joined
 from recurl.networks.network import Network, SideBySide
-from recurl.networks.preprocessing import Preprocessor
+from recurl.networks.preprocessing import Tensors
 from recurl.ops import network
 from recurl.ops import ppo_loss as op
 from recurl.ops.fusion import NotFusable, require, why_changed, why_not_fusable
 from recurl.ops.program import Program
 
 _HEADS = "action", "value"
+_Input = tuple[network.Compiled, op.Sequences]
 
 
 def ppo_loss(
@@ -40,7 +41,7 @@ def ppo_loss(
     "log_prob", the "advantage" A and the "target"; r = pi / pi_old, and e is the `clip_range`.
     """
     coefficients = _Coefficients(clip_range, value_coef, entropy_coef)
-    loss = _Loss(scores, batch.valid, _Targets(batch), coefficients, tracker)
+    loss = _Loss(scores, batch.copy(), coefficients, tracker)
     return Losses(loss, unroll=scores if isinstance(scores, Unroll) else None)
 
 
@@ -50,37 +51,22 @@ class _Coefficients(NamedTuple):
     entropy_coef: float
 
 
-class _Targets:
-    """The actor's log-probability, the advantage and the target [T, B], as they are now."""
-
-    def __init__(self, batch: Trajectory) -> None:
-        self.batch, self.is_lazy = batch, isinstance(batch, Minibatch) and batch.is_untouched
-        source = batch.whole if isinstance(batch, Minibatch) and self.is_lazy else batch
-        self.tensors = [source.extras[name] for name in ("log_prob", "advantage", "target")]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        if isinstance(self.batch, Minibatch) and self.is_lazy:
-            return map(self.batch.select, self.tensors)
-        return iter(self.tensors)
-
-
 class _Loss(FusedLoss):
     terms, extras = ("policy", "value", "entropy"), ("kl",)
 
     def __init__(
         self,
         scores: Unroll | Iterable[Tensor],
-        valid: Tensor,
-        targets: Iterable[Tensor],
+        batch: Trajectory,
         coefficients: _Coefficients,
         tracker: Tracker | None,
     ) -> None:
-        super().__init__(valid, tracker)
-        self.scores, self.targets, self.coefficients = scores, targets, coefficients
+        super().__init__(batch.valid, tracker)
+        self.scores, self.batch, self.coefficients = scores, batch, coefficients
 
     def definition(self) -> dict[str, Tensor]:
         log_prob, entropy, value = self.scores
-        old_log_prob, advantage, target = self.targets
+        old_log_prob, advantage, target = _targets(self.batch)
         clip, value_coef, entropy_coef = self.coefficients
 
         # Masked before exp: a row with no action has no ratio, and might overflow.
@@ -110,8 +96,8 @@ class _Loss(FusedLoss):
         require(why_changed(distribution))
         is_choice = isinstance(distribution, Categorical)
         spread: Any = distribution.counts if is_choice else distribution.log_std
-        given = self._in_place(unroll) or self._gathered(unroll)
-        values, means, gradient, release = op.run(given, spread, self.coefficients)
+        given = *_network(unroll), *_steps(unroll, self.batch)
+        values, means, gradient, release = op.run(*given, spread, self.coefficients)
         unroll.is_fused = True
         return Computed(
             values,
@@ -121,67 +107,63 @@ class _Loss(FusedLoss):
             release,
         )
 
-    def _gathered(self, unroll: Unroll) -> op.Sequences:
-        batch, (compiled, x) = unroll.batch, _program_and_input(unroll)
-        initial = unroll.network.initial_state(x.shape[1]) if compiled.layout.states else {}
-        mask = unroll.features.get("action_mask")
-        steps = op.Steps(self.valid, batch.action, mask, *self.targets)
-        return op.Sequences(compiled, x, batch.state, initial, batch.first, steps)
 
-    def _in_place(self, unroll: Unroll) -> op.Sequences | None:
-        """All the sequences and a minibatch's columns, if nothing has gathered those."""
-        features: object = unroll.features
-        if not (isinstance(features, LazyFeatures) and isinstance(self.targets, _Targets)):
-            return None
-        batch, net = features.batch, unroll.network
-        if not (features.is_untouched and batch is unroll.batch is self.targets.batch):
-            return None
-        whole = batch.whole
-        sources = [*whole.inputs.values(), *whole.states.values(), *self.targets.tensors]
-        key = features.preprocessor, net, *[(id(x), x._version) for x in sources]
-        if key not in batch.shared:
-            found = _all_sequences(features.preprocessor, net, whole, self.targets.tensors)
-            batch.shared[key] = found, sources  # which are kept, so that their ids stay theirs
-        if not (known := batch.shared[key][0]):
-            return None
-        compiled, initial = known.compiled, known.initial
-        if not compiled.is_current():
-            compiled = network.require(_whole, [net], known.x)
-        if any(part.requires_grad for part in initial.values()):
-            initial = net.initial_state(known.x.shape[1])
-        return known._replace(compiled=compiled, initial=initial, columns=batch.index)
+def _targets(batch: Trajectory) -> list[Tensor]:
+    return [batch.extras[name] for name in ("log_prob", "advantage", "target")]
 
 
-def _all_sequences(
-    preprocessor: Preprocessor, net: Network | SideBySide, whole: Trajectory, targets: list[Tensor]
-) -> op.Sequences | None:
-    """What all minibatches of an update share; None unless the network's input has no weights."""
+def _network(unroll: Unroll) -> tuple[network.Compiled, op.Sequences, ndarray | None]:
+    """As much of the network as the kernels can take, what that reads, and which of its columns."""
+    net, batch = unroll.network, unroll.batch
     try:
-        joined = Joined(*(part.encoder for part in net.parts.values()))
-        require(why_not_fusable(preprocessor, *preprocessor.steps))
-        compiled = network.require(_whole, [net], whole.reward.new_empty(0, joined.joined_size))
+        if unroll.has_memory:
+            raise NotFusable("the memory was read, and the critic has one of its own")
+        if found := _in_place(unroll):
+            return *found, batch.index  # type: ignore[attr-defined]
+        return *_sequences(net, batch, unroll.features), None
     except NotFusable:
+        if not isinstance(net, Network):
+            raise
+    memory = unroll.memory
+    return network.require(_heads, [net], memory), op.Sequences(memory, {}, {}, batch.first), None
+
+
+def _sequences(net: Network | SideBySide, batch: Trajectory, features: Tensors) -> _Input:
+    source, state = net.program_input, batch.state
+    like = batch.valid.new_empty(0, source.joined_size, dtype=torch.float32)
+    compiled = network.require(_whole, [net], like, *state.values())
+    x = source.joined(features).unflatten(0, batch.first.shape)
+    return compiled, op.Sequences(x, state, net.initial_state(x.shape[1]), batch.first)
+
+
+def _in_place(unroll: Unroll) -> _Input | None:
+    """The whole's sequences, which all its minibatches share; None if their input has weights."""
+    net, batch, features = unroll.network, unroll.batch, unroll.features_of_whole()
+    if not (features and isinstance(batch, Minibatch)):
         return None
-    features = features_of(preprocessor, whole, net.device)
-    x = joined.joined(features).unflatten(0, whole.first.shape).contiguous()
-    initial = {name: part.contiguous() for name, part in net.initial_state(x.shape[1]).items()}
-    steps = op.Steps(whole.valid, whole.action, features.get("action_mask"), *targets)
-    return op.Sequences(compiled, x, whole.state, initial, whole.first, steps)
+    known = batch.shared.get(key := (op.Sequences, net))
+    if not (known and known[0].is_current()):
+        try:
+            Joined(*(part.encoder for part in net.parts.values()))
+        except NotFusable:
+            return None
+        known = _sequences(net, batch.whole, features)
+        if not any(part.requires_grad for part in known[1].initial.values()):
+            batch.shared[key] = known
+    return known
 
 
-def _program_and_input(unroll: Unroll) -> tuple[network.Compiled, Tensor]:
-    """As much of the network as the kernels can take, and what PyTorch gives it [T, B, D]."""
-    whole, batch = unroll.network, unroll.batch
-    is_one, like = isinstance(whole, Network), batch.reward.new_empty
-    if not unroll.has_memory:
-        with contextlib.suppress(*[NotFusable] * is_one):
-            source = whole.program_input
-            tensors = like(0, source.joined_size), *batch.state.values()
-            compiled = network.require(_whole, [whole], *tensors)
-            return compiled, source.joined(unroll.features).unflatten(0, batch.first.shape)
-    if not isinstance(whole, Network):
-        raise NotFusable("the memory was read, and the critic has one of its own")
-    return network.require(_heads, [whole], like(0, whole.memory_size)), unroll.memory
+def _steps(unroll: Unroll, batch: Trajectory) -> tuple[op.Steps, ndarray | None]:
+    """What the loss reads beside the heads, and which of its columns."""
+    features = unroll.features_of_whole()
+    is_shared = features is not None or "action_mask" not in unroll.features
+    if is_shared and isinstance(batch, Minibatch) and batch.has_steps_of(unroll.batch):
+        whole, mask = batch.whole, (features or {}).get("action_mask")
+        if (key := (op.Steps, mask is None)) not in batch.shared:
+            batch.shared[key] = op.Steps(whole.valid, whole.action, mask, *_targets(whole))
+        return batch.shared[key], batch.index
+    mask = unroll.features.get("action_mask")
+    return op.Steps(batch.valid, unroll.batch.action, mask, *_targets(batch)), None
 
 
 def _whole(whole: Network | SideBySide, program: Program, x: int) -> None:

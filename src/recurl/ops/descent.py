@@ -1,15 +1,19 @@
-"""Gradient clipping and Adam's step."""
+"""Gradient clipping, and the steps of Adam and Muon."""
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam as torchs_adam
 
-from recurl.ops import backend, cpu
+from recurl.ops import backend, cpu, muon
+
+Shape = tuple[int, int] | None
 
 
 def clip_norm(gradients: list[Tensor], max_norm: float) -> float:
@@ -17,8 +21,8 @@ def clip_norm(gradients: list[Tensor], max_norm: float) -> float:
     if not gradients:
         return 0.0
     if _lie_in_memory(gradients):
-        records = cpu.optim.Trained.array([(g.numel(), g.data_ptr()) for g in gradients])
-        return cpu.optim.clip_norm(records, len(records), max_norm)
+        places = np.array([(g.data_ptr(), g.numel()) for g in gradients], np.int64).T.copy()
+        return cpu.optim.clip_norm(places.ctypes.data, places[1], len(gradients), max_norm)
     norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist())
     if max_norm < norm < math.inf:
         torch._foreach_mul_(gradients, max_norm / norm)
@@ -26,37 +30,42 @@ def clip_norm(gradients: list[Tensor], max_norm: float) -> float:
 
 
 class Table:
-    """Weights with their gradients, and where all that Adam needs lies, for as long as it stays."""
+    """Weights with their gradients, and where all that a step needs lies, for as long as it stays.
+
+    `state_of` gives a weight's two moments and its count of steps; and `blocks_of` the shape of
+    the blocks in which Muon steps it, or None for Adam.
+    """
 
     def __init__(
-        self, weights: list[Tensor], state_of: Callable[[Tensor], Sequence[Tensor]]
+        self,
+        weights: list[Tensor],
+        state_of: Callable[[Tensor], Sequence[Tensor]],
+        blocks_of: Callable[[Tensor], Shape],
     ) -> None:
-        """`state_of` gives a weight's two moments, and its count of steps."""
-        self.weights, self._states = weights, [*map(state_of, weights)]
+        self.weights = weights
         self.gradients: list[Any] = [weight.grad for weight in weights]
-        self._step, self._records = _compiled(self.rows)
-        self._addresses = self._step and self._places()
-
-    @property
-    def rows(self) -> list[tuple[Tensor, ...]]:
-        """Each gradient, its weight, and that one's state."""
-        parts = zip(self.gradients, self.weights, self._states, strict=True)
-        return [(gradient, weight, *state) for gradient, weight, state in parts]
+        # Each row is a gradient, its weight, and that one's state.
+        rows = [(g, w, *state_of(w)) for g, w in zip(self.gradients, weights, strict=True)]
+        self._rows = defaultdict[Shape, list[tuple[Tensor, ...]]](list)
+        for row in rows:
+            self._rows[blocks_of(row[1])].append(row)
+        self._step = self._addresses = None
+        if _suit_kernel(rows):
+            shapes = map(blocks_of, weights)
+            self._step, self._addresses = cpu.optim.Steps(rows, [*shapes]), self._places()
 
     def follow(self, weights: list[Tensor]) -> bool:
         """Takes these weights' new gradients; false if the table must be made anew."""
-        is_same = len(weights) == len(self.weights) and all(
-            map(operator.is_, weights, self.weights)
-        )
-        if not (is_same and self._step and self._places() == self._addresses):
+        if not (self._step and _are_same(weights, self.weights)):
+            return False
+        if self._places() != self._addresses:
             return False
         gradients: list[Any] = [weight.grad for weight in weights]
-        if new := [i for i, old in enumerate(self.gradients) if gradients[i] is not old]:
-            fit = all(gradients[i].shape == self.gradients[i].shape for i in new)
-            if not (fit and _lie_in_memory([gradients[i] for i in new])):
+        if not _are_same(gradients, self.gradients):
+            fit = [*map(Tensor.size, gradients)] == [*map(Tensor.size, self.gradients)]
+            if not (fit and _lie_in_memory(gradients)):
                 return False
-            for i in new:
-                self._records[i].gradient = gradients[i].data_ptr()
+            self._step.point_to(gradients)
             self.gradients = gradients
             self._addresses = self._places()
         return True
@@ -64,41 +73,50 @@ class Table:
     def clip_norm(self, max_norm: float) -> float:
         if not self._step:
             return clip_norm(self.gradients, max_norm)
-        return cpu.optim.clip_norm.function(self._step.tensors, len(self.rows), max_norm)
+        return self._step.clip_norm(max_norm)
 
-    def adam(self, rate: float, betas: Sequence[float], eps: float) -> None:
+    def step(self, rate: float, betas: Sequence[float], eps: float) -> None:
         if self._step:
-            cpu.optim.take_step(self._step, rate, *betas, eps)
+            self._step.take(rate, *betas, eps)
             torch.autograd.graph.increment_version(self.weights)
             return
-        gradients, weights, means, squares, steps = map(list, zip(*self.rows, strict=True))
-        with torch.no_grad():
-            torchs_adam(
-                *(weights, gradients, means, squares, [], steps),
-                fused=not any(weight.is_complex() for weight in weights),
-                amsgrad=False,
-                beta1=betas[0],
-                beta2=betas[1],
-                lr=rate,
-                weight_decay=0.0,
-                eps=eps,
-                maximize=False,
-            )
+        for shape, rows in self._rows.items():
+            if shape:
+                muon.step(rows, shape, rate, betas[0])
+            else:
+                _adam(rows, rate, betas, eps)
 
     def _places(self) -> list[int]:
         return [*map(Tensor.data_ptr, self.weights + self.gradients)]
 
 
-def _compiled(rows: Sequence[Sequence[Tensor]]) -> tuple[Any, Any]:
+@torch.no_grad()
+def _adam(rows: list[tuple[Tensor, ...]], rate: float, betas: Sequence[float], eps: float) -> None:
+    gradients, weights, means, squares, steps = map(list, zip(*rows, strict=True))
+    torchs_adam(
+        *(weights, gradients, means, squares, [], steps),
+        fused=not any(weight.is_complex() for weight in weights),
+        amsgrad=False,
+        beta1=betas[0],
+        beta2=betas[1],
+        lr=rate,
+        weight_decay=0.0,
+        eps=eps,
+        maximize=False,
+    )
+
+
+def _are_same(these: list[Tensor], those: list[Tensor]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _suit_kernel(rows: Sequence[Sequence[Tensor]]) -> bool:
     # The moments were made like the weight, which may have been given other data since.
     for gradient, weight, means, *_ in rows:
         is_alike = gradient.shape == weight.shape == means.shape and means.dtype is weight.dtype
         if not (is_alike and means.is_cpu and means.is_contiguous()):
-            return None, None
-    if not _lie_in_memory([tensor for row in rows for tensor in row[:2]]):
-        return None, None
-    step = cpu.optim.step_on([(row[0].numel(), *map(Tensor.data_ptr, row)) for row in rows])
-    return step, step.owned["tensors"]
+            return False
+    return _lie_in_memory([tensor for row in rows for tensor in row[:2]])
 
 
 def _lie_in_memory(tensors: list[Tensor]) -> bool:

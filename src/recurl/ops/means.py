@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,23 @@ def masked_means(values: Sequence[Tensor], valid: Tensor) -> list[float]:
     with torch.no_grad():
         steps = torch.where(valid, torch.stack(values), 0)
         return (steps.sum((1, 2)) / valid.sum().clamp(min=1)).tolist()
+
+
+class Spread(NamedTuple):
+    count: int  # type: ignore[assignment]
+    mean: float
+    deviation: float
+
+
+def masked_moments(values: Sequence[Tensor], valid: Tensor) -> list[Spread]:
+    """Of each of `values` [T, B] over the `valid` steps, in float64; 0 if there are none."""
+    steps = np.flatnonzero(valid.numpy(force=True))
+    rows = torch.stack([*values]).numpy(force=True).reshape(len(values), -1).take(steps, 1)
+    count, rows = max(1, len(steps)), rows.astype(float)
+    means = rows.sum(1) / count
+    rows -= means[:, None]
+    pairs = zip(means.tolist(), np.square(rows, out=rows).sum(1).tolist(), strict=True)
+    return [Spread(len(steps), mean, (squares / count) ** 0.5) for mean, squares in pairs]
 
 
 def mean_loss(

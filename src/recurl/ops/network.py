@@ -6,7 +6,6 @@ returns None.
 
 import contextlib
 import contextvars
-import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -110,11 +109,10 @@ def _recalled(describe: Describe, width: int, *modules: nn.Module) -> "Compiled 
     known = _programs.setdefault(modules[0], {})
     key = describe, width, *[(type(module), id(vars(module))) for module in modules]
     if (entry := known.get(key)) and entry[0].is_current():
-        found = entry[1] or _described(describe, width, modules)
-        return found if isinstance(found, str) else found.rederived()
+        return entry[1] or _described(describe, width, modules)
     found, watch = _described(describe, width, modules), Watch(*modules)
     # A weight that PyTorch computes, as in a parametrisation, goes stale with each step.
-    if isinstance(found, Compiled) and watch.holds(found.held_weights()):
+    if isinstance(found, Compiled) and watch.holds(found.weights):
         found.watch = watch
     known[key] = watch, found if isinstance(found, str) or found.watch else ""
     return found
@@ -138,28 +136,10 @@ class Compiled:
         self.prefixes = program.prefixes
         self.watch: Watch | None = None  # if it is kept
         self._spare: dict[Any, Any] = {}
-        places = {id(weight): index for index, weight in enumerate(program.weights)}
-        self._derived = [(make, [places[id(x)] for x in made]) for make, made in program.derived]
-
-    def held_weights(self) -> list[Tensor]:
-        """Those that are not derived."""
-        derived = {index for _, places in self._derived for index in places}
-        return [weight for index, weight in enumerate(self.weights) if index not in derived]
-
-    def rederived(self) -> "Compiled":
-        """The same program, on the weights as they are now."""
-        if not self._derived:
-            return self
-        fresh = copy.copy(self)
-        fresh.weights = self.weights.copy()
-        for make, places in self._derived:
-            for index, weight in zip(places, make(), strict=True):
-                fresh.weights[index] = weight.contiguous()
-        return fresh
 
     def is_current(self) -> bool:
         """Whether it still is what its modules compute."""
-        return not self._derived and self.watch is not None and self.watch.is_current()
+        return self.watch is not None and self.watch.is_current()
 
     def borrow(self, key: Any, make: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         """Memory for a kernel to work in, and the function that gives it back for the next call."""

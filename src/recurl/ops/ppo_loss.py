@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
@@ -13,6 +12,8 @@ from recurl.ops.fusion import NotFusable
 from recurl.ops.means import Gradient
 from recurl.ops.network import Compiled
 from recurl.ops.state import State
+
+_WRONG_TENSORS = "the batch's tensors are not plain float32 [T, B] on the CPU"
 
 
 class Steps(NamedTuple):
@@ -27,59 +28,71 @@ class Steps(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    compiled: Compiled  # it ends in the heads "action" and "value"
-    x: Tensor  # its input [T, B, D]
+    x: Tensor  # the network's input [T, B, D]
     state: State
     initial: State
     first: Tensor
-    steps: Steps
-    columns: ndarray | None = None  # the N that are learned from; None: all
 
 
 def run(
-    sequences: Sequences, spread: list[int] | Tensor, coefficients: Sequence[float]
+    compiled: Compiled,
+    sequences: Sequences,
+    columns: ndarray | None,
+    steps: Steps,
+    step_columns: ndarray | None,
+    spread: list[int] | Tensor,
+    coefficients: Sequence[float],
 ) -> tuple[ndarray, list[float], Gradient, Callable[[], None]]:
     """The three terms and the KL [4, T, N]; their means, and those of clipping and the entropy;
     the gradient of the terms' mean; and what releases its memory.
 
+    The network ends in the heads "action" and "value". The `columns` of the sequences, and those of
+    the steps, are the N that are learned from; None: all. Either is read anew only if it is
+    another tuple than last time.
+
     `spread` is the number of values of each choice, or a Gaussian's log deviation [K]. The
     `coefficients` are the clip range, and the weights of the value and of the entropy.
     """
-    compiled, x, state, initial, first, steps, columns = sequences
+    x, state, initial, first = sequences
     inputs = compiled.inputs(x, state, initial)
     needs = tuple([tensor.requires_grad for tensor in inputs])
     width = x.shape[1] if columns is None else len(columns)
     work, release = compiled.borrow(
         (x.shape, needs, width), lambda: cpu.ppo_loss.Pass(compiled.layout, inputs, needs, width)
     )
-    given = [t for t in (*inputs[compiled.layout.input :], first, *steps) if t is not None]
-    if (marks := [(id(t), t._version) for t in given]) != work.marks or spread is not work.spread:
-        _check(compiled.layout, x, [*state.values(), *initial.values()], steps, spread)
-        work.read(inputs, first, steps, spread, by_column=columns is not None)
-        work.marks, work.marked = marks, given
+    if sequences is not work.sequences:
+        if not backend.accepts(x, *state.values(), *initial.values()):
+            raise NotFusable(_WRONG_TENSORS)
+        work.bind(inputs, first, by_column=columns is not None)
+        work.sequences = sequences
+    if steps is not work.steps or spread is not work.spread:
+        _check(compiled.layout, steps, spread)
+        work.read(steps, spread, by_column=step_columns is not None)
+    T, B = steps.valid.shape
+    if (T, B if step_columns is None else len(step_columns)) != (len(x), width):
+        raise NotFusable(_WRONG_TENSORS)
     work.use(compiled.weights)
-    terms, means = work(np.arange(width) if columns is None else columns, coefficients)
+    terms, means = work(columns, step_columns, coefficients)
     pairs = [(inputs[i], gradient) for i, gradient in work.pairs]
     if isinstance(spread, Tensor) and spread.requires_grad:
         pairs.append((spread, work.d_log_std))
     return terms, means, Gradient(pairs), release
 
 
-def _check(
-    layout: Any, x: Tensor, states: list[Tensor], steps: Steps, spread: list[int] | Tensor
-) -> None:
+def _check(layout: Any, steps: Steps, spread: list[int] | Tensor) -> None:
     valid, action, mask, *targets = steps
     log_std = [spread] if isinstance(spread, Tensor) else []
     size = len(spread) if isinstance(spread, Tensor) else sum(spread)
     if layout.outputs != {"action": size, "value": 1} or not cpu.network.ends_apart(layout):
         raise NotFusable("the heads are not a policy and a value")
     if not (
-        backend.accepts(x, *states, *targets, *log_std)
+        backend.accepts(*targets, *log_std)
         and not any(tensor.requires_grad for tensor in (action, *targets))
         and all(tensor.is_cpu for tensor in steps if tensor is not None)
-        and {tensor.shape for tensor in (valid, *targets)} == {x.shape[:2]}
+        and valid.ndim == 2
+        and {tensor.shape for tensor in targets} == {valid.shape}
         and (valid.dtype, action.dtype) == (torch.bool, torch.float32 if log_std else torch.int64)
         and action.shape == (*valid.shape, len(spread))
         and (mask is None or (mask.dtype, mask.shape) == (torch.bool, (valid.numel(), size)))
     ):
-        raise NotFusable("the batch's tensors are not plain float32 [T, B] on the CPU")
+        raise NotFusable(_WRONG_TENSORS)

@@ -4,7 +4,7 @@ A `fusable` module has a method `as_layers(program, x) -> y`, where x and y are 
 in the list. Whatever is not exactly what the kernels compute raises `NotFusable`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -46,7 +46,6 @@ class Program:
         self.weights: list[Tensor] = []
         self.prefix = ""  # of the names of the states that are added
         self.prefixes: list[str] = []  # under which each weight was added
-        self.derived: list[tuple[Callable[[], Sequence[Tensor]], Sequence[Tensor]]] = []
 
     def width(self, x: int) -> int:
         return self.layers[x].width
@@ -61,11 +60,6 @@ class Program:
         self.weights += weights
         self.prefixes += [self.prefix] * len(weights)
         return len(self.layers) - 1
-
-    def derive(self, function: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """Weights that are computed from a module's own. A later pass calls `function` again."""
-        self.derived.append((function, weights := function()))
-        return weights
 
     def dense(self, x: int, weight: Tensor, bias: Tensor | None) -> int:
         """x @ weight.T + bias."""

@@ -200,13 +200,14 @@ static void blend(float *h, const float *keep, const float *candidate, long n)
     for (long i = 0; i < n; i++) h[i] = keep[i] * h[i] + (1.0f - keep[i]) * candidate[i];
 }
 
-/* LRU: h = decay h + drive, for n complex numbers with all their real parts first. */
+/* LRU: h = l h + s drive, for n complex numbers with all their real parts first.
+   `decay` holds l, and then the real s. */
 static void rotation(float *h, const float *drive, const float *decay, long n)
 {
     for (long i = 0; i < n; i++) {
         const float re = h[i], im = h[n + i];
-        h[i] = decay[i] * re - decay[n + i] * im + drive[i];
-        h[n + i] = decay[i] * im + decay[n + i] * re + drive[n + i];
+        h[i] = decay[i] * re - decay[n + i] * im + decay[2 * n + i] * drive[i];
+        h[n + i] = decay[i] * im + decay[n + i] * re + decay[2 * n + i] * drive[n + i];
     }
 }
 

@@ -179,7 +179,7 @@ def _add_layer(
         if layer.kind == "blend":
             code.call("blend", *kept, *x, n)
         elif layer.kind == "rotation":
-            code.call("rotation", *kept, *x, code.table("decay", weights[0]), n // 2)
+            code.call("rotation", *kept, *x, code.table("factors", _factors(*weights)), n // 2)
         else:
             _add_dense(code, from_h := code.take(len(weights[1])), kept[0], *weights)
             cell = {kinds.GRU: "gru", kinds.LSTM: "lstm"}.get(layer.option, "rnn")
@@ -226,6 +226,13 @@ def _add_layer(
     if layer.option and layer.kind in ("dense", "norm"):
         code.call(f"apply_{_FUSED[layer.option]}", y, n)
     return y
+
+
+def _factors(nu: ndarray, theta: ndarray) -> ndarray:
+    """LRU's l in its two parts, and sqrt(1 - |l|^2)."""
+    rate, angle = np.exp(nu), np.exp(theta)
+    decay = np.exp(-rate) * [np.cos(angle), np.sin(angle)]
+    return np.vstack([decay, np.sqrt(-np.expm1(-2 * rate))])
 
 
 def _add_dense(code: Code, y: Pointer, x: Pointer, weight: ndarray, bias: ndarray) -> None:

@@ -17,7 +17,7 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.ccallback import CFunc
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
 
 from recurl.ops.cpu.pointers import as_word, c_type, numba_type, primitive
 
@@ -63,6 +63,23 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*itertools.starmap(as_word, zip(arguments, self._kinds, strict=True)))
+
+
+def address_of(thing: Any, hint: Any = int) -> Callable[[], Any]:
+    """For kernels: a function that gives the address of a kernel, or of the process's one array.
+
+    They find it by name, since the address in a cached kernel would be that of another process.
+    """
+    name, result = getattr(thing, "__name__", "recurl.shared"), numba_type(hint)
+    if not isinstance(thing, Kernel):
+        llvmlite.binding.add_symbol(name, ctypes.addressof(thing))
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        module, kind = builder.module, context.get_value_type(result)
+        symbol = module.globals.get(name) or ir.GlobalVariable(module, ir.IntType(8), name)
+        return builder.ptrtoint(symbol, kind) if hint is int else builder.bitcast(symbol, kind)
+
+    return intrinsic(lambda typing_context: (result(), codegen))
 
 
 @functools.cache

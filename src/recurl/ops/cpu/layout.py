@@ -32,6 +32,7 @@ class Layout:
         self.layers, self._kept = layers, list[Any]()
         self.states = {part.name: part.size for layer in layers for part in layer.states}
         self.outputs = {layer.name: layer.width for layer in layers if layer.kind == "output"}
+        self.multiplies_by_step = any(x.states and _kind(x).multiplies for x in layers)
         self.row_size = 0
         self.slots = [self._slot(0 if layer.kind == "output" else layer.width) for layer in layers]
         self._place_weights()

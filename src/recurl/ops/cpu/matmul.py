@@ -5,14 +5,14 @@ out anew on every call, which for so few rows costs more than the arithmetic. He
 out once, in *panels* [ceil(N / LANES), K, LANES], padded with zeros.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from recurl.ops.cpu import simd
-from recurl.ops.cpu.jit import VECTOR_BITS, Kernel, inline
+from recurl.ops.cpu.jit import VECTOR_BITS, Kernel, address_of, inline
 from recurl.ops.cpu.pointers import Floats, Record, offset, on_stack
 from recurl.ops.cpu.simd import (
     FLOATS,
@@ -25,13 +25,24 @@ from recurl.ops.cpu.simd import (
     transpose_block,
     vector,
 )
+from recurl.ops.cpu.threads import in_pieces, pieces_for
 
 AREA = 24 if VECTOR_BITS == 512 else 6
 """How many vectors of sums stay in the CPU's registers."""
 
-DEPTH_BLOCK = 64  # rows of a tile's panels that stay in the first-level cache
+DEPTH_BLOCK = 64 if VECTOR_BITS == 512 else 128  # rows of panels that stay in the nearest cache
 ROW_BLOCK = 96
-_TILES = [(rows, wide) for rows in (6, 4, 2, 1) for wide in (4, 2, 1) if rows * wide <= AREA]
+
+
+@inline
+def _registers(rows: int) -> int:
+    """For each vector of a tile's width. Three rows leave too few for a wider tile's factors."""
+    return rows + (rows == 3)
+
+
+_TILES = [
+    (rows, wide) for rows in range(1, 7) for wide in (4, 2, 1) if _registers(rows) * wide <= AREA
+]
 
 
 class Product(Record):
@@ -53,7 +64,15 @@ class Product(Record):
     add: bool
 
 
-new_product = on_stack(Product)
+class _Cut(Record):
+    product: Annotated[Any, Product]
+    rows: int
+    depth: int
+    width: int
+    pieces: int
+
+
+new_product, _new_cut = on_stack(Product), on_stack(_Cut)
 
 
 @simd.emitted(types.void, Product.numba_type, *[types.int64] * 3)
@@ -105,32 +124,70 @@ def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
     builder.position_at_end(done)
 
 
+@inline
+def tile_rows(left: int) -> int:
+    """Of so many rows that are `left`. Fewer than 4 keep too few sums going to fill the CPU."""
+    return left if left <= 6 else 6 if left >= 10 else (left + 1) // 2
+
+
 @Kernel
-def multiply(product: Product, rows: int, depth: int, width: int) -> None:
-    """`product`, for a [rows, depth] and b [depth, width]."""
-    part, vectors = new_product(), (width + LANES - 1) // LANES
+def _multiply(product: Product, top: int, bottom: int, depth: int, start: int, stop: int) -> None:
+    """The rows `top:bottom` and the vectors `start:stop` of c."""
+    part = new_product()
     part.a_row, part.a_depth, part.c_row = product.a_row, product.a_depth, product.c_row
     part.b_depth, part.b_vector = product.b_depth, product.b_vector
-    block = DEPTH_BLOCK if rows > 6 else depth  # few rows use each weight only once
-    for first_row in range(0, rows, ROW_BLOCK):
-        last_row, k = min(first_row + ROW_BLOCK, rows), 0
+    block = DEPTH_BLOCK if bottom - top > 6 else depth  # few rows use each weight only once
+    while top < bottom:
+        last_row, k = bottom if bottom - top < 2 * ROW_BLOCK else top + ROW_BLOCK, 0
         while k < depth:
-            part.add, part.biased, v = product.add or k > 0, product.biased and k == 0, 0
-            while v < vectors:
-                wide, row = 4, first_row
-                while wide > vectors - v or wide * min(rows, 4) > AREA:
+            part.add, part.biased, v = product.add or k > 0, product.biased and k == 0, start
+            while v < stop:
+                wide, row = 4, top
+                while wide > stop - v or wide * _registers(min(last_row - top, 6)) > AREA:
                     wide //= 2
                 part.b = product.b + (k * product.b_depth + v * product.b_vector)
                 part.bias = product.bias + v * LANES
                 while row < last_row:
-                    left = last_row - row
-                    tall = 6 if left >= 6 and left != 8 else 4 if left >= 4 else min(left, 2)
+                    tall = tile_rows(last_row - row)
                     part.a = product.a + (row * product.a_row + k * product.a_depth)
                     part.c = product.c + (row * product.c_row + v * LANES)
                     _tile(part, tall, wide, min(block, depth - k))
                     row += tall
                 v += wide
             k += block
+        top = last_row
+
+
+@Kernel
+def _piece(cut: _Cut, piece: int) -> None:
+    """Some of the rows if there are many, and otherwise some of the columns."""
+    top, bottom, start, stop = 0, cut.rows, 0, (cut.width + LANES - 1) // LANES
+    if cut.rows >= 12 * cut.pieces or cut.rows > 6 * stop:
+        top, bottom = bottom * piece // cut.pieces, bottom * (piece + 1) // cut.pieces
+    else:
+        start, stop = stop * piece // cut.pieces, stop * (piece + 1) // cut.pieces
+    _multiply(cut.product, top, bottom, cut.depth, start, stop)
+
+
+_piece_address = address_of(_piece)
+
+
+@Kernel
+def multiply(product: Product, rows: int, depth: int, width: int) -> None:
+    """`product`, for a [rows, depth] and b [depth, width]. Idle threads help with a large one."""
+    pieces = pieces_for(rows * depth * width)
+    if pieces == 1:
+        _multiply(product, 0, rows, depth, 0, (width + LANES - 1) // LANES)
+    else:
+        cut = _new_cut()
+        cut.product, cut.rows, cut.depth, cut.width, cut.pieces = (
+            product,
+            rows,
+            depth,
+            width,
+            pieces,
+        )
+        in_pieces(_piece_address(), cut, pieces)
 
 
 @Kernel
@@ -169,7 +226,7 @@ def pack_transposed(matrix: Floats, width: int, panels: Floats, start: int, stop
         target = panels + (row // LANES * panel_size(width) + row % LANES)
         done = width - width % 8 if row + 8 <= stop else 0
         for k in range(0, done, 8):
-            transpose_block(source + k, width, target + k * LANES)
+            transpose_block(source + k, width, target + k * LANES, LANES)
         for k in range(done, width):
             for i in range(8):
                 target[k * LANES + i] = source[i * width + k] if row + i < stop else 0.0

@@ -25,8 +25,8 @@ from recurl.ops.cpu.threads import share_out
 
 _CACHED_FLOATS = 150_000  # what stays in a core's own cache
 _WORK_PER_GROUP = 500_000  # multiply-adds forward; below this, a thread costs more than it saves
-_ROWS_PER_SUM = 256  # for fewer, a group's own sums cost too much beside its products
-_MOST_GROUPS = 8
+_ROWS_PER_SUM = 64  # for fewer, a group's own sums cost too much beside its products
+_MOST_GROUPS = 16
 _WEIGHTS_PER_SHARE = 16_000
 _FLOATS_FOR_HUGE_PAGES = 2**22
 _CPU = torch.device("cpu")
@@ -69,7 +69,7 @@ def forward(
         share_out(passes.pack, job, job.shares)
     else:
         job.packed = packed.data_ptr()
-    share_out(passes.forward, job, job.groups)
+    share_out(passes.forward, job, job.groups, job.work)
     return results, tape
 
 
@@ -87,7 +87,7 @@ def backward(
     job, table = new_job(layout, T, B, 2), _addresses(inputs)
     _place(job, tape, table, first)
     gradients = _add_backward(job, layout, shapes, needs, d_results)
-    share_out(passes.backward, job, job.groups)
+    share_out(passes.backward, job, job.groups, job.work)
     share_out(passes.add_up, job, job.shares)
     return gradients
 
@@ -165,7 +165,7 @@ class LossPass:
         for gradient in self._sums:
             gradient.zero_()
         share_out(passes.pack, job, job.shares)
-        share_out(kernel, loss, job.groups)
+        share_out(kernel, loss, job.groups, job.work)
         share_out(passes.add_up, job, job.shares)
 
 
@@ -206,20 +206,22 @@ def _template(layout: Layout, steps: int, columns: int, packing: int, division: 
     job.shard_width, job.groups = division or _division(layout, steps, columns, packing == 2)
     job.shares = max(1, layout.packed_sizes[packing > 0] // _WEIGHTS_PER_SHARE)
     job.slots_size = (steps + 1) * job.shard_width * layout.row_size + LANES
-    job.scratch_size = layout.scratch_size(steps)
+    job.scratch_size, job.work = layout.scratch_size(steps), steps * columns * layout.sums_size
     return job
 
 
 def _division(layout: Layout, steps: int, columns: int, learns: bool) -> tuple[int, int]:
+    """A shard's width and the number of groups. Threads that get no group help those that do."""
     rows, is_large = steps * columns, layout.sums_size > _CACHED_FLOATS
-    groups = min(rows * layout.sums_size // _WORK_PER_GROUP, _MOST_GROUPS)
+    # A recurrent step reads all its weights for each shard, so it wants several columns at once.
+    least = (16 if is_large else 4) if layout.multiplies_by_step else 1
+    groups = min(rows * layout.sums_size // _WORK_PER_GROUP, max(2, columns // least), columns)
     if learns or is_large:
-        groups = min(groups, rows // (_ROWS_PER_SUM if learns else 16))
-    groups -= groups % 2  # so that two threads have as many each
-    # Every step of a shard reads all the weights, so large ones want wide shards.
-    cached_rows = min(256, _CACHED_FLOATS // layout.row_size)
-    width = max(-(-256 // steps), 32) if is_large else max(4, cached_rows // steps // 4 * 4)
-    width = max(1, min(width, -(-columns // 2) if groups > 1 else columns))
+        groups = min(groups, rows // (_ROWS_PER_SUM * (4 if is_large else 1) if learns else 16))
+    groups = 1 << min(max(groups, 1), _MOST_GROUPS).bit_length() - 1  # as threads' numbers are
+    best_rows = 256 if is_large else min(256, _CACHED_FLOATS // layout.row_size)
+    each, best = -(-columns // groups), max(least, max(best_rows, _ROWS_PER_SUM) // steps, 1)
+    width = max(1, -(-each // max(1, each // (best * (1 + is_large)))))
     return width, max(1, min(groups, -(-columns // width)))
 
 

@@ -1,10 +1,15 @@
 """Gradient clipping and Adam over all of a network's tensors, in one call each."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any
 
+import numpy as np
+from torch import Tensor
+
+from recurl.ops import cpu
 from recurl.ops.cpu.jit import Kernel
-from recurl.ops.cpu.pointers import Floats, Record
+from recurl.ops.cpu.pointers import Floats, Integers, Record, Table
 from recurl.ops.cpu.simd import LANES, flush, fma, load_part, sqrt, store_part, total, vector
 from recurl.ops.cpu.threads import share_out
 
@@ -13,7 +18,7 @@ _WEIGHTS_PER_SHARE = 16_000
 
 class Trained(Record):
     size: int
-    gradient: Floats
+    gradient: int  # its index in a table
     weight: Floats
     means: Floats
     squares: Floats
@@ -23,6 +28,7 @@ class Trained(Record):
 class Step(Record):
     tensors: Annotated[Any, Trained]
     count: int
+    gradients: Table
     shares: int
     rate: float
     beta1: float
@@ -31,21 +37,21 @@ class Step(Record):
 
 
 @Kernel
-def clip_norm(tensors: Trained, count: int, max_norm: float) -> float:
+def clip_norm(gradients: Table, sizes: Integers, count: int, max_norm: float) -> float:
     """Scales the gradients down to a joint norm of `max_norm`; returns the norm that they had.
 
     Gradients whose norm is not finite stay as they are.
     """
     squares = 0.0
     for index in range(count):
-        size, gradient, sums = (tensors + index).size, (tensors + index).gradient, vector(0)
+        size, gradient, sums = sizes[index], gradients[index], vector(0)
         for i in range(0, size, LANES):
             g = load_part(gradient + i, size - i)
             sums = fma(g, g, sums)
         squares += total(sums)
     norm = math.sqrt(squares)
     for index in range(count if max_norm < norm < math.inf else 0):
-        size, gradient = (tensors + index).size, (tensors + index).gradient
+        size, gradient = sizes[index], gradients[index]
         for i in range(0, size, LANES):
             store_part(
                 gradient + i, size - i, load_part(gradient + i, size - i) * (max_norm / norm)
@@ -69,13 +75,8 @@ def adam(step: Step, share: int, thread: int) -> None:
     beta1, beta2, eps = step.beta1, step.beta2, step.eps
     for index in range(step.count):
         own = step.tensors + index
-        size, weight, gradient, means, squares = (
-            own.size,
-            own.weight,
-            own.gradient,
-            own.means,
-            own.squares,
-        )
+        size, weight, means, squares = own.size, own.weight, own.means, own.squares
+        gradient = step.gradients[own.gradient]
         rate, correction = step.rate / (1 - beta1 ** own.steps[0]), 1 / (1 - beta2 ** own.steps[0])
         vectors = (size + LANES - 1) // LANES
         for at in range(vectors * share // step.shares, vectors * (share + 1) // step.shares):
@@ -89,14 +90,35 @@ def adam(step: Step, share: int, thread: int) -> None:
             store_part(weight + i, left, load_part(weight + i, left) - change)
 
 
-def step_on(table: list[tuple[int, ...]]) -> Step:
-    """From the fields of each `Trained`."""
-    step = Step.of(tensors=Trained.array(table), count=len(table))
-    step.shares = max(1, sum([row[0] for row in table]) // _WEIGHTS_PER_SHARE)
-    return step
+class Steps:
+    """Of `descent.Table`'s rows: by Muon where they have `blocks`, and otherwise by Adam."""
 
+    def __init__(self, rows: Sequence[Sequence[Tensor]], blocks: Sequence[Any]) -> None:
+        self._gradients = np.array([row[0].data_ptr() for row in rows], np.int64)
+        self._sizes = np.array([row[0].numel() for row in rows], np.int64)
+        self._all = self._gradients.ctypes.data, self._sizes.ctypes.data, len(rows)
+        for_adam, for_muon = [], list[tuple[int, ...]]()
+        for index, ((_, *own), shape) in enumerate(zip(rows, blocks, strict=True)):
+            if shape is None:
+                for_adam.append((own[0].numel(), index, *map(Tensor.data_ptr, own)))
+            else:
+                starts = range(0, own[0].numel(), math.prod(shape))
+                for_muon += [(*shape, at, index, *map(Tensor.data_ptr, own[:2])) for at in starts]
+        self._adam = Step.of(tensors=Trained.array(for_adam), count=len(for_adam))
+        self._adam.gradients = self._all[0]
+        self._adam.shares = max(1, sum(row[0] for row in for_adam) // _WEIGHTS_PER_SHARE)
+        self._muon = cpu.muon.step_on(for_muon, self._all[0]) if for_muon else None
 
-def take_step(step: Step, *settings: float) -> None:
-    step.rate, step.beta1, step.beta2, step.eps = settings
-    count_step.function(step.tensors, step.count)
-    share_out(adam, step, step.shares)
+    def point_to(self, gradients: list[Tensor]) -> None:
+        self._gradients[:] = [*map(Tensor.data_ptr, gradients)]
+
+    def clip_norm(self, max_norm: float) -> float:
+        return clip_norm.function(*self._all, max_norm)
+
+    def take(self, *settings: float) -> None:
+        step = self._adam
+        step.rate, step.beta1, step.beta2, step.eps = settings
+        count_step.function(step.tensors, step.count)
+        share_out(adam, step, step.shares)
+        if self._muon:
+            cpu.muon.take_step(self._muon, *settings[:2])

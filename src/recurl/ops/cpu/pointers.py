@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, imputils
 from numba.core.typing import templates
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
 from numpy import ndarray
 from torch import Tensor
 
@@ -98,19 +98,23 @@ class Record(_Structure, metaclass=_RecordClass):
 
 def as_word(value: Any, kind: Any) -> Any:
     """A number as it is; the address of a tensor, an array or a record; 0 for None."""
-    if type(value) is int:
-        return value
-    if isinstance(value, _IN_MEMORY):
-        return ctypes.addressof(value)
-    if isinstance(value, Tensor):
-        fits, address = value.is_cpu and value.is_contiguous(), value.data_ptr()
-    elif isinstance(value, ndarray):
-        fits, address = value.flags.c_contiguous, value.ctypes.data
-    else:
+    if value is None or isinstance(value, (int, float)):
         return value or 0
+    if isinstance(value, ndarray):
+        fits = value.flags.c_contiguous
+    elif isinstance(value, Tensor):
+        fits = value.is_cpu and value.is_contiguous()
+    else:
+        return ctypes.addressof(value) if isinstance(value, _IN_MEMORY) else value
     if not (fits and _ITEMS.get(value.dtype) == kind.item.name):
         raise TypeError(f"A kernel takes a contiguous {kind.item} array on the CPU here.")
-    return address
+    return address(value) if isinstance(value, ndarray) else value.data_ptr()
+
+
+def address(array: ndarray) -> int:
+    """`array.ctypes.data`, in a fifth of its time."""
+    is_buffer = array.size and array.flags.writeable
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if is_buffer else array.ctypes.data
 
 
 def c_type(kind: Any) -> Any:
@@ -203,6 +207,21 @@ def on_stack(record: Any) -> Callable[[], Any]:
         return builder.bitcast(cgutils.alloca_once(builder, words, zfill=True), _ADDRESS)
 
     return intrinsic(lambda typing_context: (record.numba_type(), codegen))
+
+
+@intrinsic
+def floats_on_stack(typing_context: Any, count: Any) -> Any:
+    """For kernels, outside loops: a few floats, which last until they return."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.alloca(ir.FloatType(), args[0]), _ADDRESS)
+
+    return numba_type(Floats)(types.int64), codegen
+
+
+@lower_cast(Pointer, types.int64)
+def _as_address(context: Any, builder: Any, kind: Any, _: Any, pointer: Any) -> Any:
+    return builder.ptrtoint(pointer, ir.IntType(64))
 
 
 @intrinsic

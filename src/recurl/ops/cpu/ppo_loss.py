@@ -15,8 +15,8 @@ from recurl.ops.categorical import FORBIDDEN
 from recurl.ops.cpu import network
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
-from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Integers, Record
-from recurl.ops.cpu.records import Job, Shard, Slot, gradients, place, values
+from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Integers, Record, address
+from recurl.ops.cpu.records import Job, Shard, Slot, gradients, values
 from recurl.ops.cpu.simd import (
     LANES,
     Vector,
@@ -32,7 +32,7 @@ from recurl.ops.cpu.simd import (
     vector,
     zero_unless_above,
 )
-from recurl.ops.ppo_loss import Steps
+from recurl.ops.ppo_loss import Sequences, Steps
 
 VALID, OLD_LOG_PROB, ADVANTAGE, TARGET, ACTION = range(5)  # then the action's entries, and the mask
 POLICY, VALUE, BONUS, KL, CLIPPED, ENTROPY, LOG_STD = range(7)  # then one for each entry of a Box
@@ -49,6 +49,9 @@ class Loss(Record):
     log_prob: Floats
     advantage: Floats
     target: Floats
+    columns: Integers  # those of these arrays that are the job's
+    step_stride: int
+    column_stride: int
     terms: Floats  # [KL + 1, T, the job's columns]
     entries: int
     counts: Integers  # null for a Gaussian
@@ -210,7 +213,8 @@ def _shard(loss: Loss, shard: Shard, column: int, x: Floats, sums: Doubles) -> N
         store(given + VALID * LANES, 0)
         t, b = t_first, b_first = start // shard.width, start % shard.width
         for i in range(count):
-            _gather(loss, place(shard, t, b), given + i)
+            at = t * loss.step_stride + loss.columns[column + b] * loss.column_stride
+            _gather(loss, at, given + i)
             t, b = _next_row(shard, t, b)
             x[2 * size * LANES + i] = value[(start + i) * LANES]
             for j in range(size):
@@ -249,32 +253,27 @@ def _gradient(loss: Loss, group: int, thread: int) -> None:
 class Pass(network.LossPass):
     """See `ops.ppo_loss.run`, which checks the steps."""
 
-    marks: Sequence[object] = ()  # of the tensors that it last read
-    marked: Sequence[Tensor] = ()  # kept, so that their ids stay theirs
+    sequences: Sequences | None = None  # these three it has last read
+    steps: Steps | None = None
     spread: list[int] | Tensor | None = None
 
-    def read(
-        self,
-        inputs: list[Tensor],
-        first: Tensor,
-        steps: Steps,
-        spread: list[int] | Tensor,
-        by_column: bool,
-    ) -> None:
+    def read(self, steps: Steps, spread: list[int] | Tensor, by_column: bool) -> None:
         """`by_column` copies the steps so that each column's lie together, to pick from often."""
+        self.steps, self.spread, (T, B) = steps, spread, steps.valid.shape
         if steps.mask is not None:
-            steps = steps._replace(mask=steps.mask.unflatten(0, first.shape))
+            steps = steps._replace(mask=steps.mask.unflatten(0, (T, B)))
         arrange = network.columns_first if by_column else Tensor.contiguous
         valid, action, mask, *targets = (x if x is None else arrange(x) for x in steps)
-        self.bind(inputs, first, by_column)
-        self.spread = spread
         K, groups, ends = len(spread), self.job.groups, network.output_slots(self.layout)
         size = (3 * self.layout.outputs["action"] + 3 + ACTION + K) * LANES
         self._totals = np.zeros((groups, LOG_STD + K + 8))  # each on cache lines of its own
-        self._valid_steps = steps.valid.numpy().sum(0)
+        self._valid_steps = steps.valid.numpy().sum(0).tolist()
+        self._columns = np.arange(len(self.columns))
         self._loss = loss = Loss.of(job=self.job, parameters=ends["action"], value=ends["value"])
         loss.set(valid=valid, mask=mask, **dict(zip(Steps._fields[3:], targets, strict=True)))
         loss.set(entries=K, scratch=network.floats(groups, size), scratch_size=size)
+        loss.set(columns=self._columns)
+        loss.step_stride, loss.column_stride = (1, T) if by_column else (B, 1)
         loss.set(sums=self._totals, sums_size=self._totals.shape[1])
         if isinstance(spread, Tensor):
             loss.set(floats=action)
@@ -286,17 +285,21 @@ class Pass(network.LossPass):
         return network.floats(self._loss.entries)
 
     def __call__(
-        self, columns: ndarray, coefficients: Sequence[float]
+        self, columns: ndarray | None, step_columns: ndarray | None, coefficients: Sequence[float]
     ) -> tuple[ndarray, list[float]]:
-        loss, terms = self._loss, np.empty((KL + 1, self.job.steps, len(columns)), np.float32)
-        self.columns[:] = columns
-        if isinstance(self.spread, Tensor):
-            loss.set(log_std=self.spread.contiguous())
+        loss, width = self._loss, len(self.columns)
+        self.columns[:] = np.arange(width) if columns is None else columns
+        if step_columns is not None:
+            self._columns[:] = step_columns
+        if loss.floats:
+            loss.set(log_std=self.spread.contiguous())  # type: ignore[union-attr]
         loss.clip_range, loss.value_coef, loss.entropy_coef = coefficients
-        loss.weight = weight = 1 / max(1, sum(self._valid_steps[self.columns].tolist()))
-        loss.terms = terms.ctypes.data
+        count = sum(map(self._valid_steps.__getitem__, self._columns.tolist()))
+        loss.weight = weight = 1 / max(1, count)
+        terms = np.empty((KL + 1, self.job.steps, width), np.float32)
+        loss.terms = address(terms)
         self.run(_gradient, loss)
-        totals = self._totals.sum(0)
-        if not loss.counts:
+        totals = [*map(sum, zip(*self._totals.tolist(), strict=True))]
+        if loss.floats:
             self.d_log_std.numpy()[:] = totals[LOG_STD : LOG_STD + loss.entries]
-        return terms, [weight * total for total in totals[:LOG_STD].tolist()]
+        return terms, [weight * total for total in totals[:LOG_STD]]

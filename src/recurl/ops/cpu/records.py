@@ -95,6 +95,7 @@ class Job(Record):
     count: int
     shard_width: int
     groups: int
+    work: int  # about how many multiply-adds a pass forward takes
     shares: int  # into which work on the weights is divided
     keeps_tape: bool  # each shard has slots of its own; otherwise each thread has
     slots: Floats

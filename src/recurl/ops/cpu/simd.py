@@ -173,19 +173,20 @@ def store_part(builder: Any, target: Any, count: Any, x: Any) -> None:
             llvm(builder, "masked.store", x, *place, result=ir.VoidType(), suffix=".p0")
 
 
-@emitted(types.void, _POINTER, types.int64, _POINTER)
-def transpose_block(builder: Any, source: Any, pitch: Any, target: Any) -> None:
-    """Writes 8 x 8 floats, from rows `pitch` apart, transposed into rows `LANES` apart."""
-    eight = ir.VectorType(ir.FloatType(), 8)
-    places = (
-        offset(builder, source, builder.mul(pitch, pitch.type(4 * i)), eight) for i in range(8)
-    )
-    rows = [builder.load(place, align=4) for place in places]
+@emitted(types.void, _POINTER, types.int64, _POINTER, types.int64)
+def transpose_block(builder: Any, source: Any, pitch: Any, target: Any, target_pitch: Any) -> None:
+    """Writes 8 x 8 floats transposed. The pitches are the distances between rows."""
+
+    def row(start: Any, stride: Any, i: int) -> Any:
+        size = builder.mul(stride, stride.type(4 * i))
+        return offset(builder, start, size, ir.VectorType(ir.FloatType(), 8))
+
+    rows = [builder.load(row(source, pitch, i), align=4) for i in range(8)]
     halves = [ir.VectorType(_INT, 8)([at + i // 2 + i % 2 * 8 for i in range(8)]) for at in (0, 4)]
     for _ in range(3):  # three perfect shuffles make a transposition
         rows = [builder.shuffle_vector(rows[i], rows[i + 4], h) for i in range(4) for h in halves]
     for i, values in enumerate(rows):
-        builder.store(values, offset(builder, target, pitch.type(4 * LANES * i), eight), align=4)
+        builder.store(values, row(target, target_pitch, i), align=4)
 
 
 def _fold(builder: Any, combine: Any, x: Any) -> Any:
@@ -241,6 +242,19 @@ def log(x: Vector) -> Vector:
     s = (m - 1.0) / (m + 1.0)
     q = s * s
     return fma(n, 0.693147181, s * fma(fma(fma(fma(q, 2 / 9, 2 / 7), q, 2 / 5), q, 2 / 3), q, 2.0))
+
+
+@inline
+def cos_and_sin(x: Vector) -> tuple[Vector, Vector]:
+    """By their series at r = x - n pi; both change sign if n is odd."""
+    n = fma(x, 0.318309886, 12582912.0) - 12582912.0
+    r = fma(n, -1.50995799e-7, fma(n, -9.67502594e-4, fma(n, -3.140625, x)))  # pi in three parts
+    is_odd = n - 2.0 * (fma(n, 0.5, 12582912.0) - 12582912.0)
+    q, sign, cos, sin = r * r, fma(is_odd * is_odd, -2, 1), vector(1), vector(1)
+    for k in range(12, 0, -2):
+        cos = fma(q * (-1 / (k * (k - 1))), cos, 1)
+        sin = fma(q * (-1 / (k * (k + 1))), sin, 1)
+    return sign * cos, sign * r * sin
 
 
 @inline

@@ -62,7 +62,7 @@ class Stepper:
         if not (weights_hold and self._is_packed):
             share_out(passes.pack, self._job, self._job.shares)
         self._is_packed, self._reading.failed = True, False
-        share_out(features.step, self._reading, self._job.groups)
+        share_out(features.step, self._reading, self._job.groups, self._job.work)
         if self._reading.failed:
             raise RecurlError("A discrete observation or previous action lies outside its space.")
         outputs = {name: array.copy() for name, array in self._outputs.items()}

@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 _WORK_FOR_THREADS = 150_000_000  # multiply-adds in a forward pass; measured on two cores
-_SMALL_TEAM = 4  # threads that a small network's kernels use at most
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64  # updates between two trials of the slower way
 _CLEARLY_FASTER = 0.9  # times vary by a tenth, and sharing on a busy machine loses far more
 _SUDDENLY_SLOWER = 1.5
@@ -29,14 +28,14 @@ _own_threads: contextvars.ContextVar[int] = contextvars.ContextVar("own_threads"
 
 def thread_count() -> int:
     """How many threads the kernels use."""
-    return 1 if _is_fork(os.getpid()) else _own_threads.get() or torch.get_num_threads()
+    return 1 if _is_fork() else _own_threads.get() or torch.get_num_threads()
 
 
 @contextlib.contextmanager
 def one_thread(is_faster: bool = False) -> Iterator[None]:
     """Runs PyTorch on one thread if that `is_faster`, or if it would wait for ever for others."""
     allowed = torch.get_num_threads()
-    if allowed == 1 or not (_is_fork(os.getpid()) or (is_faster and _is_enabled())):
+    if allowed == 1 or not (_is_fork() or (is_faster and _is_enabled())):
         yield
         return
     torch.set_num_threads(1)
@@ -68,7 +67,7 @@ class Threads:
         allowed, start = torch.get_num_threads(), time.perf_counter()
         with one_thread(allowed > 1 and _work(network, rows) < _WORK_FOR_THREADS):
             is_small = torch.get_num_threads() < allowed
-            team = min(allowed, _SMALL_TEAM) if is_small and self.shares_next else 0
+            team = allowed if is_small and self.shares_next else 0
             token = _own_threads.set(team)
             try:
                 yield
@@ -108,13 +107,17 @@ def _is_enabled() -> bool:
 
 
 @functools.cache
-def _is_fork(process: int) -> bool:
+def _is_fork() -> bool:
     """A forked child has lost the threads that GNU's OpenMP counts on; the other runtimes cope."""
     try:
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
     except OSError:
         return False
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_is_fork.cache_clear)
 
 
 def _work(network: nn.Module, rows: int) -> float:
