@@ -1,6 +1,7 @@
 """Lists of entities: `Sequence` spaces, `max_entities` and `action_selects`."""
 
 import contextlib
+import shutil
 
 import gymnasium as gym
 import numpy as np
@@ -11,11 +12,15 @@ from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import recurl
 from recurl import RecurlError
 from recurl.envs.leaves import Entities
 from recurl.envs.spaces import Spaces
+from tests.experience.test_compiled import assert_same_rollouts
+from tests.objectives.helpers import assert_kernel_equals_definition, shaken
+from tests.probes import batches_of, collect
 
 MOST = 5
 PAIR = Box(-9, 9, (2,))
@@ -196,8 +201,6 @@ def test_a_teacher_gets_lists_and_recordings_are_learned_from():
 def test_it_is_exported_and_audited(tmp_path):
     agent = small().learn(64)
     assert "the same actions" in str(recurl.export(agent, tmp_path / "agent.onnx"))
-    with pytest.raises(RecurlError, match="list obs"):
-        recurl.export(agent, tmp_path / "agent.c")
     assert not recurl.audit(agent).findings
 
 
@@ -209,12 +212,111 @@ def test_it_is_exported_and_audited(tmp_path):
         (dict(action_selects="time"), r"the lists are \['offers'\]"),
         (dict(actor_inputs=["time"]), "must read the list"),
         (dict(env="CartPole-v1"), "has none"),
-        (dict(algorithm=recurl.R2D2, dueling=True), "dueling=False"),
     ],
 )
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises(RecurlError, match=message):
         small(**settings).learn(64)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [(recurl.R2D2, {"dueling": True}, "dueling=False"), (recurl.HybridDQN, {}, "Use PPO")],
+)
+def test_a_head_that_cannot_select_is_refused_when_it_is_made(algorithm, settings, message):
+    with pytest.raises(RecurlError, match=message):
+        small(algorithm, **settings)
+
+
+class Market(Offers):
+    """A second list, more actions than offers, and a mask that may allow no offer."""
+
+    observation_space = Dict(Offers.observation_space.spaces | {"rivals": Sequence(MIXED)})
+    action_space = Discrete(MOST + 2)
+
+    def step(self, action):
+        self.time += 1
+        return self._look(), float(action == 1), self.time == 5, False, {}
+
+    def action_masks(self):
+        return self.mask
+
+    def _look(self):
+        MIXED.seed(int(self.np_random.integers(99)))
+        rivals = tuple(MIXED.sample() for _ in range(self.np_random.integers(3)))
+        self.mask = np.append(self.np_random.random(MOST + 1) < 0.5, True)
+        return super()._look() | {"rivals": rivals}
+
+
+class Watched(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Offers())
+        image = Box(0, 255, (8, 8, 3), np.uint8)
+        self.observation_space = Dict(self.observation_space.spaces | {"image": image})
+
+    def observation(self, observation):
+        return observation | {"image": self.np_random.integers(256, size=(8, 8, 3), dtype="u1")}
+
+
+KINDS = {
+    "selecting": {},
+    "masked": dict(env=Market),
+    "only reading": dict(env=Market, action_selects=None),
+    "the list alone": dict(env=Alone, action_selects="obs", core="none"),
+    "two networks": dict(env=Market, actor_inputs=["offers"], activation="tanh"),
+    "raw": dict(normalize_observations=False, max_entities=9),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_compiled_rollout_and_predict_equal_pytorchs(kind):
+    agent = shaken(small(**KINDS[kind]).learn(1))
+    assert "network: compiled;" in agent.backend
+    assert "predict: compiled" in agent.backend
+    assert_same_rollouts(agent)
+    inputs = {name: x.flatten(0, 1) for name, x in collect(agent).inputs.items()}
+    policy, first = agent.policy(), torch.ones(len(inputs[agent.preprocessor.lists[0]]), dtype=bool)
+    state = policy.initial_state(len(first))
+    with torch.no_grad():
+        found = policy(inputs, state, first)
+        with FlopCounterMode(display=False) as counter:  # which takes it to PyTorch
+            torch.testing.assert_close(found, policy(inputs, state, first), atol=1e-3, rtol=1e-3)
+    assert counter.get_total_flops()
+
+
+@pytest.mark.parametrize("settings", [*KINDS.values(), {"env": Watched}], ids=[*KINDS, "image"])
+def test_the_compiled_network_and_loss_equal_pytorchs(settings, monkeypatch):
+    agent = shaken(small(**settings).learn(1))
+    batch = agent.sequences_with_targets(collect(agent))
+
+    def gradients():
+        agent.zero_grad()
+        agent._reduce(agent.losses(batch), batch.valid).backward()
+        return [weight.grad.clone() for weight in agent.parameters()]
+
+    found = gradients()
+    assert "loss: compiled" in agent.backend
+    monkeypatch.setattr("recurl.ops.backend.available", lambda: False)
+    torch.testing.assert_close(found, gradients(), atol=1e-3, rtol=2e-3)
+
+
+def test_sac_reads_a_list_in_its_kernel():
+    class Steered(Offers):
+        action_space = Box(-1, 1, (1,))
+
+        def step(self, action):
+            return super().step(0)
+
+    agent = small(recurl.SAC, Steered, action_selects=None, learning_starts=32, batch_size=2)
+    assert_kernel_equals_definition(agent, batches_of(shaken(agent), 2)[-1], 2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_exported_to_c(kind, tmp_path):
+    agent = shaken(small(**KINDS[kind]).learn(1))
+    assert "the same actions" in str(recurl.export(agent, tmp_path / "agent.c"))
 
 
 def test_your_encoder_of_a_padded_table_sees_equal_rows_alike():

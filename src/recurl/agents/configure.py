@@ -36,7 +36,7 @@ from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.images import as_image, is_in_doubt
-from recurl.settings import Settings
+from recurl.settings import HybridDQNSettings, Settings
 from recurl.settings.fields import Recorded, describe
 from recurl.settings.presets import under
 from recurl.settings.ram import require_memory
@@ -68,6 +68,7 @@ def configure(
     if settings.action_selects:  # an index says nothing of the element that was chosen
         unsuited = {"prev_action", "dueling"} & vars(settings).keys() - given.keys()
         settings = dataclasses.replace(settings, **dict.fromkeys(unsuited, False))  # type: ignore[arg-type]
+        _check_can_select(settings)
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
@@ -125,6 +126,16 @@ def runs_users_code(agent: Agent) -> bool:
         for module in agent.modules()
     )
     return has_modules or may_draw or _is_users_env(agent.envs.id)
+
+
+def _check_can_select(settings: Settings) -> None:
+    if isinstance(settings, HybridDQNSettings):
+        raise RecurlError(
+            "HybridDQN predicts from the action's index, which with action_selects says nothing of "
+            "the element that was chosen. Use PPO, DRQN or R2D2."
+        )
+    if getattr(settings, "dueling", False):
+        raise RecurlError("A dueling head cannot score a list: pass dueling=False.")
 
 
 def _maker_for(env: EnvLike, settings: Settings) -> EnvMaker:

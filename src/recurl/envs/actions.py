@@ -108,7 +108,12 @@ class ActionCoding:
         """The action of each env."""
         if not self.is_nested:
             return packed
-        return [nest(self.action, iter(row)) for row in zip(*self._arrays(packed), strict=True)]
+        rows = zip(*self._arrays(packed), strict=True)
+        if isinstance(self.action, Tuple) and not any(
+            isinstance(x, Dict | Tuple) for x in self.action
+        ):
+            return list(rows)  # as a team's mostly is
+        return [nest(self.action, iter(row)) for row in rows]
 
     def flags_under(self, path: Path = ()) -> int:
         """The size of the mask for this part of the action."""

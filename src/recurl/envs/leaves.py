@@ -74,6 +74,8 @@ class Entities(Box):
         self.is_number = np.repeat([False, *boxes], [1, *self._widths])  # by column
         dtypes = (part.dtype for part in self.parts if isinstance(part.space, Box))
         dtype = np.result_type(np.float32, *dtypes).type
+        element = sequence.feature_space
+        self._is_table = isinstance(element, Box) and len(element.shape) == 1
         super().__init__(-np.inf, np.inf, (most, len(self.is_number)), dtype)
 
     def __repr__(self) -> str:
@@ -83,6 +85,11 @@ class Entities(Box):
         """A list, or several -> rows [..., most, 1 + F]. Rows stay as they are."""
         if isinstance(value, ndarray) and value.shape[-2:] == self.shape:
             return value
+        is_plain = self._is_table and type(value) is ndarray and value.dtype == self.dtype
+        if is_plain and value.shape[1:] == self.parts[0].shape and len(value) <= self.shape[0]:
+            rows = np.zeros(self.shape, self.dtype)  # the usual case, with fewer calls
+            rows[: len(value), 0], rows[: len(value), 1:] = 1, value
+            return rows
         try:
             arrays = self._arrays(value)
         except RecurlError as error:

@@ -1,5 +1,6 @@
 """Encoders: features [N, ...] -> [N, D]. An encoder never sees time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Self
@@ -15,9 +16,10 @@ from recurl.networks.layers import MLP, initialized
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.backend import is_traced
 from recurl.ops.fusion import fusable
+from recurl.ops.program import Program
 
 
-@fusable("forward", "joined")
+@fusable("forward", "joined", "as_layers")
 class Encoder(nn.Module):
     """A CNN for each image and a `SetEncoder` for each list; with the rest, they enter an MLP."""
 
@@ -37,32 +39,49 @@ class Encoder(nn.Module):
         self.images = [name for name in shapes if name in preprocessor.images]
         self.lists = [name for name in shapes if name in preprocessor.lists]
         flat = (name for name in shapes if name not in self.images + self.lists)
-        self.widths = {name: math.prod(shapes[name]) for name in flat}
+        self.widths = {name: math.prod(shapes[name]) for name in (*self.lists, *flat)}
         has_change = reads_change and not self.images + self.lists
         self.change_size = sum(self.widths.values()) * has_change
         self.widths |= {"history": preprocessor.history_size} if preprocessor.history else {}
-        self.vectors = list(self.widths)
+        self.vectors = list(self.widths)[len(self.lists) :]
         cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
         sets = [SetEncoder(shapes[name][1]) for name in self.lists]
-        width = sum(cnn.output_size for cnn in cnns) + sum(self.widths.values())
-        width += sum(one.output_size for one in sets)
         self.cnns, self.sets = nn.ModuleList(cnns), nn.ModuleList(sets)
-        self.joined_size, self.mlp = width, make_mlp(width + self.change_size)
+        self.joined_size = sum(cnn.output_size for cnn in cnns) + sum(self.widths.values())
+        width = sum(part.output_size for part in (*cnns, *sets)) + self.change_size
+        self.mlp = make_mlp(width + sum(self.widths[name] for name in self.vectors))
         self.output_size = self.mlp.output_size
 
     def forward(self, features: Tensors) -> Tensor:
-        x = self.joined(features)
+        sets = zip(self.lists, self.sets, strict=True)
+        pooled = {name: one(features[name]) for name, one in sets}
+        x = self.joined(features | pooled if pooled else features)
         return self.mlp(torch.cat([x, features["change"]], 1) if self.change_size else x)
 
     def joined(self, features: Tensors) -> Tensor:
-        """The MLP's input [N, joined_size], but for the change."""
+        """The CNNs' outputs, the lists and the rest but for the change, [N, joined_size]."""
         parts = [cnn(features[name]) for name, cnn in zip(self.images, self.cnns, strict=True)]
-        parts += [one(features[name]) for name, one in zip(self.lists, self.sets, strict=True)]
-        parts += [features[name].flatten(1) for name in self.vectors]
+        parts += [features[name].flatten(1) for name in self.widths]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
+    def as_layers(self, program: Program, x: int) -> int:
+        if not self.lists:
+            return program.module(self.mlp, x)
+        before = self.joined_size - sum(self.widths.values())
+        after = sum(self.widths[name] for name in self.vectors)
+        parts = [program.columns(x, 0, before)] if before else []
+        for name, one in zip(self.lists, self.sets, strict=True):
+            parts.append(program.module(one, self.select(program, x, name)))
+        parts += [program.columns(x, self.joined_size - after, after)] if after else []
+        return program.module(self.mlp, functools.reduce(program.join, parts))
 
-@fusable("forward")
+    def select(self, program: Program, x: int, name: str) -> int:
+        """Adds the layer that takes the feature `name` out of x, which is `joined`."""
+        widths = list(self.widths.values())[list(self.widths).index(name) :]
+        return program.columns(x, self.joined_size - sum(widths), widths[0])
+
+
+@fusable("forward", "as_layers")
 class UserEncoder(nn.Module):
     """The user's module, on features nested as the observation is; then history and an MLP."""
 
@@ -102,6 +121,10 @@ class UserEncoder(nn.Module):
         leaves = {leaf.name: features[leaf.name].clone() for leaf in self.spaces.leaves}
         output = self.module(self.spaces.nest(leaves)).flatten(1)
         return torch.cat([output, features["history"]], 1) if "history" in features else output
+
+    def as_layers(self, program: Program, x: int) -> int:
+        """From `joined` on."""
+        return program.module(self.mlp, x)
 
     def train(self, mode: bool = True) -> Self:
         """A part whose weights are all frozen keeps its batch statistics, and drops nothing."""

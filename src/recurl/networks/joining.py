@@ -18,20 +18,20 @@ class Joined:
 
     def __init__(self, *encoders: nn.Module) -> None:
         """`NotFusable` unless they only join features, with no weight on the way."""
-        plain = [one for one in encoders if type(one) is Encoder and not one.images + one.lists]
+        plain = [one for one in encoders if type(one) is Encoder and not one.images]
         if len(plain) < len(encoders):
-            raise NotFusable("images, lists and your own encoder run in PyTorch")
+            raise NotFusable("images and your own encoder run in PyTorch")
         self.widths = {name: width for one in plain for name, width in one.widths.items()}
-        self.vectors, self.joined_size = list(self.widths), sum(self.widths.values())
+        self.joined_size = sum(self.widths.values())
 
     def joined(self, features: Tensors) -> Tensor:
         """The program's input [N, joined_size]."""
-        parts = [features[name].flatten(1) for name in self.vectors]
+        parts = [features[name].flatten(1) for name in self.widths]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def select(self, program: Program, x: int, encoder: Any) -> int:
         """Adds the layers that turn the input x into what `encoder` joins."""
-        if encoder.vectors == self.vectors:
+        if list(encoder.widths) == list(self.widths):
             return x
         starts = dict(
             zip(self.widths, [0, *itertools.accumulate(self.widths.values())], strict=False)
@@ -42,9 +42,5 @@ class Joined:
                 spans[-1][1] += width
             else:
                 spans.append([starts[name], width])
-
-        def join(a: int, b: int) -> int:
-            return program.add(Layer("join", (a, b), program.width(a) + program.width(b)))
-
         parts = [program.add(Layer("constant", (x,), width, option=at)) for at, width in spans]
-        return functools.reduce(join, parts)
+        return functools.reduce(program.join, parts)

@@ -108,21 +108,32 @@ class Network(nn.Module):
 
     def as_layers(self, program: Program, x: int, heads: Collection[str] | None = None) -> None:
         """From the `program_input` to an output for each of these heads, before the mask."""
-        self.heads_as_layers(program, self.memory_as_layers(program, x), heads)
+        self.heads_as_layers(program, self.memory_as_layers(program, x), heads, x)
 
     def memory_as_layers(self, program: Program, x: int) -> int:
-        require(why_not_fusable(self.encoder))
         x = program.join(x, program.module(self.change, x)) if self.change else x
-        memory = program.module(self.core, encoded := program.module(self.encoder.mlp, x))
+        memory = program.module(self.core, encoded := program.module(self.encoder, x))
         return program.join(memory, x if self._has_vectors else encoded) if self.skip else memory
 
     def heads_as_layers(
-        self, program: Program, x: int, heads: Collection[str] | None = None
+        self,
+        program: Program,
+        x: int,
+        heads: Collection[str] | None = None,
+        joined: int | None = None,
     ) -> None:
+        """From the memory x. A `Pointer` reads its list too, from the `program_input`, `joined`."""
         if not (names := [name for name in self.heads if heads is None or name in heads]):
             raise NotFusable("a network has no head")
         for name in names:
-            program.output(name, program.module(self.heads[name], x))
+            if not isinstance(head := self.heads[name], Pointer):
+                program.output(name, program.module(head, x))
+                continue
+            if joined is None or not isinstance(self.encoder, Encoder):
+                raise NotFusable("the action head reads a list beside the memory")
+            require(why_not_fusable(head))
+            rows = self.encoder.select(program, joined, head.name)
+            program.output(name, head.from_list(program, x, rows))
 
     def _whole_layers(self, program: Program, x: int) -> None:
         require(why_changed(self, but=["forward", "step"]))  # which are calling
@@ -291,8 +302,8 @@ def network_backend(whole: Network | SideBySide) -> str:
     except NotFusable as reason:
         return f"part by part, as {reason}"
     encoders = (part.encoder for part in whole.parts.values())
-    has_more = any(type(one) is not Encoder or one.images + one.lists for one in encoders)
-    return "compiled" + " after its convolutions, lists or your encoder" * has_more
+    has_more = any(type(one) is not Encoder or one.images for one in encoders)
+    return "compiled" + " after its convolutions or your encoder" * has_more
 
 
 @fusable("forward")

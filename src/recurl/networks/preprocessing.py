@@ -29,7 +29,7 @@ Tensors = dict[str, Tensor]
 _PIXELS_PER_UPDATE = 1_000_000  # enough to know a channel's mean and deviation
 
 
-@fusable("forward")
+@fusable("forward", "action_mask")
 class Preprocessor(nn.Module):
     """inputs [N, ...], first [N] -> a feature per leaf, "history" [N, D], and "action_mask".
 
@@ -66,13 +66,17 @@ class Preprocessor(nn.Module):
         if self.history:  # nothing of the last episode may come in this way either
             history = torch.cat([features.pop(name) for name in self.history], 1)
             features["history"] = torch.where(first[:, None].to(history.device), 0.0, history)
-        if "action_mask" in inputs or self.mask_names:
-            features["action_mask"] = self._mask(inputs)
+        mask = self.action_mask(inputs)
+        return features if mask is None else features | {"action_mask": mask}
+
+    def action_mask(self, inputs: Tensors) -> Tensor | None:
+        """Which outputs [N, size] of the "action" head count; None for all."""
+        mask = self._mask(inputs) if "action_mask" in inputs or self.mask_names else None
         if self.selected in inputs:
-            features["action_mask"] = self._only_present(inputs[self.selected], features)
-        if self.mask_columns is not None and (mask := features.get("action_mask")) is not None:
-            features["action_mask"] = mask[:, _beside(mask, self.mask_columns)].all(2)
-        return features
+            mask = self._only_present(inputs[self.selected], mask)
+        if self.mask_columns is not None and mask is not None:
+            mask = mask[:, _beside(mask, self.mask_columns)].all(2)
+        return mask
 
     def shapes_of(self, spaces: Spaces) -> dict[str, tuple[int, ...]]:
         """Of the features of these spaces' leaves."""
@@ -82,8 +86,8 @@ class Preprocessor(nn.Module):
         """How the features `names` are made, input by input."""
         steps = dict(self._by_name())
         inputs = [one for name in names for one in (self.history if name == "history" else [name])]
-        if self.mask_names or (self._floats and self._choices is not None):
-            raise NotFusable("masks in the observation and mixed actions have no kernel")
+        if self._floats and self._choices is not None:
+            raise NotFusable("mixed actions have no kernel")
         if self.mask_columns is not None:
             raise NotFusable("a value for each combination of entries has no kernel")
         require(why_not_fusable(self, *(steps[name] for name in inputs)))
@@ -105,7 +109,7 @@ class Preprocessor(nn.Module):
         self._held = {*(leaf.name for leaf in spaces.leaves), *self.history}
 
     def _mask(self, inputs: Tensors) -> Tensor:
-        """Which outputs of the "action" head count. Those for continuous entries always do."""
+        """The env's own. The outputs for continuous entries always count."""
         if self.mask_names and self._choices is not None:
             mask = torch.cat([inputs[name].flatten(1) > 0 for name in self.mask_names], 1)
             mask = mask & inputs["action_mask"] if "action_mask" in inputs else mask
@@ -117,13 +121,13 @@ class Preprocessor(nn.Module):
             return torch.cat([mask, mask.new_ones(mask.shape[0], self._floats)], 1)
         return mask
 
-    def _only_present(self, rows: Tensor, features: Tensors) -> Tensor:
+    def _only_present(self, rows: Tensor, own: Tensor | None) -> Tensor:
         """With nothing to choose, the env's own mask stands; without one, the action is 0."""
         actions = int(self._choices[0])  # type: ignore[index]
         flags = rows[:, :actions, 0]
         present = nn.functional.pad(flags, (0, actions - flags.shape[1])) > 0.5
-        otherwise = features.get("action_mask", torch.arange(actions, device=rows.device) == 0)
-        mask = present & otherwise if "action_mask" in features else present
+        otherwise = torch.arange(actions, device=rows.device) == 0 if own is None else own
+        mask = present if own is None else present & own
         return mask | (otherwise & ~mask.any(1, keepdim=True))
 
     def _by_name(self) -> list[tuple[str, "_Step"]]:
@@ -196,8 +200,12 @@ class _Standardize(_Step):
         return mean.to(self.dtype, copy=True), deviation.to(self.dtype)
 
 
+@fusable("forward")
 class _StandardizeEntities(_Standardize):
-    """All rows share the statistics of those that are present. Flags and padding stay."""
+    """All rows share the statistics of those that are present. Flags and padding stay.
+
+    As a kernel's feature it standardises the padding too, which no layer reads.
+    """
 
     def __init__(self, space: Entities) -> None:
         super().__init__(space.shape, space.dtype, pooled=(0,))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.errors import RecurlError
-from recurl.ops import backend, cpu
+from recurl.ops import backend, cpu, entities
 from recurl.ops.fusion import NotFusable, Watch
 from recurl.ops.program import ELU, RELU, SIGMOID, TANH, Layer, Program
 
@@ -215,12 +215,39 @@ def _in_pytorch(layers: tuple[Layer, ...], *inputs: Tensor) -> list[Tensor]:
     weights, values = iter(inputs), [inputs[-1]]
     for layer in layers[1:]:
         x, *others = (values[i] for i in layer.inputs)
+        own = [next(weights) for _ in layer.weights]
         if layer.kind == "dense":
-            x = torch.nn.functional.linear(x, next(weights), next(weights))
+            x = torch.nn.functional.linear(x, *own)
         elif layer.kind == "norm":
-            x = torch.layer_norm(x, x.shape[-1:], next(weights), next(weights), layer.epsilon)
+            x = torch.layer_norm(x, x.shape[-1:], own[0], own[1], layer.epsilon)
+        elif layer.kind == "columns":
+            x = x.narrow(-1, layer.option, layer.width)
+        elif layer.kind == "join":
+            x = torch.cat([x, *others], -1)
+        elif layer.kind == "pool":
+            encode = functools.partial(_dense, own, [layer.option] * 2)
+            x = entities.pool(x.unflatten(-1, (layer.elements, -1)), encode)
+        elif layer.kind == "point":
+            x = _point(layer, own, x, *others)
         elif layer.kind == "dueling":
             x = x + (others[0] - x.mean(-1, keepdim=True))
         is_activated = layer.option and layer.kind in ("dense", "norm")
         values.append(_ACTIVATIONS[layer.option](x) if is_activated else x)
     return [x for x, layer in zip(values, layers, strict=True) if layer.kind == "output"]
+
+
+def _dense(weights: Sequence[Tensor], activations: Sequence[int], x: Tensor) -> Tensor:
+    """A layer for each of `activations`, which takes a matrix and a bias."""
+    for index, activation in enumerate(activations):
+        x = torch.nn.functional.linear(x, *weights[2 * index : 2 * index + 2])
+        x = _ACTIVATIONS[activation](x) if activation else x
+    return x
+
+
+def _point(layer: Layer, weights: Sequence[Tensor], rows: Tensor, query: Tensor) -> Tensor:
+    def score(x: Tensor) -> Tensor:
+        x = _ACTIVATIONS[layer.option](x) if layer.option else x
+        return _dense(weights[2:], [layer.option, 0], x)
+
+    key = functools.partial(_dense, weights, [0])
+    return entities.point(rows.unflatten(-1, (layer.elements, -1)), query, key, score, layer.width)

@@ -36,6 +36,7 @@ class Layer(NamedTuple):
     option: int = 0
     epsilon: float = 0.0
     name: str = ""  # of an output
+    elements: int = 0  # the most, of a list that it reads
 
 
 class Program:
@@ -72,6 +73,14 @@ class Program:
         if len(widths := {*map(self.width, inputs), *(part.width for part in states)}) > 1:
             raise NotFusable(f"a {kind} layer's widths differ")
         return self.add(Layer(kind, inputs, widths.pop(), states=states))
+
+    def columns(self, x: int, start: int, width: int) -> int:
+        """x[..., start : start + width]."""
+        if not 0 <= start <= self.width(x) - width:
+            raise NotFusable("a layer lacks the columns that are read")
+        return (
+            x if width == self.width(x) else self.add(Layer("columns", (x,), width, option=start))
+        )
 
     def join(self, a: int, b: int) -> int:
         """Side by side."""

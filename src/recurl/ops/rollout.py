@@ -41,6 +41,9 @@ class FrozenNetwork(NamedTuple):
     features: dict[str, Feature]  # by input, in the order of the network's
     network: Compiled
     initial: State
+    # The action mask for these inputs, if it is more than the input "action_mask".
+    mask: Callable[[dict[str, torch.Tensor]], torch.Tensor | None] | None = None
+    selected: str | None = None  # the list that the action is an index into
 
 
 class FrozenPolicy(NamedTuple):
@@ -51,6 +54,8 @@ class FrozenPolicy(NamedTuple):
 
 def obstacle(policy: FrozenPolicy, spaces: Spaces) -> str | None:
     """Why the kernel does not take these observations and actions, as a clause."""
+    if spaces.mask_leaves:
+        return "the kernel does not read masks in the observation"
     for dtype in (*(leaf.dtype for leaf in spaces.leaves), spaces.action.dtype):
         if dtype not in DTYPE_CODES:
             return f"the kernel has no {dtype}"

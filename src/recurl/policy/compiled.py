@@ -23,8 +23,10 @@ def freeze(
 ) -> rollout.FrozenNetwork:
     """Valid until the weights or the statistics change; or `NotFusable`."""
     joined = Joined(*(part.encoder for part in network.parts.values()))
-    compiled, features = as_one_program(network), preprocessor.as_features(joined.vectors)
-    return rollout.FrozenNetwork(features, compiled, network.initial_state(batch))
+    compiled, features = as_one_program(network), preprocessor.as_features([*joined.widths])
+    derives_mask = preprocessor.mask_names or preprocessor.selected
+    mask, initial = preprocessor.action_mask if derives_mask else None, network.initial_state(batch)
+    return rollout.FrozenNetwork(features, compiled, initial, mask, preprocessor.selected)
 
 
 def step(

@@ -42,6 +42,11 @@ static void copy(float *y, const float *x, long n)
     for (long i = 0; i < n; i++) y[i] = x[i];
 }
 
+static void add_to(float *y, const float *x, long n)
+{
+    for (long i = 0; i < n; i++) y[i] += x[i];
+}
+
 static float clip(float x, float low, float high)
 {
     return x < low ? low : x > high ? high : x;
@@ -169,6 +174,33 @@ static void dueling(float *y, const float *advantage, const float *value, long n
     float sum = 0.0f;
     for (long i = 0; i < n; i++) sum += advantage[i];
     for (long i = 0; i < n; i++) y[i] = advantage[i] + (*value - sum / (float)n);
+}
+
+/* y holds n sums, n maxima and a count. These take in one more code, none of it negative. */
+static void pool_add(float *y, const float *code, long n)
+{
+    for (long i = 0; i < n; i++) {
+        y[i] += code[i];
+        if (code[i] > y[n + i]) y[n + i] = code[i];
+    }
+    y[2 * n] += 1.0f;
+}
+
+static void pool_finish(float *y, long n)
+{
+    for (long i = 0; i < n && y[2 * n] > 0.0f; i++) y[i] /= y[2 * n];
+    y[2 * n] = logf(1.0f + y[2 * n]);
+}
+
+/* Of n actions, leaves those that select a row of the list, which has `most` rows of `size` floats.
+   If that would leave none, the first `otherwise` stay as they are. */
+static void only_present(
+    unsigned char *allowed, long n, const float *rows, long most, long size, long otherwise)
+{
+    int has_choice = 0;
+    for (long i = 0; i < n && i < most; i++) has_choice |= allowed[i] && rows[i * size] > 0.5f;
+    for (long i = 0; i < n; i++)
+        if (has_choice ? i >= most || rows[i * size] <= 0.5f : i >= otherwise) allowed[i] = 0;
 }
 
 /* In the cells, x and r are the gates' sums from the input and from the last h. */

@@ -1,6 +1,7 @@
 """A network's `Program` as C: a call into `kernels.c` for each layer, and its weights."""
 
 import copy
+import itertools
 import textwrap
 from typing import NamedTuple
 
@@ -138,8 +139,6 @@ def encoder_of(network: Network) -> Encoder:
         raise unsupported(f"the encoder {_name(encoder)}")
     if encoder.images:
         raise unsupported(f"the CNN that reads {encoder.images[0]}")
-    if encoder.lists:
-        raise unsupported(f"the encoder of the list {encoder.lists[0]}")
     return encoder
 
 
@@ -205,6 +204,10 @@ def _add_layer(
         case "join":
             code.call("copy", y, *inputs[0])
             code.call("copy", y.plus(inputs[0][1]), *inputs[1])
+        case "columns":
+            code.call("copy", y, x[0].plus(layer.option), n)
+        case "pool" | "point":
+            _add_for_elements(code, y, layer, x, weights)
         case "delay":
             code.call("copy", y, before := code.keep(states[0]), n)
             code.call("copy", before, *x, n)
@@ -233,6 +236,38 @@ def _factors(nu: ndarray, theta: ndarray) -> ndarray:
     rate, angle = np.exp(nu), np.exp(theta)
     decay = np.exp(-rate) * [np.cos(angle), np.sin(angle)]
     return np.vstack([decay, np.sqrt(-np.expm1(-2 * rate))])
+
+
+def _add_for_elements(
+    code: Code, y: Pointer, layer: Layer, x: list[Pointer], weights: list[ndarray]
+) -> None:
+    """A loop over the list `x[0]`, which takes each element through the layer's dense ones."""
+    pools, size = layer.kind == "pool", weights[0].shape[1]
+    most = layer.elements if pools else min(layer.elements, layer.width)
+    slots = [code.take(width) for width in (size, *map(len, weights[1::2]))]
+    flag = f"{x[0].offset} + i * {size + 1}"
+    code.call("fill", y, 0.0, layer.width)
+    loop = len(code.step)
+    is_absent = f"if ({x[0].array}[{flag}] <= 0.5f)"
+    code.call("copy", slots[0], f"{x[0].array} + {flag} + 1", size)
+    code.step.append(f"{is_absent} {'continue' if pools else call('fill', slots[0], 0.0, size)};")
+    for k, (before, after) in enumerate(itertools.pairwise(slots)):
+        weight, bias = weights[2 * k : 2 * k + 2]
+        _add_dense(code, after, before, weight, bias)
+        if k == 0 and not pools:
+            code.call("add_to", after, x[1], len(bias))
+        if k < 2 and layer.option:
+            code.call(f"apply_{_FUSED[layer.option]}", after, len(bias))
+    if pools:
+        code.call("pool_add", y, slots[-1], layer.width // 2)
+    else:
+        code.step.append(f"{y.array}[{y.offset} + i] = {slots[-1].entry};")
+    body = [f"    {line}" for line in code.step[loop:]]
+    code.step[loop:] = [f"for (long i = 0; i < {most}; i++) {{", *body, "}"]
+    if pools:
+        code.call("pool_finish", y, layer.width // 2)
+    for slot in slots:
+        code.release(slot)
 
 
 def _add_dense(code: Code, y: Pointer, x: Pointer, weight: ndarray, bias: ndarray) -> None:

@@ -57,7 +57,7 @@ def step_code(policy: Policy, takes_mask: bool, macro: str) -> Code:
     leaves = {leaf.name: leaf for leaf in spaces.leaves}
     y = features = code.take(encoder.joined_size)
     previous = None
-    for name in [*(n for n in encoder.vectors if n != "history"), *policy.preprocessor.history]:
+    for name in [*(n for n in encoder.widths if n != "history"), *policy.preprocessor.history]:
         width = math.prod(steps[name].shape)  # type: ignore[arg-type]
         if name in given:
             _add_feature(code, y, given[name], steps[name], leaves[name].space)
@@ -76,6 +76,9 @@ def step_code(policy: Policy, takes_mask: bool, macro: str) -> Code:
     if type(policy.distribution) is distributions.SquashedGaussian:
         code.call("apply_tanh", scores, spaces.floats)
     has_mask = takes_mask or bool(spaces.mask_leaves)
+    if name := policy.preprocessor.selected or "":
+        _add_selection(code, spaces, given[name], leaves[name].shape, has_mask)
+        has_mask = True
     if isinstance(joint := policy.distribution, distributions.JointEpsilonGreedy):
         columns, size = code.table("columns", joint.columns.numpy()), int(joint.columns.max()) + 1
         values, scores, allowed = scores, code.take(size), Pointer("allowed") if has_mask else 0
@@ -126,6 +129,17 @@ def _add_checks(
         at += size
     for end, count in zip(spaces.choices.cumsum(), spaces.choices, strict=True):
         require(call("any_allowed", Pointer("allowed", end - count), count), "NOTHING_ALLOWED")
+
+
+def _add_selection(
+    code: Code, spaces: Spaces, rows: Pointer, shape: tuple[int, ...], has_mask: bool
+) -> None:
+    """Leaves `allowed` only the actions that select an element of the list."""
+    flags = spaces.flags_under()
+    if not has_mask:
+        code.step.append(f"unsigned char allowed[{flags}];")
+        code.step.append(f"for (long i = 0; i < {flags}; i++) allowed[i] = 1;")
+    code.call("only_present", "allowed", flags, rows, *shape, flags if has_mask else 1)
 
 
 def _code_tables(code: Code, counts: ndarray, lowest: ndarray) -> tuple[Pointer, Pointer, int]:

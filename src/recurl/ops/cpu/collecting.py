@@ -54,11 +54,17 @@ class Collecting:
         self._groups, self._record = job.groups, rollout.Rollout.of(job=job, glance=glance)
         record, answers = self._record, self._answers()
         inputs = self.arrays["inputs"]
-        record.set(reading=features.reading(job, policy.frozen.features, inputs))
+        reading, actions = (
+            features.reading(job, policy.frozen.features, inputs),
+            self._actions(noise),
+        )
+        if name := policy.frozen.selected:
+            selected = reading.owners[list(policy.frozen.features).index(name)]
+            actions.set(selected=selected, most=inputs[name].shape[2])
         kept = [
             (v.data_ptr(), self.stored[k].data_ptr(), v[0].numel()) for k, v in self.state.items()
         ]
-        record.set(envs=B, length=length, stride=stride, actions=self._actions(noise))
+        record.set(envs=B, length=length, stride=stride, reading=reading, actions=actions)
         record.set(answers=answers, answer_count=len(answers), ended=self.ended, failed=self.failed)
         record.set(kept=rollout.Kept.array(kept), kept_count=len(kept))
         record.set(exact_reward=self.exact_reward, success=self.success)

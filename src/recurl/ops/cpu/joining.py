@@ -2,6 +2,7 @@
 
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.records import (
+    WRITE,
     Layer,
     LayerKind,
     Shard,
@@ -11,12 +12,12 @@ from recurl.ops.cpu.records import (
     pass_on,
     values,
 )
-from recurl.ops.cpu.simd import LANES, clear, copy, load, store
+from recurl.ops.cpu.simd import LANES, add_to, clear, copy, load, store
 
 
 @Kernel
-def constant_forward(layer: Layer, shard: Shard) -> None:
-    """The input's columns from `option` on. No gradient passes, so there is no backward."""
+def columns_forward(layer: Layer, shard: Shard) -> None:
+    """The input's columns from `option` on. No gradient passes a "constant" layer."""
     x, y = layer.inputs, layer.output
     for row in range(shard.rows):
         clear(values(shard, y) + row * y.pitch, y.width)
@@ -25,6 +26,16 @@ def constant_forward(layer: Layer, shard: Shard) -> None:
             values(shard, y) + row * y.pitch,
             y.width,
         )
+
+
+@Kernel
+def columns_backward(layer: Layer, shard: Shard) -> None:
+    x, y = layer.inputs, layer.output
+    for row in range(shard.rows):
+        d_x = gradients(shard, x) + row * x.pitch
+        if layer.passes[0] == WRITE:
+            clear(d_x, x.width)
+        add_to(gradients(shard, y) + row * y.pitch, d_x + layer.option, y.width)
 
 
 @Kernel
@@ -73,7 +84,8 @@ def delay_backward(layer: Layer, shard: Shard) -> None:
 
 
 KINDS = {
-    "constant": LayerKind(constant_forward, None),
+    "columns": LayerKind(columns_forward, columns_backward),
+    "constant": LayerKind(columns_forward, None),
     "join": LayerKind(join_forward, join_backward),
     "delay": LayerKind(delay_forward, delay_backward),
 }

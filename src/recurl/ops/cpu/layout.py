@@ -18,6 +18,7 @@ from recurl.ops.cpu.simd import LANES
 _MODULES = {"input": "dense", "output": "dense", "norm": "blocks", "gated": "blocks"}
 _MODULES |= {"blend": "scans", "rotation": "scans", "squash": "sac_loss"}
 _MODULES |= {"constant": "joining", "join": "joining", "delay": "joining"}
+_MODULES |= {"columns": "joining", "pool": "entities", "point": "entities"}
 
 
 def padded(width: int) -> int:
@@ -51,7 +52,7 @@ class Layout:
         self.counters = [list(self.states).index(name) for name in counters]
         self._recomputed = [(size, x) for x in layers if (size := _kind(x).scratch_size)]
         if self._recomputed or not self.states:
-            start = self.input + bool(self._recomputed)
+            start = self.input + bool(self.states)
             self.saved += range(start, self.input + 1 + 2 * len(self.states))
 
     def scratch_size(self, steps: int) -> int:

@@ -8,7 +8,7 @@ import math
 from typing import Annotated, Any
 
 from recurl.ops.categorical import FORBIDDEN
-from recurl.ops.cpu.features import Reading, step_shard
+from recurl.ops.cpu.features import Input, Reading, step_shard
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.passes import new_shard, open_shard, shards_of
 from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Integers, Record, call
@@ -49,6 +49,8 @@ class Actions(Record):
     spread: Doubles  # each entry's deviation; each env's epsilon; the bounds of a log deviation
     masks: Bytes  # in the rollout, or null
     mask_answer: Bytes
+    selected: Annotated[Any, Input]  # the list that the action is an index into, or null
+    most: int  # its rows
     choices: Integers  # the rollout's actions, if they are discrete
     numbers: Floats  # and if they are not
     previous_choices: Integers  # the input "prev_action", or null
@@ -177,6 +179,26 @@ def _choose(actions: Actions, row: int, env: int) -> None:
 
 
 @inline
+def _is_present(actions: Actions, row: int, j: int) -> bool:
+    given = actions.selected
+    rows, size = given.rows + row * given.bytes, given.size // actions.most
+    return j < actions.most and read(rows, given.dtype, j * size) > 0.5
+
+
+@Kernel
+def _forbid_absent(actions: Actions, row: int) -> None:
+    """`Preprocessor._only_present`, after the env's own mask."""
+    masks, has_choice = actions.masks, False
+    for j in range(actions.size):
+        is_allowed = masks[row * actions.size + j] != 0 if masks else True
+        has_choice |= is_allowed and _is_present(actions, row, j)
+    otherwise = actions.size if masks else 1  # so many stay as they are, if there is no choice
+    for j in range(actions.size):
+        if not (_is_present(actions, row, j) if has_choice else j < otherwise):
+            actions.parameters[row * actions.size + j] = FORBIDDEN
+
+
+@inline
 def _act(rollout: Rollout, shard: Shard, t: int) -> None:
     actions, stores = rollout.actions, t < rollout.length and t % rollout.stride == 0
     shard.time, shard.job = t, rollout.glance if t == rollout.length else rollout.job
@@ -190,6 +212,8 @@ def _act(rollout: Rollout, shard: Shard, t: int) -> None:
         for j in range(row * actions.size, (row + 1) * actions.size if actions.masks else 0):
             if not actions.masks[j]:
                 actions.parameters[j] = FORBIDDEN
+        if actions.selected:
+            _forbid_absent(actions, row)
         if t < rollout.length:
             _choose(actions, row, shard.columns[b])
 

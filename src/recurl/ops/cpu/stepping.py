@@ -20,6 +20,8 @@ class Stepper:
     def __init__(self, frozen: FrozenNetwork, like: Arrays) -> None:
         layout, B = frozen.network.layout, len(next(iter(like.values())))
         self._inputs = {name: np.empty((1, *x.shape), x.dtype) for name, x in like.items()}
+        self._tensors = {name: torch.from_numpy(rows[0]) for name, rows in self._inputs.items()}
+        self._mask = frozen.mask
         self._first = np.empty((1, B), bool)
         self._outputs = {name: np.empty((B, n), np.float32) for name, n in layout.outputs.items()}
         initial = [frozen.initial[name].contiguous() for name in layout.states]
@@ -66,6 +68,7 @@ class Stepper:
         if self._reading.failed:
             raise RecurlError("A discrete observation or previous action lies outside its space.")
         outputs = {name: array.copy() for name, array in self._outputs.items()}
-        if "action_mask" in inputs and "action" in outputs:
-            outputs["action"][~inputs["action_mask"]] = FORBIDDEN
+        mask = self._mask(self._tensors) if self._mask else inputs.get("action_mask")
+        if mask is not None and "action" in outputs:
+            outputs["action"][~np.asarray(mask)] = FORBIDDEN
         return outputs, after
