@@ -97,3 +97,23 @@ class Echo(AECEnv):
         self.time += 1
         self.agent_selection = self.agents[self.time % 2]
         self.terminations = dict.fromkeys(self.agents, self.time == 4)
+
+
+class Duel(Echo):
+    """Each moves twice. Who has taken action 1 more often is paid `win`, the other `loss`."""
+
+    def __init__(self, win=1, loss=-1):
+        self.win, self.loss = win, loss
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.lead = 0
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.lead += action if self.agent_selection == "north" else -action
+        super().step(action)
+        pay = (self.win, self.loss)[:: 1 if self.lead > 0 else -1]
+        is_won = self.time == 4 and self.lead
+        self._cumulative_rewards = dict(zip(self.agents, pay if is_won else (0, 0), strict=True))

@@ -1,5 +1,7 @@
 """What is collected from a turn-based game is what each player saw, did and was paid."""
 
+import functools
+import shutil
 import statistics
 
 import numpy as np
@@ -11,9 +13,12 @@ from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 from pettingzoo.utils import turn_based_aec_to_parallel
 
 import recurl
+from recurl.agents.evaluation import is_competitive
+from recurl.runs.logs import read_metrics
+from tests.objectives.helpers import shaken
 from tests.probes import Sum
 from tests.runs import helpers
-from tests.teams.games import Echo, Table
+from tests.teams.games import Duel, Echo, Table
 from tests.teams.test_training import noting, small
 
 TABLE = "tests.teams.games:Table"
@@ -151,6 +156,72 @@ def test_a_resumed_run_is_the_run_that_never_stopped(changes, tmp_path):
     train("parts", 60)
     recurl.resume(tmp_path / "parts", steps=150).close()
     helpers.assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        (Duel, True),
+        (functools.partial(Duel, 3, 1), False),  # a draw pays less than a loss
+        (functools.partial(Duel, 1, 1), False),
+        (functools.partial(Duel, 0, 0), False),
+        (functools.partial(Duel, 2, -1), True),
+        (Echo, False),
+    ],
+)
+def test_a_game_is_competitive_by_random_play_whatever_the_agent_does(env, expected):
+    agent = small(env)
+    agent.network.heads["action"][-1].bias.data[1] = 50
+    assert is_competitive(agent, None) is expected
+
+
+def test_a_runs_best_agent_in_a_zero_sum_game_is_the_one_that_wins_matches(tmp_path):
+    """With its likeliest actions the last agent is as good as the best, but it samples others."""
+    agent, biases = small(Duel, learning_rate=1e-9), [50, 0.1, -50, 0.1, None]
+    bias = agent.network.heads["action"][-1].bias.data
+    bias[1] = -50
+
+    def change(metrics):
+        bias[1] = (value := biases.pop(0)) or 0
+        return value is not None
+
+    recurl.train(agent, tmp_path, 10_000, eval_every=1, callback=change)
+    rows = read_metrics(tmp_path)
+    assert [row["eval_return"] > 0.3 for row in rows] == [False, True, True, False, True]
+    assert [row["eval_lead"] > 0 for row in rows[1:]] == [True, False, False, False]
+    assert rows[-1]["best_eval_return"] == rows[1]["eval_return"]
+    best = recurl.load(tmp_path, best=True)
+    assert best.steps == rows[1]["steps"]
+
+
+def test_a_cooperative_game_is_evaluated_by_self_play(tmp_path):
+    agent = recurl.train(small(Echo), tmp_path, 1, eval_every=1)
+    assert read_metrics(tmp_path)[-1]["eval_return"] == recurl.evaluate(agent).mean > 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize(
+    ("env", "settings", "name"),
+    [
+        (tictactoe, {}, "agent.c"),
+        (Table, {"agent_ids": True, "prev_reward": True, "opponent": "random"}, "agent.c"),
+        (tictactoe, {"core": "none"}, "agent.onnx"),
+    ],
+)
+def test_an_export_plays_as_the_agent_does(env, settings, name, tmp_path):
+    agent = shaken(small(env, **settings).learn(60))
+    assert "the same actions" in str(recurl.export(agent, tmp_path / name))
+
+
+def test_the_compiled_step_obeys_a_mask_in_the_observation():
+    agent = shaken(small(tictactoe))
+    assert "predict: compiled" in agent.backend
+    rollout = agent.collect(agent.collector)
+    acted, allowed = rollout.extras["action_parameters"], rollout.inputs["obs['action_mask']"]
+    assert torch.equal(acted[rollout.valid] > -1e6, allowed[rollout.valid] > 0)
+    learned = agent.unroll(agent.network, rollout)["action"]
+    torch.testing.assert_close(learned[rollout.valid], acted[rollout.valid])
 
 
 class Forgets(Echo):

@@ -20,12 +20,14 @@ from recurl.envs.changes import Change, compacted
 from recurl.envs.factory import EnvFactory, EnvLike, is_recipe
 from recurl.envs.fingerprint import COMPARED, fingerprint, inputs_checksum
 from recurl.envs.layers import package_of
+from recurl.envs.leaves import Arrays
 from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.envs.vector.base import EnvBatch
 from recurl.errors import RecurlError
 from recurl.experience.collector import Collector, Transition
 from recurl.experience.source import Episode, agent_means, means, summed
+from recurl.ops.categorical import FORBIDDEN
 from recurl.policy.policy import Policy
 from recurl.settings.fields import Rule, convert
 from recurl.wording import counted
@@ -38,6 +40,8 @@ logger = logging.getLogger("recurl")
 
 _MOST_ENVS = 16
 _MOST_KEPT = 3  # kinds of env
+_LONGEST = 100_000  # steps of an episode
+_RANDOM_GAMES = 32
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def evaluate(
     *,
     deterministic: bool = True,
     seed: int = 0,
-    max_length: int = 100_000,
+    max_length: int = _LONGEST,
     opponent: Any = None,
 ) -> Evaluation:
     """Plays `episodes` fresh episodes on `env`; by default on copies of the agent's own.
@@ -91,16 +95,10 @@ def evaluate(
     In a turn-based game, `opponent` plays all agents but one: an agent, the folder of a saved one,
     a function of the observation, "random" or "self". By default it is that of training.
     """
-    played: list[Episode] = []
     with playing(
         agent, env, episodes, deterministic, seed, max_length, opponent=opponent
     ) as rollout:
-        while rollout.quota.any():
-            rollout.advance()
-            for episode in rollout.collector.take_episodes():
-                if rollout.quota[episode.env]:
-                    rollout.quota[episode.env] -= 1
-                    played.append(episode)
+        played = rollout.play()
     successes = [episode.success for episode in played if episode.success is not None]
     return Evaluation(
         [episode.reward for episode in played],
@@ -137,6 +135,35 @@ class EvalRollout:
                 "limit, such as max_episode_steps in env_kwargs."
             )
         return transition
+
+    def play(self) -> list[Episode]:
+        """Until all quotas are used up."""
+        played = []
+        while self.quota.any():
+            self.advance()
+            for episode in self.collector.take_episodes():
+                if self.quota[episode.env]:
+                    self.quota[episode.env] -= 1
+                    played.append(episode)
+        return played
+
+
+def is_competitive(agent: Agent, env: EnvLike | KeptEnvs | None) -> bool:
+    """Whether the players of a turn-based game win what the others lose, for the most part.
+
+    That is so if, in random play, the sum of their returns has under half of their own variances.
+    """
+    rng = np.random.default_rng(0)
+
+    def at_random(outputs: Arrays) -> np.ndarray:
+        scores = outputs["action"]
+        noise = np.where(scores > FORBIDDEN / 2, rng.standard_normal(scores.shape), scores)
+        return agent.distribution.mode(torch.from_numpy(noise).float()).numpy()
+
+    with playing(agent, env, _RANDOM_GAMES, True, 0, _LONGEST, opponent="self") as rollout:
+        rollout.policy.chooser = at_random
+        returns = np.array([[*(game.agent_returns or {}).values()] for game in rollout.play()])
+    return bool(returns.sum(1).var() < returns.var(0).sum() / 2)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ _TITLES = {
     "env_return": "Return that the env reports",
     "eval_env_return": "Return that the env reports, in evaluation",
     "success": "Success rate",
+    "eval_lead": "Lead over the best agent so far",
     "eval_success": "Success rate in evaluation",
     "length": "Episode length",
     SPEED: "Steps a second",

@@ -1,16 +1,20 @@
 """A run's evaluations, which keep its best agent."""
 
+import contextlib
 import copy
+import functools
 import logging
 import math
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from recurl.agents import state
 from recurl.agents.base import Agent
-from recurl.agents.evaluation import Evaluation, evaluate, playing
+from recurl.agents.evaluation import Evaluation, evaluate, is_competitive, playing
 from recurl.agents.metrics import Metrics
+from recurl.agents.opponents import opponent_from
 from recurl.envs.factory import is_recipe
 from recurl.errors import RecurlError
 from recurl.runs import checkpoints, folder
@@ -22,7 +26,11 @@ logger = logging.getLogger("recurl")
 
 
 class Evaluator:
-    """Evaluates on the same envs and episodes each time: on `env`, or else as the plan says."""
+    """Evaluates on the same envs and episodes each time: on `env`, or else as the plan says.
+
+    Self-play's return says nothing in a competitive game, so there it is against random play. Since
+    beating that most is not playing best, a match then decides which agent is the best.
+    """
 
     def __init__(self, run: Path, agent: Agent, plan: Plan, env: Any) -> None:
         self._file, self._agent, self._episodes = _file(run), agent, plan.eval_episodes
@@ -44,7 +52,8 @@ class Evaluator:
             raise RecurlError(f"Cannot evaluate on eval_env: {error}") from error
 
     def evaluate(self, seed: int = 0) -> Evaluation:
-        return evaluate(self._agent, self._env, self._episodes, seed=seed)
+        opponent = "random" if self._holds_matches else None
+        return evaluate(self._agent, self._env, self._episodes, seed=seed, opponent=opponent)
 
     @property
     def fingerprint(self) -> str | None:
@@ -53,27 +62,34 @@ class Evaluator:
 
     def keep_best(self) -> Metrics:
         """Evaluates the agent, and saves it unless a better one is there."""
-        result = self.evaluate()
-        if result.mean >= (best := self._score_to_beat()):
+        result, (saved, best) = self.evaluate(), self._best()
+        match = {"eval_lead": self._lead_over(saved)} if saved and self._holds_matches else {}
+        if (lead := match.get("eval_lead", result.mean - best)) >= 0:
             self._write(state.capture(self._agent), result)
-        steps, mark = counted(self._agent.steps, "step"), " (new best)" * (result.mean > best)
-        logger.info("Evaluation at %s: %s%s", steps, result, mark)
+            best = result.mean
+        steps, against = counted(self._agent.steps, "step"), " against random" * self._holds_matches
+        logger.info("Evaluation at %s%s: %s%s", steps, against, result, " (new best)" * (lead > 0))
         success = {} if result.success_rate is None else {"eval_success": result.success_rate}
         figures = {f"eval_info/{key}": mean for key, mean in result.info.items()}
         if result.env_returns:
             figures["eval_env_return"] = statistics.fmean(result.env_returns)
-        figures["best_eval_return"] = max(best, result.mean)
-        return {"eval_return": result.mean, **success, **figures}
+        return {"eval_return": result.mean, **success, **figures, **match, "best_eval_return": best}
 
     def close(self) -> None:
         self._env.close()
 
+    @functools.cached_property
+    def _holds_matches(self) -> bool:
+        agent, ids = self._agent, self._agent.spaces.agent_ids
+        is_self_play = ids and ids.take_turns and not agent.envs.opponent
+        return bool(is_self_play) and is_competitive(agent, self._env)
+
     @property
     def _conditions(self) -> list[Any]:
-        return [self.fingerprint, self._episodes]
+        return [self.fingerprint, self._episodes, *["random"] * self._holds_matches]
 
-    def _score_to_beat(self) -> float:
-        """The best agent's, which is evaluated again if that came from another env or episodes.
+    def _best(self) -> tuple[state.Tree | None, float]:
+        """The best agent and its score, which is taken again if it came from other conditions.
 
         It is kept with that agent, which may be newer than the checkpoint that we came from.
         """
@@ -81,17 +97,32 @@ class Evaluator:
             best = checkpoints.read(self._file)
             score = float(best["evaluation"]["return"])
         except (RecurlError, KeyError):
-            return -math.inf
+            return None, -math.inf
         if best["evaluated_on"] == self._conditions:
-            return score
+            return best, score
+        with self._weights_of(best):
+            result = self.evaluate()
+        self._write(best, result)
+        return best, result.mean
+
+    def _lead_over(self, best: state.Tree) -> float:
+        """What the agent wins from `best`, less what `best` does in its place in the same games."""
+        # New deals for each match, or an agent that suits these few would never be beaten.
+        agent, seed = self._agent, self._agent.steps
+        play = functools.partial(evaluate, agent, self._env, self._episodes, deterministic=False)
+        with self._weights_of(best):
+            rival = opponent_from(agent)
+            par = play(seed=seed, opponent=rival).mean
+        return play(seed=seed, opponent=rival).mean - par
+
+    @contextlib.contextmanager
+    def _weights_of(self, saved: state.Tree) -> Iterator[None]:
         own = copy.deepcopy(state.weights(self._agent))
         try:
-            state.restore_weights(self._agent, best)
-            result = self.evaluate()
+            state.restore_weights(self._agent, saved)
+            yield
         finally:
             state.restore_weights(self._agent, own)
-        self._write(best, result)
-        return result.mean
 
     def _write(self, saved: state.Tree, result: Evaluation) -> None:
         score = {"return": result.mean, "episodes": self._episodes}
