@@ -68,6 +68,17 @@ def test_an_agent_s_workers_outlive_its_audit():
     envs.close()
 
 
+def test_an_agent_with_workers_trains_in_an_audited_block_and_after_it():
+    agent = recurl.PPO("CartPole-v1", **PPO, workers=1).learn(1)
+    steps, workers = agent.steps, set(multiprocessing.active_children())
+    with recurl.audit_training(updates=4, episodes=6, seconds=600, only="state") as report:
+        agent.learn(10**6)
+    assert report.verdict == "clean", str(report)
+    assert (agent.steps, set(multiprocessing.active_children())) == (steps, workers)
+    assert agent.learn(1).steps > steps
+    agent.close()
+
+
 def learning_on(change):
     class Planted(recurl.PPO):
         def losses(self, batch):

@@ -283,7 +283,7 @@ def test_the_audit_adds_no_frame_to_a_class_statement_and_runs_no_property():
         touched.append(sys._getframe(2).f_code.co_name)
         return method
 
-    with briefly() as report:
+    with briefly(sandbox=False) as report:
 
         class Touchy(Drift):
             unwrapped = metadata = property(lambda self: touched.append("a property"))

@@ -121,7 +121,7 @@ def halving(rewards):
 
 
 def briefly():
-    return recurl.audit_training(updates=3, episodes=6, seconds=600)
+    return recurl.audit_training(updates=3, episodes=6, seconds=600, sandbox=False)
 
 
 def test_the_credit_map_holds_the_discounts():

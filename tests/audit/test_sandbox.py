@@ -1,10 +1,13 @@
 """An audit leaves every file as it was."""
 
+import contextlib
 import ctypes
 import io
 import json
+import multiprocessing
 import os
-import shutil
+import queue
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -12,14 +15,26 @@ import traceback
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 import recurl
-from recurl.auditing import sandbox
+from recurl.auditing.sandbox import process, view
 from recurl.cli import main
+from tests.audit.corpus.worlds import Drift
+from tests.audit.test_rewards import halving, reinforce
 
 USER = 12345
+SMALL = {"num_envs": 2, "rollout_length": 16, "epochs": 1, "hidden_size": 8, "seed": 0}
+LOGGED_ENV = """
+import subprocess, gymnasium as gym
+subprocess.run("echo imported >> notes.txt", shell=True)
+def make():
+    subprocess.run("echo made >> notes.txt", shell=True)
+    return gym.make("CartPole-v1", max_episode_steps=9).env
+gym.register("Logged-v0", make, max_episode_steps=9)
+"""
 TRAIN = """
 import os, subprocess, h5py, gymnasium as gym, numpy as np, torch
 env, net = gym.make("CartPole-v1"), torch.nn.Linear(4, 2)
@@ -86,14 +101,14 @@ def test_changes_are_seen_inside_and_not_outside(folder, who):
 
     def change():
         if "mount" in who:
-            sandbox._unshare()
-            sandbox._mount("none", "/", None, sandbox._MS_RPRIVATE)
-            sandbox._mount(folder / "old", folder / "old", None, sandbox._MS_RBIND)
+            view._unshare()
+            view._mount("none", "/", None, view._MS_RPRIVATE)
+            view._mount(folder / "old", folder / "old", None, view._MS_RBIND)
         if who != "this user":
             os.setgid(USER)
             os.setuid(USER)
             ctypes.CDLL(None).prctl(4, 1)  # dumpable again, as after a login
-        sandbox.enter()
+        view.enter()
         Path("model.pt").write_text("new")
         subprocess.run(f"rm notes.txt; echo more >> old/log.txt; : > /dev/shm/{USER}", shell=True)
         assert passes_in_a_fork(branch)
@@ -103,7 +118,7 @@ def test_changes_are_seen_inside_and_not_outside(folder, who):
         assert os.path.exists(f"/dev/shm/{USER}")
 
     def branch():
-        sandbox.enter()
+        view.enter()
         assert sorted(os.listdir()) == ["model.pt", "old"]
         assert Path("model.pt").read_text() == "new"
         os.replace("model.pt", "moved.pt")
@@ -112,21 +127,6 @@ def test_changes_are_seen_inside_and_not_outside(folder, who):
     assert passes_in_a_fork(change)
     assert contents(folder) == before
     assert not os.path.exists(f"/dev/shm/{USER}")
-
-
-@pytest.mark.usefixtures("_has_sandbox")
-def test_writing_can_be_forbidden_instead(folder):
-    def change():
-        sandbox.forbid_writing()
-        Path(os.devnull).write_text("")
-        for attempt in (Path("model.pt").unlink, Path("new").touch, Path("new").mkdir):
-            with pytest.raises(PermissionError):
-                attempt()
-        assert subprocess.run("echo > model.pt", shell=True, capture_output=True).returncode
-
-    before = contents(folder)
-    assert passes_in_a_fork(change)
-    assert contents(folder) == before
 
 
 @pytest.mark.slow
@@ -148,15 +148,31 @@ def test_a_script_that_kills_its_process_is_unchecked(folder, capsys):
     assert "status 7" in capsys.readouterr().out
 
 
+@pytest.fixture
+def _no_view(monkeypatch):
+    def deny():
+        raise PermissionError
+
+    monkeypatch.setattr(view, "_unshare", deny)
+
+
+@pytest.fixture
+def _no_sandbox(_no_view, monkeypatch):
+    monkeypatch.setattr(view, "_LANDLOCK_CREATE", -1)
+
+
+@pytest.fixture
+def _read_only(_no_view):
+    if sys.platform != "linux" or ctypes.CDLL(None).syscall(view._LANDLOCK_CREATE, None, 0, 1) < 0:
+        pytest.skip("this system has no Landlock")
+
+
+@pytest.mark.usefixtures("_no_sandbox")
 @pytest.mark.parametrize(
     ("answer", "flags", "runs"),
     [(None, [], False), ("\n", [], False), ("y\n", [], True), (None, ["--no-sandbox"], True)],
 )
 def test_without_a_sandbox_it_asks_first(folder, monkeypatch, capsys, answer, flags, runs):
-    def deny():
-        raise PermissionError
-
-    monkeypatch.setattr(sandbox, "_unshare", deny)
     monkeypatch.setattr(sys, "stdin", io.StringIO(answer or "y\n"))
     for stream in (sys.stdin, sys.stderr):
         monkeypatch.setattr(stream, "isatty", lambda: answer is not None)
@@ -166,24 +182,170 @@ def test_without_a_sandbox_it_asks_first(folder, monkeypatch, capsys, answer, fl
     assert ("--no-sandbox" in capsys.readouterr().err) != runs
 
 
-def test_what_a_block_overwrites_or_deletes_is_put_back(folder):
+@pytest.mark.usefixtures("_no_sandbox")
+def test_without_a_sandbox_a_block_runs_only_if_a_notebook_s_user_agrees(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    ran = []
+    with pytest.raises(recurl.RecurlError, match="sandbox=False"), recurl.audit_training():
+        ran.append("unasked")
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    monkeypatch.setattr("builtins.input", lambda question: "yes")
+    with recurl.audit_training():
+        ran.append("agreed")
+    assert ran == ["agreed"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_no_sandbox")
+def test_without_a_sandbox_only_an_agent_that_runs_no_code_of_yours_is_audited(monkeypatch):
+    class Mine(recurl.PPO):
+        pass
+
+    monkeypatch.setattr(sys, "stdin", None)
+    stock = recurl.PPO("CartPole-v1", **SMALL)
+    assert recurl.audit(stock, updates=1, episodes=1, only="state").updates
+    for agent, env in [(Mine("CartPole-v1", **SMALL), None), (stock, gym.make("CartPole-v1"))]:
+        with pytest.raises(recurl.RecurlError, match="sandbox=False"):
+            recurl.audit(agent, env)
+
+
+def test_a_fork_that_cannot_train_is_no_sandbox(monkeypatch):
+    def refuse():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    with pytest.raises(view.NoSandbox, match=r"GPU|Linux"):
+        process.Sandboxed()
+
+
+def count(database):
+    with contextlib.closing(sqlite3.connect(database)) as connection:
+        return connection.execute("select count(*) from log").fetchone()[0]
+
+
+@pytest.fixture
+def database(folder):
+    with contextlib.closing(sqlite3.connect("log.db", isolation_level=None)) as connection:
+        connection.execute("create table log (x)")
+        yield connection
+
+
+@pytest.mark.usefixtures("_has_sandbox")
+def test_a_block_changes_no_file_even_through_what_was_open_before(folder, database):
+    mapped = np.memmap("mapped.bin", np.uint8, "w+", shape=4)
+    with open("notes.txt", "a") as log:
+        before = contents(folder)
+        with recurl.audit_training():
+            torch.save(1, "model.pt")
+            database.execute("insert into log values (1)")
+            assert (torch.load("model.pt"), count("log.db")) == (1, 1)
+            subprocess.run("rm -r old; touch new", shell=True, check=True)
+            print("more", file=log, flush=True)
+            mapped[:] = 7
+            mapped.flush()
+    assert contents(folder) == before
+    database.execute("insert into log values (2)")
+    assert count("log.db") == 1
+
+
+@pytest.mark.usefixtures("_read_only")
+def test_where_files_can_only_be_read_only_plain_saves_are_skipped(folder, database):
     before = contents(folder)
     with recurl.audit_training():
-        torch.save(1, "model.pt")
-        assert torch.load("model.pt") == 1
-        Path("draft").write_text("new")
-        os.replace("draft", "notes.txt")
-        shutil.rmtree("old")
+        os.makedirs("runs/1")
+        torch.save(1, "runs/1/draft.pt")
+        os.replace("runs/1/draft.pt", "model.pt")
+        Path("notes.txt").write_text("new")
+        with pytest.raises(PermissionError):
+            torch.load("model.pt")
+        assert subprocess.run("rm notes.txt", shell=True, capture_output=True).returncode
+        (scratch := Path(tempfile.mkdtemp(), "x")).write_text("mine")
+        assert scratch.read_text() == "mine"
+        multiprocessing.get_context("fork").Lock()
+    with pytest.raises(sqlite3.OperationalError, match="sandbox=False"), recurl.audit_training():
+        database.execute("insert into log values (1)")
     assert contents(folder) == before
 
 
 @pytest.mark.slow
-def test_an_env_s_log_outlives_the_audit_of_its_agent(folder):
-    def make():
-        Path("notes.txt").write_text("")
-        return gym.make("CartPole-v1")
+@pytest.mark.usefixtures("_read_only")
+def test_rewards_are_followed_where_files_are_read_only(folder):
+    before = contents(folder)
+    with recurl.audit_training(updates=3, episodes=6, seconds=600) as report:
+        reinforce(Drift(), halving, lambda: torch.save(1, "model.pt"))
+    assert report.verdict == "clean", str(report)
+    assert contents(folder) == before
 
-    agent = recurl.PPO(make, num_envs=2, rollout_length=8, epochs=1, hidden_size=8)
-    Path("notes.txt").write_text("a week of episodes")
-    recurl.audit(agent, updates=1, episodes=1, only="state")
-    assert Path("notes.txt").read_text() == "a week of episodes"
+
+@pytest.mark.usefixtures("_has_sandbox")
+def test_a_block_runs_once_and_elsewhere():
+    def tracer(*_):
+        return None
+
+    ran, before = [], sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        with recurl.audit_training() as report:
+            try:
+                ran.append("body")
+            finally:
+                ran.append("finally")
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+    names = {"recurl": recurl, "ran": ran}
+    exec("with recurl.audit_training() as report: ran.append('a cell of a notebook')", names)
+    assert (ran, report.verdict, names["report"].verdict) == ([], "unchecked", "unchecked")
+
+
+@pytest.mark.usefixtures("_has_sandbox")
+def test_a_block_s_error_comes_back_as_it_was():
+    class Local(Exception):
+        pass
+
+    with pytest.raises(Local, match="why") as caught, recurl.audit_training():
+        raise Local("why")
+    assert 'raise Local("why")' in caught.value.__notes__[0]
+    with pytest.raises(RuntimeError, match="Local"), recurl.audit_training():
+        raise Local(lambda: "no pickle")
+
+
+def test_a_block_that_cannot_be_skipped_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    with contextlib.ExitStack() as stack, pytest.raises(recurl.RecurlError, match="plain `with"):
+        stack.enter_context(recurl.audit_training())
+
+
+@pytest.mark.usefixtures("_has_sandbox")
+def test_a_block_waits_for_no_thread_that_was_left_behind():
+    events = queue.Queue(1)
+    torch.set_num_threads(2)
+    try:
+        torch.ones(2**20).exp()
+        with recurl.audit_training(seconds=60) as report:
+            for _ in range(3):
+                events.put(torch.ones(2**20).exp())
+            events.join()
+            (env := Drift()).reset()
+            env.step(0)
+    finally:
+        torch.set_num_threads(1)
+    assert report.env_steps == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_has_sandbox")
+def test_an_env_s_log_outlives_the_audit_of_its_agent_and_of_its_run(folder, monkeypatch):
+    Path("logged_env.py").write_text(LOGGED_ENV)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    try:
+        (agent := recurl.PPO("logged_env:Logged-v0", **SMALL)).save("run")
+        before = contents(folder)
+        assert recurl.audit(agent, updates=1, episodes=1, only="state").updates
+    finally:
+        del sys.modules["logged_env"], gym.registry["Logged-v0"]
+    brief = ["--updates", "2", "--episodes", "2", "--only", "state", "--seconds", "600"]
+    assert main(["audit", "run", "--allow-import", "logged_env", *brief]) == 0
+    assert contents(folder) == before

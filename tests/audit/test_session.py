@@ -18,7 +18,7 @@ from torch import nn
 import recurl
 from tests.audit.corpus.worlds import Drift
 
-audit_state = functools.partial(recurl.audit_training, only="state")
+audit_state = functools.partial(recurl.audit_training, only="state", sandbox=False)
 
 
 class Ticks:
@@ -115,7 +115,7 @@ def test_every_patch_is_removed_even_after_an_error():
         return *methods, *hooks, torch.autograd.backward, builtins.__build_class__
 
     before = patched()
-    with pytest.raises(KeyError), recurl.audit_training():  # noqa: PT012
+    with pytest.raises(KeyError), recurl.audit_training(sandbox=False):  # noqa: PT012
 
         class Late(Ticks):
             def step(self, action):
@@ -150,6 +150,6 @@ def test_an_env_class_is_sent_to_a_worker_without_the_probes():
 
 def test_audits_cannot_be_nested_and_limits_are_checked():
     with audit_state(), pytest.raises(recurl.RecurlError, match="nested"):
-        recurl.audit_training().__enter__()
+        audit_state().__enter__()
     with pytest.raises(recurl.RecurlError, match="updates must be a positive number"):
-        recurl.audit_training(updates=0).__enter__()
+        recurl.audit_training(updates=0)

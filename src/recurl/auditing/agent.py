@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv
@@ -16,17 +17,18 @@ from gymnasium.vector import AsyncVectorEnv
 from recurl.agents.attributes import untrained
 from recurl.agents.base import Agent
 from recurl.agents.offline import Offline
-from recurl.auditing.backups import Backups
 from recurl.auditing.compiled import check_compiled
 from recurl.auditing.findings import note
-from recurl.auditing.probes.patches import Patches
 from recurl.auditing.report import Report
+from recurl.auditing.sandbox import process
 from recurl.auditing.session import Limits, Session
 from recurl.auditing.sites import NOWHERE
-from recurl.auditing.trace import Trace
 from recurl.envs.factory import EnvLike, is_recipe
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
+from recurl.storage.values import is_plain
+
+_TRUSTED = ("recurl.", "torch.", "gymnasium.")
 
 
 def audit(
@@ -37,11 +39,15 @@ def audit(
     episodes: int = 10,
     seconds: float = 120.0,
     only: str | None = None,
+    sandbox: bool = True,
 ) -> Report:
     """Measures where gradient, state and reward go in `agent`'s real collector, losses and updates.
 
     A copy is trained, on new envs or on `env`. The agent, its envs and the global random
     generators are left as they were. With `only="state"`, rewards are not followed.
+
+    Code of yours, such as an env, runs in a sandbox that leaves every file as it was. Where there
+    is none, it asks first. With `sandbox=False` that code works on the real files.
     """
     if not isinstance(agent, Agent):
         raise RecurlError(
@@ -49,12 +55,33 @@ def audit(
             "For other code, train inside `with recurl.audit_training() as report:`."
         )
     limits = Limits(updates, episodes, seconds, only=only)
-    with _own_random_numbers(), Patches(Trace()) as cleanup:
-        Backups(cleanup)  # from here on, as making an env may empty its log
+    if sandbox and _runs_code_of_others(agent, env):
+        report = process.run(lambda: _audit(agent, env, limits), seconds)
+    else:
+        report = _audit(agent, env, limits)
+    name = type(agent).__name__
+    report.target = f"{name} on {agent.envs.id}" if agent.envs.id else name
+    return report
+
+
+def _runs_code_of_others(agent: Agent, env: EnvLike | None) -> bool:
+    """recurl's own parts, PyTorch's modules and Gymnasium's registered envs write no file."""
+    if env is None:
+        env = agent.envs.maker.factory.env if agent.envs.maker else agent.envs.id
+    spec = gym.registry.get(env) if isinstance(env, str) else None
+    if spec is None or spec.additional_wrappers:
+        return True
+    modules = [str(spec.entry_point), *(type(part).__module__ for part in agent.modules())]
+    are_plain = all(map(is_plain, vars(agent.settings).values()))
+    return not are_plain or not all(name.startswith(_TRUSTED) for name in modules)
+
+
+def _audit(agent: Agent, env: EnvLike | None, limits: Limits) -> Report:
+    with _own_random_numbers(), contextlib.ExitStack() as cleanup:
         clone = _clone(agent, env, cleanup)
         try:
             with agent.envs.beside_workers():
-                with Session(limits, whole_run=True, guarded=True) as session:
+                with Session(limits, whole_run=True) as session:
                     clone.learn(2**40)
                 if not session.report.faults:  # it trains on, and a fault may crash that
                     session.report.findings += check_compiled(clone)
@@ -62,9 +89,6 @@ def audit(
             if env is None or is_recipe(env):
                 clone.close()
     report = session.report
-    report.target = (
-        f"{type(agent).__name__} on {agent.envs.id}" if agent.envs.id else type(agent).__name__
-    )
     for i, found in enumerate(report.findings):
         if found.code == "autoreset-in-loss":  # a Trajectory marks such rows as not valid
             fix = "Average the loss over `batch.valid` alone, as `Agent.optimize` does."

@@ -43,7 +43,7 @@ def conclude(evidence: Evidence, report: Report, trial_episodes: int, deadline: 
     """Replays may run until `deadline`."""
     trace = evidence.trace
     report.env_steps, report.episodes = trace.env_steps, trace.episodes
-    report.updates = trace.updates
+    report.updates, report.crashed = trace.updates, evidence.crash is not None
     report.findings += [*trace.findings.values(), *check_broadcasts(trace.broadcasts)]
     report.unchecked += _what_was_missing(evidence, report)
     table = StateTable(trace, trial_episodes)

@@ -81,6 +81,7 @@ class Report:
     rewards_unchecked: list[str] = field(default_factory=list)
     uses_rewards: bool = True
     only: str | None = None
+    crashed: bool = False
     credit_map: CreditMap | None = field(default=None, repr=False)
 
     @property

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from recurl.auditing.backups import Backups
 from recurl.auditing.conclusion import Evidence, conclude
 from recurl.auditing.counterfactual.fork_server import Launcher
 from recurl.auditing.labelling.actors import episodes_acted
@@ -68,47 +67,12 @@ class Limits:
                 raise RecurlError(f"The audit's {name} must be a positive number; got {value!r}.")
 
 
-@contextlib.contextmanager
-def audit_training(
-    *,
-    updates: int = 20,
-    episodes: int = 10,
-    seconds: float = 120.0,
-    trial_episodes: int = 1,
-    cells: Collection[type | str] = (),
-    only: str | None = None,
-) -> Iterator[Report]:
-    """Audits the training that runs inside the block. The report is filled in when it ends.
-
-        with recurl.audit_training() as report:
-            train()
-        assert report.verdict == "clean", report
-
-    The block is stopped once `updates` updates and `episodes` episode ends have been seen, or
-    after `seconds`. Most of its updates to the memory's weights are undone. `trial_episodes`
-    declares memory that lasts that many episodes, and `cells` names hand-written cells. With
-    `only="state"`, rewards are not followed. An error in the block is raised as usual, unless a
-    finding explains it.
-
-    Files that the block overwrites or deletes through Python or `torch.save` are put back. Only
-    `recurl audit` can protect files from C libraries and child processes too.
-    """
-    with Session(Limits(updates, episodes, seconds, trial_episodes, only), cells) as session:
-        yield session.report
-
-
 class Session:
     """A context manager. On exit `report` is complete, even if the program raised an error."""
 
     def __init__(
-        self,
-        limits: Limits,
-        cells: Collection[type | str] = (),
-        whole_run: bool = False,
-        guarded: bool = False,
+        self, limits: Limits, cells: Collection[type | str] = (), whole_run: bool = False
     ) -> None:
-        """If `guarded`, the caller protects the files."""
-        self._guarded = guarded
         self.report = Report(only=limits.only)
         self.trace = Trace(whole_run=whole_run)
         self._limits = limits
@@ -175,8 +139,6 @@ class Session:
         trace, patches, gates = self.trace, self._patches, Gates()
         self._started = time.monotonic()
         self._deadline = self._started + SHARE_FOR_RUNNING * self._limits.seconds
-        if not self._guarded:
-            Backups(patches)
         processes.end_with(patches)
         self._forks = Forks(patches, self._in_child)
         self._run_eagerly()

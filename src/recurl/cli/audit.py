@@ -76,51 +76,32 @@ def _audit(flags: argparse.Namespace, script_args: list[str]) -> "Report":
             f"{flags.target} is no run folder and no Python script: {error}."
         ) from error
 
-    from recurl.auditing.sandbox import NoSandbox
     from recurl.auditing.script import audit_in_this_process, audit_script
     from recurl.auditing.session import Limits
 
     limits = Limits(flags.updates, flags.episodes, flags.seconds, flags.trial_episodes, flags.only)
-    if not flags.no_sandbox:
-        try:
-            return audit_script(flags.target, script_args, limits, flags.cell)
-        except NoSandbox as reason:
-            _ask_to_run_unprotected(flags.target, reason)
-    return audit_in_this_process(flags.target, script_args, limits, flags.cell)
-
-
-def _ask_to_run_unprotected(script: Path, reason: Exception) -> None:
-    risk = (
-        f"The audit cannot run {script} in its sandbox: {reason}. Without it, the script may "
-        "overwrite your checkpoints and logs."
-    )
-    if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-        print(f"{risk}\nRun it all the same? [y/N] ", end="", file=sys.stderr, flush=True)
-        if sys.stdin.readline().strip().lower() in ("y", "yes"):
-            return
-        risk = "Nothing was run."
-    raise RecurlError(f"{risk} To consent, pass --no-sandbox.")
+    audit = audit_in_this_process if flags.no_sandbox else audit_script
+    return audit(flags.target, script_args, limits, flags.cell)
 
 
 def _audit_run(flags: argparse.Namespace, script_args: list[str]) -> "Report":
-    if script_args or flags.cell or flags.trial_episodes > 1 or flags.no_sandbox:
+    if script_args or flags.cell or flags.trial_episodes > 1:
         raise RecurlError(
-            "--cell, --trial-episodes, --no-sandbox and arguments after -- are for a script, not "
-            "a run."
+            "--cell, --trial-episodes and arguments after -- are for a script, not a run."
         )
 
     from recurl.auditing import audit
+    from recurl.auditing.sandbox import process
 
-    agent = open_agent(flags.target, flags)
-    env = env_for(agent, flags)
-    report = audit(
-        agent,
-        env,
-        updates=flags.updates,
-        episodes=flags.episodes,
-        seconds=flags.seconds,
-        only=flags.only,
-    )
+    def open_and_audit(sandbox: bool) -> "Report":
+        agent = open_agent(flags.target, flags)
+        limits = {name: getattr(flags, name) for name in ("updates", "episodes", "seconds", "only")}
+        return audit(agent, env_for(agent, flags), **limits, sandbox=sandbox)
+
+    if flags.allow_import and not flags.no_sandbox:  # the import itself may write
+        report = process.run(lambda: open_and_audit(False), flags.seconds)
+    else:
+        report = open_and_audit(not flags.no_sandbox)
     report.target = f"{flags.target} ({report.target})"
     return report
 
@@ -129,7 +110,7 @@ def _parser() -> Parser:
     parser = Parser(
         "audit",
         "Measure where gradient, state and reward go, in a saved run or in any PyTorch script. "
-        "A script runs in a sandbox, and leaves every file as it was.",
+        "Your code runs in a sandbox, and leaves every file as it was.",
     )
     parser.usage = "%(prog)s TARGET [options] [-- SCRIPT ARGS]"
     parser.epilog = "Exit status: 0 clean, 1 faulty, 2 bad call, 3 unchecked."
@@ -139,7 +120,7 @@ def _parser() -> Parser:
     add("--html", type=Path, metavar="FILE", help="write the report as a self-contained page")
     add("--cell", action="append", default=[], metavar="CLASS", help="a hand-written cell")
     add("--only", choices=["state"], help="check state and gradient, and follow no rewards")
-    add("--no-sandbox", action="store_true", help="let the script work on the real files")
+    add("--no-sandbox", action="store_true", help="let your code work on the real files")
     number("--trial-episodes", int, "memory is meant to last N episodes [1]", 1, least=1)
     number("--updates", int, "how many to see [20]", 20, least=1)
     number("--episodes", int, "how many episode ends to see [10]", 10, least=1)

@@ -4,12 +4,10 @@ import contextlib
 import io
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -20,6 +18,8 @@ import torch
 from recurl.auditing.counterfactual import isolation
 from recurl.auditing.counterfactual.replay import Job, Playback, Replay
 from recurl.auditing.probes.tape import Tape
+from recurl.auditing.sandbox import process
+from recurl.auditing.sandbox.view import NoSandbox
 from recurl.auditing.trace import Trace
 
 SIDE_BY_SIDE = 4
@@ -49,8 +49,7 @@ class ForkServer:
 def fork(position: int) -> ForkServer | tuple[Playback, Job, BinaryIO]:
     """Returns once here, and once in each replay: with the playback, its job, and its outlet."""
     ours, theirs = Pipe()
-    numbers = random.getstate()  # Python seeds a child anew
-    if pid := _fork():
+    if pid := process.fork():
         theirs.close()
         server = ForkServer(pid, ours, position)
         if problem := ours.recv_bytes().decode():  # until then, shared memory must not change
@@ -58,11 +57,9 @@ def fork(position: int) -> ForkServer | tuple[Playback, Job, BinaryIO]:
             raise OSError(problem)
         return server
     try:
-        replay = _serve(theirs)
+        return _serve(theirs)
     except BaseException:  # the audit has ended; this copy must never run on
         os._exit(0)
-    random.setstate(numbers)
-    return replay
 
 
 def _serve(pipe: Connection) -> tuple[Playback, Job, BinaryIO]:
@@ -70,7 +67,7 @@ def _serve(pipe: Connection) -> tuple[Playback, Job, BinaryIO]:
         signal.signal(number, signal.SIG_DFL)
     try:
         isolated = isolation.Isolation(keep=pipe.fileno())
-    except (OSError, MemoryError) as error:
+    except (OSError, MemoryError, NoSandbox) as error:
         pipe.send_bytes(str(error).encode())
         raise
     pipe.send_bytes(b"")
@@ -84,7 +81,7 @@ def _serve(pipe: Connection) -> tuple[Playback, Job, BinaryIO]:
             running = []
             for job in jobs[first : first + width]:
                 outlet = os.memfd_create("replay")
-                if not (pid := _fork()):
+                if not (pid := process.fork()):
                     pipe.close()
                     signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-3))
                     isolated.enter()
@@ -95,12 +92,6 @@ def _serve(pipe: Connection) -> tuple[Playback, Job, BinaryIO]:
                 with open(outlet, "rb") as sent:
                     sent.seek(0)
                     pipe.send_bytes(sent.read())
-
-
-def _fork() -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # a replay that hangs is killed
-        return os.fork()
 
 
 def _messages(stream: BinaryIO) -> Iterator[Any]:
@@ -126,6 +117,8 @@ class Launcher:
         is_due = len(self._servers) <= min(self._trace.backwards, 1) and self._trace.recording
         if not is_due or self.problem or self._tape.problem:
             return
+        if self._servers and torch.cuda.device_count() and not torch.cuda.is_initialized():
+            return  # beside a GPU, PyTorch refuses autograd in a fork made after a backward pass
         if sys.platform != "linux":
             self.problem = "a replay needs Linux's fork"
         elif torch.cuda.is_initialized():

@@ -57,6 +57,13 @@ def fit(trace: Trace, patches: Patches, in_replays: Patches, cores: CoreProbe) -
         policy.register_forward_pre_hook(show)
         return policy
 
+    def with_new_workers(updates: Any, agent: Agent, *args: Any, **kwargs: Any) -> Any:
+        """Those from before the audit are outside its sandbox. New episodes start others."""
+        if agent.settings.workers and agent.collector and not trace.ticks:
+            agent.collector.restart()
+        return updates(agent, *args, **kwargs)
+
+    patches.wrap(Agent, "updates", with_new_workers)
     in_replays.wrap(Preprocessor, "update", hold_statistics)
     in_replays.wrap(Change, "update", hold_statistics)
     in_replays.wrap(RewardScale, "update", hold_statistics)

@@ -5,8 +5,12 @@ does this, so it holds for C libraries too. It takes Linux 5.12, and no privileg
 make user namespaces.
 """
 
+import builtins
 import contextlib
 import ctypes
+import errno
+import functools
+import io
 import itertools
 import os
 import re
@@ -14,10 +18,11 @@ import shutil
 import stat
 import struct
 import subprocess
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from recurl.errors import RecurlError
 
@@ -46,8 +51,6 @@ def enter(folders: Iterable[Path] = ()) -> None:
     they are now. `folders` are where the program is likely to write, beside the usual places.
     """
     global _view
-    if sys.platform != "linux":
-        raise NoSandbox("it needs Linux")
     try:
         here = Path.cwd()
         if _view is None:
@@ -61,16 +64,58 @@ def enter(folders: Iterable[Path] = ()) -> None:
         raise NoSandbox(f"Linux gave it no mount namespace with overlays ({error})") from error
 
 
-def forbid_writing() -> None:
-    """Makes every change of a file fail, with Landlock, which containers allow as a rule."""
-    version = _call("syscall", _LANDLOCK_CREATE, None, 0, 1)
-    write, remove_and_make, truncate = 0x2, 0x1FF0, 0x4000 * (version >= 3)
-    handled = struct.pack("Q", write | remove_and_make | truncate)
-    rules = _call("syscall", _LANDLOCK_CREATE, handled, len(handled), 0)
-    allowed = struct.pack("=Qi", write | truncate, os.open(os.devnull, os.O_RDONLY))
-    _call("syscall", _LANDLOCK_ADD, rules, 1, allowed, 0)
-    _call("prctl", _NO_NEW_PRIVS, 1, 0, 0, 0)
-    _call("syscall", _LANDLOCK_RESTRICT, rules, 0)
+def make_read_only(reason: NoSandbox, but: Iterable[str] = ()) -> None:
+    """Where there is no view: Landlock, which containers allow as a rule, denies every change.
+
+    `but` names folders that stay writable. Without Landlock, it raises the `reason` again.
+    """
+    try:
+        version = _call("syscall", _LANDLOCK_CREATE, None, 0, 1)
+        write, remove_and_make = 0x2 | 0x4000 * (version >= 3), 0x1FF0 | 0x2000 * (version >= 2)
+        handled = struct.pack("Q", write | remove_and_make)
+        rules = _call("syscall", _LANDLOCK_CREATE, handled, len(handled), 0)
+        for path, rights in {
+            os.devnull: write,
+            **dict.fromkeys(but, write | remove_and_make),
+        }.items():
+            allowed = struct.pack("=Qi", rights, os.open(path, os.O_RDONLY))
+            _call("syscall", _LANDLOCK_ADD, rules, 1, allowed, 0)
+        _call("prctl", _NO_NEW_PRIVS, 1, 0, 0, 0)
+        _call("syscall", _LANDLOCK_RESTRICT, rules, 0)
+    except OSError:
+        raise reason from None
+    _skip_saving()
+
+
+def _skip_saving() -> None:
+    """The usual ways to save do nothing where they are denied, so that a program can go on."""
+    real_open, real_save, skipped = io.open, torch.save, set()
+
+    def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        path = None if isinstance(file, int) else os.path.abspath(file)
+        if "r" in mode and path in skipped:  # it would get an older file than it has written
+            raise PermissionError(errno.EACCES, "The audit has not let this be written", path)
+        try:
+            return real_open(file, mode, *args, **kwargs)
+        except OSError as error:  # its folder may be one that was not made
+            if set(mode) & set("r+") or error.errno not in (errno.EACCES, errno.ENOENT):
+                raise
+        skipped.add(path)
+        return real_open(os.devnull, mode.replace("x", "w"), *args, **kwargs)
+
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        is_path = isinstance(f, str | os.PathLike)
+        with open_(f, "wb") if is_path else contextlib.nullcontext(f) as file:
+            real_save(obj, file, *args, **kwargs)
+
+    def attempt(change: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            return change(path, *args, **kwargs)
+        skipped.update(os.path.abspath(to) for to in args if isinstance(to, str | os.PathLike))
+
+    builtins.open, io.open, torch.save = open_, open_, save
+    for name in ("mkdir", "rename", "replace", "remove", "unlink"):
+        setattr(os, name, functools.partial(attempt, getattr(os, name)))
 
 
 class _View:
