@@ -20,6 +20,7 @@ import pytest
 import torch
 
 import recurl
+from recurl.auditing import Report
 from recurl.auditing.sandbox import process, view
 from recurl.cli import main
 from tests.audit.corpus.worlds import Drift
@@ -276,6 +277,18 @@ def test_rewards_are_followed_where_files_are_read_only(folder):
         reinforce(Drift(), halving, lambda: torch.save(1, "model.pt"))
     assert report.verdict == "clean", str(report)
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("system", ["_has_sandbox", "_read_only"])
+def test_a_folder_can_be_left_real(folder, request, system):
+    def write():
+        for name in ("notes.txt", "old/log.txt"):
+            Path(name).write_text("new")
+        return Report()
+
+    request.getfixturevalue(system)
+    process.run(write, 60, but=[folder / "old"])
+    assert (Path("notes.txt").read_text(), Path("old/log.txt").read_text()) == ("kept", "new")
 
 
 @pytest.mark.usefixtures("_has_sandbox")

@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv
 from recurl.agents.attributes import untrained
 from recurl.agents.base import Agent
 from recurl.agents.offline import Offline
-from recurl.auditing.compiled import check_compiled
+from recurl.auditing.compiled import check_compiled, kernel_cache
 from recurl.auditing.findings import note
 from recurl.auditing.report import Report
 from recurl.auditing.sandbox import process
@@ -56,7 +56,7 @@ def audit(
         )
     limits = Limits(updates, episodes, seconds, only=only)
     if sandbox and _runs_code_of_others(agent, env):
-        report = process.run(lambda: _audit(agent, env, limits), seconds)
+        report = process.run(lambda: _audit(agent, env, limits), seconds, but=kernel_cache())
     else:
         report = _audit(agent, env, limits)
     name = type(agent).__name__

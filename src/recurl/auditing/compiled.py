@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -14,6 +15,7 @@ from recurl.auditing.sites import NOWHERE
 from recurl.errors import RecurlError
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.losses import masked_mean
+from recurl.ops import backend
 from recurl.ops.categorical import FORBIDDEN
 from recurl.ops.noise import drawing_from
 
@@ -38,6 +40,20 @@ def check_compiled(agent: Agent) -> list[Finding]:
         for what, error in errors.items()
         if error > _TOLERANCE
     ]
+
+
+def kernel_cache() -> list[Path]:
+    """The folder that keeps compiled kernels, if any. In a sandbox each audit would compile anew."""
+    if not backend.available():
+        return []
+    from numba.core.caching import FunctionCache
+
+    from recurl.ops.cpu import jit
+
+    try:
+        return [Path(FunctionCache(jit.inline).cache_path)]
+    except RuntimeError:  # no folder can be written
+        return []
 
 
 def _acting_error(agent: Agent) -> float:

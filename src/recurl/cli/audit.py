@@ -91,6 +91,7 @@ def _audit_run(flags: argparse.Namespace, script_args: list[str]) -> "Report":
         )
 
     from recurl.auditing import audit
+    from recurl.auditing.compiled import kernel_cache
     from recurl.auditing.sandbox import process
 
     def open_and_audit(sandbox: bool) -> "Report":
@@ -99,7 +100,7 @@ def _audit_run(flags: argparse.Namespace, script_args: list[str]) -> "Report":
         return audit(agent, env_for(agent, flags), **limits, sandbox=sandbox)
 
     if flags.allow_import and not flags.no_sandbox:  # the import itself may write
-        report = process.run(lambda: open_and_audit(False), flags.seconds)
+        report = process.run(lambda: open_and_audit(False), flags.seconds, but=kernel_cache())
     else:
         report = open_and_audit(not flags.no_sandbox)
     report.target = f"{flags.target} ({report.target})"

@@ -16,7 +16,7 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from multiprocessing import Pipe, forkserver
 from pathlib import Path
 from typing import NoReturn
@@ -39,10 +39,15 @@ _READ_ONLY = (
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-def run(audit: Callable[[], Report], seconds: float, folders: Iterable[Path] = ()) -> Report:
+def run(
+    audit: Callable[[], Report],
+    seconds: float,
+    folders: Iterable[Path] = (),
+    but: Collection[Path] = (),
+) -> Report:
     """Calls `audit` in a sandbox, or else here if the user agrees to that."""
     try:
-        process = Sandboxed(folders)
+        process = Sandboxed(folders, but)
     except NoSandbox as reason:
         ask_to_go_without(reason)
     else:
@@ -76,10 +81,11 @@ def ask_to_go_without(reason: NoSandbox) -> None:
 class Sandboxed:
     """Forks. The child is to `deliver`, and the parent to wait for the `report`.
 
-    Raises `NoSandbox`, in the parent alone, before any of the user's code has run.
+    Raises `NoSandbox`, in the parent alone, before any of the user's code has run. `folders` are
+    where it is likely to write, and `but` are those that it may really change.
     """
 
-    def __init__(self, folders: Iterable[Path] = ()) -> None:
+    def __init__(self, folders: Iterable[Path] = (), but: Collection[Path] = ()) -> None:
         if sys.platform != "linux":
             raise NoSandbox("it needs Linux")
         _flush()
@@ -87,10 +93,10 @@ class Sandboxed:
         _require_training()
         self._is_read_only = False
         try:
-            self._start(lambda: view.enter(folders))
+            self._start(lambda: view.enter(folders, but))
         except NoSandbox as reason:  # in a new fork, as a namespace that failed cannot be left
             self._is_read_only = True
-            self._start(functools.partial(self._make_read_only, reason))
+            self._start(functools.partial(self._make_read_only, reason, but))
 
     def _start(self, protect: Callable[[], None]) -> None:
         self._scratch = tempfile.mkdtemp()
@@ -114,8 +120,8 @@ class Sandboxed:
             self._end()
             raise
 
-    def _make_read_only(self, reason: NoSandbox) -> None:
-        view.make_read_only(reason, but=[self._scratch, "/dev"])
+    def _make_read_only(self, reason: NoSandbox, but: Collection[Path]) -> None:
+        view.make_read_only(reason, [*but, self._scratch, "/dev"])
         tempfile.tempdir = os.environ["TMPDIR"] = self._scratch
 
     def _enter(self, protect: Callable[[], None]) -> None:

@@ -44,18 +44,19 @@ class NoSandbox(RecurlError):
     """This system gives no private view of the files."""
 
 
-def enter(folders: Iterable[Path] = ()) -> None:
+def enter(folders: Iterable[Path] = (), but: Iterable[Path] = ()) -> None:
     """From now on, what this process writes is seen by it and its children alone.
 
     Call it in a fresh fork, which has one thread. Inside a view it branches off, with the files as
     they are now. `folders` are where the program is likely to write, beside the usual places.
+    `but` names folders that stay the real ones.
     """
     global _view
     try:
         here = Path.cwd()
         if _view is None:
             usual = map(Path, (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp")))
-            _view = _View([path.resolve() for path in (here, *folders, *usual)])
+            _view = _View([path.resolve() for path in (here, *folders, *usual)], but)
         else:
             _view.branch()
         os.chroot(_view.root)
@@ -64,7 +65,7 @@ def enter(folders: Iterable[Path] = ()) -> None:
         raise NoSandbox(f"Linux gave it no mount namespace with overlays ({error})") from error
 
 
-def make_read_only(reason: NoSandbox, but: Iterable[str] = ()) -> None:
+def make_read_only(reason: NoSandbox, but: Iterable[str | Path] = ()) -> None:
     """Where there is no view: Landlock, which containers allow as a rule, denies every change.
 
     `but` names folders that stay writable. Without Landlock, it raises the `reason` again.
@@ -121,7 +122,8 @@ def _skip_saving() -> None:
 class _View:
     """A tree of overlays under `root`. Each branch stands on the changes of those before it."""
 
-    def __init__(self, folders: list[Path]) -> None:
+    def __init__(self, folders: list[Path], real: Iterable[Path]) -> None:
+        self._real = [path.resolve() for path in real]
         self._folders, self._budget, self._depth = folders, COPIED_BYTES, 0
         self._plan: dict[Path, Path | None] = {}
         """The mounts in order, each with the folder beneath its overlay, if it has one."""
@@ -159,6 +161,8 @@ class _View:
                 self._bind(path)
             else:
                 self._overlay(path, lower, number)
+        for path in self._real:
+            _mount(path, self._inside(path), None, _MS_RBIND)
 
     def _cover(self, path: Path) -> None:
         """Plans the mounts for `path` and all below it, by trying them."""
