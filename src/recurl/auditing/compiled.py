@@ -43,7 +43,7 @@ def check_compiled(agent: Agent) -> list[Finding]:
 
 
 def kernel_cache() -> list[Path]:
-    """The folder that keeps compiled kernels, if any. In a sandbox each audit would compile anew."""
+    """The folder of compiled kernels, if any. Were it private, each audit would compile anew."""
     if not backend.available():
         return []
     from numba.core.caching import FunctionCache
