@@ -3,6 +3,10 @@
 In a game, each policy's gradient points at the best response to the last, so plain policy gradient
 circles the equilibrium. A pull towards a trailing copy of the policy, the magnet, damps the circle
 (magnetic mirror descent, Sokota et al. 2023). As the magnet follows, the pull leaves no bias.
+
+The pull is split at the policy that acted, pi_old. Each advantage loses log(pi_old / magnet), and
+PPO's loss adds the KL from pi_old. Without that second part the pull would not ease off within an
+update, and a high learning rate would overshoot.
 """
 
 import copy
@@ -11,31 +15,39 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recurl.envs.maker import EnvMaker
+from recurl.experience.trajectory import Trajectory
 from recurl.settings import PPOSettings, Settings
 
 S = TypeVar("S", bound=Settings)
 
 _DEFAULTS = dict(
-    self_play_kl=1.0,
+    self_play_kl=0.5,
     exploration_bonus=0.0,  # it would make a zero-sum game a cooperative one
     entropy_coef=0.1,
     entropy_coef_schedule="linear",
+    learning_rate=6e-3,  # the pull keeps the policy's steps small, while its features learn
     learning_rate_schedule="linear",  # "auto" goes by the return, which stays 0
 )
-_GIVEN_WITH = {"entropy_coef": "entropy_coef_schedule", "learning_rate": "learning_rate_schedule"}
 
 
 def with_defaults(settings: S, maker: EnvMaker, given: Collection[str]) -> S:
-    """PPO's settings for self-play, apart from those that were `given`."""
+    """PPO's settings for self-play, in place of those that are still at PPO's own defaults."""
     ids = maker.spaces.agent_ids
     if not (isinstance(settings, PPOSettings) and ids and ids.take_turns and not maker.opponent):
         return settings
-    kept = {*given, *(_GIVEN_WITH.get(name) for name in given)}
+    kept = {*given, *(f"{name}_schedule" for name in given)}
+    kept |= {name for name in _DEFAULTS if getattr(settings, name) != getattr(PPOSettings, name)}
     changes: Any = {name: value for name, value in _DEFAULTS.items() if name not in kept}
     return dataclasses.replace(settings, **changes)
+
+
+def kl_from_actor(log_prob: Tensor, batch: Trajectory) -> Tensor:
+    """r log r - r + 1 [T, B], with r = pi / pi_old. Its expectation is KL(pi || pi_old)."""
+    log_ratio = torch.where(batch.valid, log_prob - batch.extras["log_prob"], 0)
+    return log_ratio.exp() * (log_ratio - 1) + 1
 
 
 class Magnet:

@@ -3,6 +3,7 @@
 from recurl.agents.actor_critic import ActorCritic
 from recurl.agents.learner import Losses
 from recurl.agents.schedules import scheduled
+from recurl.agents.self_play import kl_from_actor
 from recurl.experience.trajectory import Trajectory
 from recurl.objectives.ppo import ppo_loss
 from recurl.settings import PPOSettings
@@ -39,4 +40,7 @@ class PPO(ActorCritic):
         clip = scheduled(settings.clip_range, settings.clip_range_schedule, self.progress)
         bonus = scheduled(settings.entropy_coef, settings.entropy_coef_schedule, self.progress)
         scores = self.evaluate_actions(batch)
-        return ppo_loss(scores, batch, clip, self.value_weight, bonus, self.tracker)
+        losses = ppo_loss(scores, batch, clip, self.value_weight, bonus, self.tracker)
+        if settings.self_play_kl:
+            losses["self_play"] = settings.self_play_kl * kl_from_actor(scores[0], batch)
+        return losses

@@ -67,12 +67,12 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     )
     self_play_kl: float = setting(
         0.0,
-        "weight of the KL from a trailing copy of the policy; 1 for PPO in self-play",
+        "weight of the KL from a trailing copy of the policy; 0.5 for PPO in self-play",
         least=0,
         when_absent=0.0,
     )
     self_play_rate: float = setting(
-        0.2, "the share of the way that this copy follows in each update", least=0, most=1
+        0.04, "the share of the way that this copy follows in each update", least=0, most=1
     )
     adam_epsilon: float = setting(1e-5, "epsilon in Adam's denominator", above=0)
     rollout_growth: str = setting(
