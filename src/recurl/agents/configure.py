@@ -91,7 +91,7 @@ def configure(
 
 def env_factory(env: EnvLike, kwargs: Mapping[str, Any], settings: Settings) -> EnvFactory:
     """An agent of older `space_rules` learned on what normalising wrappers gave, and keeps them."""
-    return EnvFactory(env, kwargs, is_raw=settings.space_rules > 2)
+    return EnvFactory(env, kwargs, settings.space_rules > 2, preprocesses=settings.space_rules > 3)
 
 
 def making_envs(env: object, settings: Settings, rank: int = 0) -> AbstractContextManager[None]:

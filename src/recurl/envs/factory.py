@@ -45,11 +45,18 @@ class EnvFactory:
     """Makes envs from an id or a function; or hands out the one env that it was given.
 
     If it `is_raw`, their normalising wrappers are switched off; if not, it warns of them. None
-    is for envs that no agent reads, or that another factory has seen to.
+    is for envs that no agent reads, or that another factory has seen to. If it `preprocesses`, an
+    Atari id gets the usual frames.
     """
 
-    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any], is_raw: bool | None = None) -> None:
-        self.env = resolved(env)
+    def __init__(
+        self,
+        env: EnvLike,
+        kwargs: Mapping[str, Any],
+        is_raw: bool | None = None,
+        preprocesses: bool = False,
+    ) -> None:
+        self.env, self._preprocesses = resolved(env), preprocesses
         self.kwargs, self.can_make = credentials.Arguments(kwargs), is_recipe(self.env)
         self.normalized: normalizers.Normalized = {}
         """What the wrappers that were switched off did, once there is an env."""
@@ -69,7 +76,7 @@ class EnvFactory:
             gym.registry.setdefault(self._spec.id, self._spec)
         kwargs = self.kwargs | changes
         if isinstance(self.env, str):
-            return self._prepared(registry.make(self.env, kwargs))
+            return self._prepared(registry.make(self.env, kwargs, self._preprocesses))
         self._undo_rebinding()
         with credentials.kept_out_of_errors(kwargs, getattr(self.env, "keywords", None)):
             try:

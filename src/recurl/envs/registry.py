@@ -13,6 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from recurl import credentials
+from recurl.envs import atari
 from recurl.envs.adapters.pettingzoo import reading
 from recurl.errors import RecurlError, optional, unknown
 
@@ -21,13 +22,16 @@ _SUITES = {"ale_py": ("ALE/",), "minigrid": ("MiniGrid-", "BabyAI-"), "popgym": 
 _NAMED_BY_USER: set[str] = set()
 
 
-def make(env_id: str, kwargs: Mapping[str, Any]) -> Any:
-    """`gym.make`, which also finds the ids of known suites, and `module:EnvClass`."""
+def make(env_id: str, kwargs: Mapping[str, Any], preprocesses: bool = False) -> Any:
+    """`gym.make`, which also finds the ids of known suites, and `module:EnvClass`.
+
+    If it `preprocesses`, an Atari game shows its frames in the usual way.
+    """
     with credentials.kept_out_of_errors(kwargs):  # Gymnasium's print all arguments
-        return _make(env_id, kwargs)
+        return _make(env_id, kwargs, preprocesses)
 
 
-def _make(env_id: str, kwargs: Mapping[str, Any]) -> Any:
+def _make(env_id: str, kwargs: Mapping[str, Any], preprocesses: bool) -> Any:
     module_name, _, name = env_id.rpartition(":")
     module = import_module(module_name) if module_name else None
     if name not in gym.registry and callable(factory := getattr(module, name, None)):
@@ -35,6 +39,8 @@ def _make(env_id: str, kwargs: Mapping[str, Any]) -> Any:
         return factory(**kwargs)
     if not _is_registered(name):
         _import_suites(name)
+    if preprocesses and atari.shows_raw_frames(gym.registry.get(_versioned(name)), kwargs):
+        return atari.Frames(_make(name, {**kwargs, **atari.RAW_FRAMES}, False))
     try:
         return gym.make(name, **{"disable_env_checker": True, **kwargs})
     except gym.error.DependencyNotInstalled as error:

@@ -56,10 +56,10 @@ class Settings:
         None, "the key of the list into which the Discrete action is an index", **_POLICY
     )
     space_rules: int = setting(
-        3,
-        "how an env's spaces and wrappers are read; older agents keep 1 or 2",
+        4,
+        "how an env's spaces and wrappers are read; older agents keep 1 to 3",
         least=1,
-        most=3,
+        most=4,
         when_absent=1,
         **_POLICY,
     )
