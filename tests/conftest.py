@@ -27,7 +27,7 @@ def _seeded_on_one_thread(monkeypatch):
 
 @pytest.fixture(params=["compiled", "torch"])
 def backend(request, monkeypatch):
-    """Runs a test on the kernels, and again as on a machine without Numba."""
+    """Runs a test on the kernels, and again as on a machine that cannot compile them."""
     if request.param == "torch":
         monkeypatch.setattr(ops_backend, "available", lambda: False)
     return request.param

@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import subprocess
@@ -16,7 +15,6 @@ from recurl import RecurlError
 from recurl.networks.layers import MLP
 from recurl.ops import cpu, network
 from recurl.ops.cpu import matmul, rowwise, threads
-from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.simd import LANES
 
 sizes = st.sampled_from([1, 2, 3, 7, 16, 63, 64, 65, 129, 300])
@@ -130,6 +128,7 @@ def test_products_that_are_cut_for_idle_threads_give_the_same(idle, steps):
         threads.board[0] = 0
 
 
+@pytest.mark.slow
 def test_a_child_forked_before_recurl_was_imported_does_not_wait_for_its_parents_threads():
     code = """
 import os, signal, torch
@@ -164,6 +163,7 @@ def package(tmp_path):
     return shutil.copytree(source, tmp_path / "recurl", ignore=ignored)
 
 
+@pytest.mark.slow
 def test_a_narrower_cpu_with_nowhere_to_cache(package):
     """Files stand where the cache folders would go, which stops root too."""
     blocker = package / "ops" / "cpu" / "__pycache__"
@@ -177,43 +177,32 @@ def test_a_narrower_cpu_with_nowhere_to_cache(package):
     assert output.startswith(f"6 compiled kernels {package}")
 
 
+@pytest.mark.slow
 def test_the_cache_is_used_mends_itself_and_follows_any_change_of_the_source(package):
     code = (
-        "import torch; from recurl.ops.cpu.rowwise import standardize as kernel;"
+        "import sys, torch; from recurl.ops.cpu.rowwise import standardize as kernel;"
         "x, z = torch.full((1,), 7.0), torch.empty(1); kernel(x, 1, 1, x * 0, x / 7, z);"
-        "print(round(z.item(), 3), kernel.compiled.cache_hits)"
+        "print(round(z.item(), 3), 'recurl.ops.cpu.compiler' in sys.modules)"
     )
 
     def run():
         return python(code, package.parent, NUMBA_CACHE_DIR=str(package / "cache")).split()
 
-    assert run() == ["5.2", "0"]
-    for file in package.rglob("*.nb?"):
-        file.write_bytes(b"cut short")
-    assert [run(), run()] == [["5.2", "0"], ["5.2", "1"]]
+    assert run() == ["5.2", "True"]
+    (file,) = (package / "cache").rglob("*.kernels")
+    file.write_bytes(file.read_bytes()[:-9])
+    assert [run(), run()] == [["5.2", "True"], ["5.2", "False"]]
     helpers = package / "ops" / "cpu" / "simd.py"
     helpers.write_text(helpers.read_text().replace('"fmuladd", a, b, c', '"fmuladd", b, b, c'))
-    assert run() == ["9.0", "0"]
+    assert run() == ["9.0", "True"]
 
 
-@pytest.mark.parametrize("was_enabled", [True, False])
-def test_compiling_leaves_the_garbage_collector_as_it_was(was_enabled):
-    def faulty() -> None:
-        object()
-
-    gc.enable() if was_enabled else gc.disable()
-    try:
-        with pytest.raises(Exception, match="nopython"):
-            Kernel(faulty)
-        assert gc.isenabled() == was_enabled
-    finally:
-        gc.enable()
-
-
-def test_training_without_numba():
-    code = (
-        "import sys; sys.modules['numba'] = None; import recurl;"
-        "print(recurl.PPO('recurl/Counter-v0').learn(100).backend)"
-    )
-    assert "compiled" not in python(code)
-    assert "compiled kernels" in recurl.PPO("recurl/Counter-v0").backend
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "environment"),
+    [("import sys; sys.modules['llvmlite'] = None;", {}), ("", {"NUMBA_DISABLE_JIT": "1"})],
+)
+def test_training_without_a_compiler(code, environment):
+    code += "import recurl; print(recurl.PPO('recurl/Counter-v0').learn(100).backend)"
+    assert "core on cpu: PyTorch operators" in python(code, **environment)
+    assert "core on cpu: compiled kernels" in recurl.PPO("recurl/Counter-v0").backend

@@ -46,14 +46,9 @@ def kernel_cache() -> list[Path]:
     """The folder of compiled kernels, if any. Were it private, each audit would compile anew."""
     if not backend.available():
         return []
-    from numba.core.caching import FunctionCache
-
     from recurl.ops.cpu import jit
 
-    try:
-        return [Path(FunctionCache(jit.inline).cache_path)]
-    except RuntimeError:  # no folder can be written
-        return []
+    return [folder] if (folder := jit.cache_folder()) else []
 
 
 def _acting_error(agent: Agent) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -58,21 +59,21 @@ def _imported(path: str) -> Any:
 
 @functools.cache
 def available() -> bool:
-    """Whether Numba can compile on this machine."""
+    """Whether kernels can be compiled on this machine, and may."""
     try:
-        import numba
+        import llvmlite.binding  # noqa: F401
     except (ImportError, OSError):
         return False
-    return not numba.config.DISABLE_JIT
+    return os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0")
 
 
 def description() -> dict[str, Any]:
-    """What decides how the kernels round: Numba's version, and the bits of the CPU's vectors."""
+    """What decides how the kernels round: the compiler's version, and the CPU's vectors."""
     if not available():
-        return {"numba": None, "vector_bits": None}
+        return {"llvmlite": None, "vector_bits": None}
     from recurl.ops.cpu import jit
 
-    return {"numba": jit.numba.__version__, "vector_bits": jit.VECTOR_BITS}
+    return {"llvmlite": jit.llvmlite.__version__, "vector_bits": jit.VECTOR_BITS}
 
 
 def is_traced() -> bool:

@@ -99,7 +99,7 @@ def _found(
     describe: Describe, modules: Sequence[nn.Module], tensors: Sequence[Tensor], if_watched: bool
 ) -> "Compiled | str":
     if not backend.accepts(*tensors):
-        return _WRONG_TENSORS if backend.available() else "Numba cannot compile here"
+        return _WRONG_TENSORS if backend.available() else "kernels cannot be compiled here"
     if not if_watched and backend.is_watched():
         return "the audit, autocast or a global hook is active"
     return held(_recalled, describe, tensors[0].shape[-1], *modules)

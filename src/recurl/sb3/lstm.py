@@ -21,7 +21,7 @@ def obstacle(lstm: nn.Module) -> str | None:
     if why_hooked(lstm) or backend.is_watched():
         return "a hook, autocast or the audit is active"
     if not backend.available():
-        return "Numba cannot compile here"
+        return "kernels cannot be compiled here"
     if not backend.accepts(*(weight for layer in lstm.all_weights for weight in layer)):
         return "the weights are not float32 tensors on the CPU"
     return None

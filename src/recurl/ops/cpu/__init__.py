@@ -1,4 +1,4 @@
-"""Kernels for the CPU, compiled by Numba. Importing a module compiles its kernels, or loads them.
+"""Kernels for the CPU, compiled through LLVM when they are first needed.
 
 A kernel is a C function on pointers, and trusts what it is given: its caller checks the shapes.
 Only `recurl.ops.backend` decides whether kernels run.

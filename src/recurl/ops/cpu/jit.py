@@ -1,128 +1,180 @@
-"""How a kernel is compiled, kept on disk, and called."""
+"""How kernels are compiled, kept on disk, and called.
+
+The kernels of a module are one object file, which is loaded when the first of them is needed.
+The environment's settings for Numba, which compiles envs, hold for kernels too.
+"""
 
 import contextlib
 import ctypes
 import functools
-import gc
 import hashlib
 import inspect
 import itertools
+import json
 import logging
-from collections.abc import Callable, Iterator
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding
-import numba
+import llvmlite
+import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import cgutils
-from numba.core.ccallback import CFunc
-from numba.extending import intrinsic, register_jitable
 
-from recurl.ops.cpu.pointers import as_word, c_type, numba_type, primitive
+from recurl.ops import cpu
+from recurl.ops.cpu.pointers import as_word, c_type, emitted, kind_of
 
 logger = logging.getLogger("recurl")
 
-_FEATURES: str = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
+_CPU = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+_FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "")
+if "NUMBA_CPU_FEATURES" not in os.environ and _CPU != "generic":
+    _FEATURES = llvm.get_host_cpu_features().flatten()
 VECTOR_BITS = next(
     (n for f, n in [("+avx512f", 512), ("+avx", 256)] if f in _FEATURES.split(",")), 128
 )
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_waiting = defaultdict[str, list["Kernel"]](list)  # by module: the kernels that are not loaded
+_loading = threading.RLock()
 
 
-def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles a helper into the kernels that call it."""
-    return register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+def inline(function: Any) -> Callable[..., Any]:
+    """An annotated helper, which is compiled into the kernels that call it. Python may too."""
+    function.source = function
+    return function
 
 
 class Kernel:
-    """Decorates an annotated function, and compiles it now or loads it from the cache.
+    """Decorates an annotated function in the language of `compiler.py`.
 
-    Other kernels call it by name, without compiling it again. Python calls it without the
-    interpreter's lock, and for a pointer passes a contiguous tensor, a record or an address.
+    Other kernels call it by name. Python calls it without the interpreter's lock, and for a pointer
+    passes a contiguous tensor, a record or an address.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        hints = inspect.get_annotations(function)
-        result = numba_type(hints.pop("return"))
-        self._kinds = kinds = tuple(map(numba_type, hints.values()))
-        self.__name__ = f"{function.__module__}.{function.__name__}"
-        self.compiled = _compile(function, (kinds, result))
-        self.address: int = self.compiled.address
-        self.function = ctypes.CFUNCTYPE(c_type(result), *map(c_type, kinds))(self.address)
-        llvmlite.binding.add_symbol(self.__name__, self.address)
+    def __init__(self, source: Callable[..., Any]) -> None:
+        *self._kinds, self._result = map(kind_of, inspect.get_annotations(source).values())
+        self.source, self.__name__ = source, f"{source.__module__}.{source.__qualname__}"
+        _waiting[source.__module__].append(self)
 
-        @primitive(self, lambda *_: result(*kinds), *[numba.types.Type] * len(kinds))
-        def call(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            kind = ir.FunctionType(context.get_value_type(result), [arg.type for arg in args])
-            callee = cgutils.get_or_insert_function(builder.module, kind, self.__name__)
-            return builder.call(callee, args)
+    @functools.cached_property
+    def address(self) -> int:
+        with _loading:
+            _load(self.source.__module__)
+            return _engine().get_function_address(self.__name__)
+
+    @functools.cached_property
+    def function(self) -> Any:
+        """It takes numbers and addresses."""
+        return ctypes.CFUNCTYPE(c_type(self._result), *map(c_type, self._kinds))(self.address)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*itertools.starmap(as_word, zip(arguments, self._kinds, strict=True)))
 
 
-def address_of(thing: Any, hint: Any = int) -> Callable[[], Any]:
+def address_of(thing: Any, hint: Any = int) -> Any:
     """For kernels: a function that gives the address of a kernel, or of the process's one array.
 
     They find it by name, since the address in a cached kernel would be that of another process.
     """
-    name, result = getattr(thing, "__name__", "recurl.shared"), numba_type(hint)
+    name = getattr(thing, "__name__", "recurl.shared")
     if not isinstance(thing, Kernel):
-        llvmlite.binding.add_symbol(name, ctypes.addressof(thing))
+        llvm.add_symbol(name, ctypes.addressof(thing))
 
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        module, kind = builder.module, context.get_value_type(result)
+    def emit(builder: Any) -> Any:
+        module, kind = builder.module, kind_of(hint).llvm
         symbol = module.globals.get(name) or ir.GlobalVariable(module, ir.IntType(8), name)
         return builder.ptrtoint(symbol, kind) if hint is int else builder.bitcast(symbol, kind)
 
-    return intrinsic(lambda typing_context: (result(), codegen))
+    return emitted(hint)(emit)
+
+
+def _load(module: str) -> None:
+    """The kernels that wait in `module`, after those that they call."""
+    if not (kernels := _waiting.get(module)):
+        return
+    described = f"{_source_key()} {module} {[kernel.__name__ for kernel in kernels]}"
+    name = f"{module.rpartition('.')[2]}-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
+    # The key knows nothing of any other source.
+    is_kept = module.startswith(cpu.__name__)
+    found = (_read(folder / f"{name}.kernels") for folder in _folders() if is_kept)
+    if not (content := next(filter(None, found), None)):
+        content = _compile(kernels)
+        if is_kept and (folder := cache_folder()):
+            # A process that reads it meanwhile finds it damaged, as after a full disk.
+            with contextlib.suppress(OSError):
+                (folder / f"{name}.kernels").write_bytes(hashlib.sha256(content).digest() + content)
+    called, _, code = content.partition(b"\n")
+    for other in json.loads(called):
+        _load(other)
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    del _waiting[module]
+
+
+def _compile(kernels: list[Kernel]) -> bytes:
+    """A line with the modules whose kernels these call, and their object file."""
+    _announce()
+    machine, module = _machine(), llvm.parse_assembly(cpu.compiler.translate(kernels))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Kernels have their own vectors. These two would double the time, and gain nothing.
+    options.loop_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    lacking = {one.name for one in module.functions if one.is_declaration}
+    called = {name.rpartition(".")[0] for name in lacking if name.startswith(cpu.__name__)}
+    return f"{json.dumps(sorted(called))}\n".encode() + machine.emit_object(module)
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "default"  # as a JIT needs it
+    return target.create_target_machine(_CPU, _FEATURES, 2, relocation, jit=True)
 
 
 @functools.cache
-def _cache_key() -> str:
-    """Numba itself looks only at a kernel's own file, though helpers in others go into it."""
-    digest = hashlib.sha256(f"{numba.__version__} {_FEATURES}".encode())
+def _engine() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+
+
+@functools.cache
+def _source_key() -> str:
+    digest = hashlib.sha256(f"{llvmlite.__version__} {sys.platform} {_CPU} {_FEATURES}".encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()
 
 
-def _compile(function: Callable[..., Any], signature: Any) -> Any:
-    function.__qualname__ += f"_{_cache_key()}"  # which names its files in the cache
-
-    def attempt(cache: bool, emptied: bool = False) -> Any:
-        compiled: Any = CFunc(function, signature, {}, dict(_OPTIONS))
-        if cache:
-            compiled.enable_caching()
-        if emptied:
-            compiled._cache.flush()
-        compiled.compile()
-        if not compiled.cache_hits:
-            _announce()
-        return compiled
-
-    with _no_collections():
-        for emptied in (False, True):  # a damaged cache is emptied, and filled again
-            with contextlib.suppress(Exception):
-                return attempt(True, emptied)
-        # No folder can be written, or the disk is full. A real fault is raised from here.
-        return attempt(False)
+def cache_folder() -> Path | None:
+    """Where new kernels are kept. If no folder can be written, each process compiles its own."""
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    return None
 
 
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Numba makes so many objects that Python would search all of PyTorch's again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _folders() -> list[Path]:
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen, "recurl")]
+    own = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [Path(__file__).with_name("__pycache__"), Path(own, "recurl")]
+
+
+def _read(path: Path) -> bytes | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(OSError):
+        data = path.read_bytes()
+        if hashlib.sha256(data[32:]).digest() == data[:32]:
+            return data[32:]
+    return None
 
 
 @functools.cache

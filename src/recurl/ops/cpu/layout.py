@@ -13,7 +13,6 @@ from recurl.ops.cpu.matmul import panel_size
 from recurl.ops.cpu.records import ADD, SKIP, WRITE, Layer, LayerKind, Slot, State, Weight
 from recurl.ops.cpu.simd import LANES
 
-# Importing a module compiles its kernels, so that waits until a program has such a layer.
 # A kind that is not listed is in the module of its own name.
 _MODULES = {"input": "dense", "output": "dense", "norm": "blocks", "gated": "blocks"}
 _MODULES |= {"blend": "scans", "rotation": "scans", "squash": "sac_loss"}

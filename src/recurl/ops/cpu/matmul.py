@@ -8,12 +8,10 @@ out once, in *panels* [ceil(N / LANES), K, LANES], padded with zeros.
 from typing import Annotated, Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from recurl.ops.cpu import simd
 from recurl.ops.cpu.jit import VECTOR_BITS, Kernel, address_of, inline
-from recurl.ops.cpu.pointers import Floats, Record, offset, on_stack
+from recurl.ops.cpu.pointers import Floats, Record, emitted, local, offset, on_stack
 from recurl.ops.cpu.simd import (
     FLOATS,
     LANES,
@@ -75,7 +73,7 @@ class _Cut(Record):
 new_product, _new_cut = on_stack(Product), on_stack(_Cut)
 
 
-@simd.emitted(types.void, Product.numba_type, *[types.int64] * 3)
+@emitted(None, Product, int, int, int)
 def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
     """The product for `rows` x `wide` vectors of c, one of `_TILES`, with its sums in registers.
 
@@ -84,7 +82,7 @@ def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
     word = rows.type
     fields = {
         name: builder.load(offset(builder, product, word(8 * i), word))
-        for i, name in enumerate(Product.numba_type.fields)
+        for i, name in enumerate(Product.kernel_type.fields)
     }
 
     def at(name: str, *steps: tuple[Any, Any]) -> Any:
@@ -96,21 +94,31 @@ def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
 
     def emit(cells: list[tuple[int, int]]) -> None:
         places = {(m, v): at("c", (m, fields["c_row"]), (v, word(LANES))) for m, v in cells}
-        sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
-        with builder.if_then(cgutils.is_not_null(builder, fields["add"])):
+        sums, counter = {cell: local(builder, FLOATS) for cell in cells}, local(builder, word)
+        for place in (*sums.values(), counter):
+            builder.store(place.type.pointee(None), place)
+        with builder.if_then(builder.icmp_signed("!=", fields["add"], word(0))):
             for cell in cells:
                 builder.store(simd.load(builder, places[cell]), sums[cell])
-        with builder.if_then(cgutils.is_not_null(builder, fields["biased"])):
+        with builder.if_then(builder.icmp_signed("!=", fields["biased"], word(0))):
             for m, v in cells:
                 bias = simd.load(builder, at("bias", (v, word(LANES))))
                 builder.store(builder.fadd(builder.load(sums[m, v]), bias), sums[m, v])
-        with cgutils.for_range(builder, depth) as k:
-            for m, v in cells:
-                a = at("a", (m, fields["a_row"]), (k.index, fields["a_depth"]))
+        loop, end = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(loop)
+        builder.position_at_end(loop)
+        k = builder.load(counter)
+        bs = {v: at("b", (v, fields["b_vector"]), (k, fields["b_depth"])) for _, v in cells[-4:]}
+        bs = {v: simd.load(builder, b) for v, b in bs.items()}
+        for m, v in cells:
+            if v == 0:
+                a = at("a", (m, fields["a_row"]), (k, fields["a_depth"]))
                 a = builder.load(builder.bitcast(a, ir.FloatType().as_pointer()))
-                b = at("b", (v, fields["b_vector"]), (k.index, fields["b_depth"]))
-                terms = simd.broadcast(builder, a), simd.load(builder, b), builder.load(sums[m, v])
-                builder.store(fma(builder, *terms), sums[m, v])
+                a = simd.broadcast(builder, a)
+            builder.store(fma(builder, a, bs[v], builder.load(sums[m, v])), sums[m, v])
+        builder.store(k := builder.add(k, word(1)), counter)
+        builder.cbranch(builder.icmp_signed("<", k, depth), loop, end)
+        builder.position_at_end(end)
         for cell in cells:
             store(builder, places[cell], builder.load(sums[cell]))
 

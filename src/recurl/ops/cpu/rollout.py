@@ -11,7 +11,7 @@ from recurl.ops.categorical import FORBIDDEN
 from recurl.ops.cpu.features import Input, Reading, step_shard
 from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.passes import new_shard, open_shard, shards_of
-from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Integers, Record, call
+from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Integers, Record, call, copy_bytes
 from recurl.ops.cpu.records import Job, Shard
 from recurl.ops.cpu.scalars import read, write
 from recurl.ops.cpu.simd import copy
@@ -98,8 +98,7 @@ def _take_observation(rollout: Rollout, t: int, env: int) -> bool:
     for index in range(rollout.answer_count):
         given = rollout.answers + index
         answer, target = given.answer + env * given.bytes, given.rows + row * given.bytes
-        for i in range(given.bytes):
-            target[i] = answer[i]
+        copy_bytes(answer, target, given.bytes)
         for i in range(given.size if given.low else 0):
             if not given.low[i] <= read(answer, given.dtype, i) <= given.high[i]:
                 return False

@@ -4,15 +4,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from recurl.ops.cpu.pointers import Bytes, numba_type
-from recurl.ops.cpu.simd import emitted
+from recurl.ops.cpu.pointers import DOUBLE, Bytes, emitted, local
 from recurl.ops.rollout import DTYPES
 
-_ITEM = numba_type(Bytes), types.int64, types.int64  # the array, its dtype, and the index
-_DOUBLE = ir.DoubleType()
+_ITEM = Bytes, int, int  # the array, its dtype, and the index
 
 
 def _for_each_dtype(builder: Any, array: Any, dtype: Any, index: Any, emit: Any) -> None:
@@ -21,26 +17,26 @@ def _for_each_dtype(builder: Any, array: Any, dtype: Any, index: Any, emit: Any)
     for code, known in enumerate(map(np.dtype, DTYPES)):
         builder.position_at_end(block := builder.append_basic_block())
         switch.add_case(dtype.type(code), block)
-        floats = {"float32": ir.FloatType(), "float64": _DOUBLE}
+        floats = {"float32": ir.FloatType(), "float64": DOUBLE}
         item = floats.get(known.name) or ir.IntType(8 * known.itemsize)
         emit(builder.gep(builder.bitcast(array, item.as_pointer()), [index]), item, known.kind)
         builder.branch(done)
     builder.position_at_end(done)
 
 
-@emitted(types.float64, *_ITEM)
+@emitted(float, *_ITEM)
 def read(builder: Any, *place: Any) -> Any:
-    result = cgutils.alloca_once(builder, _DOUBLE)
+    result = local(builder, DOUBLE)
 
     def emit(address: Any, item: Any, kind: str) -> None:
         convert = {"f": builder.fpext, "i": builder.sitofp}.get(kind, builder.uitofp)
-        builder.store(convert(builder.load(address), _DOUBLE), result)
+        builder.store(convert(builder.load(address), DOUBLE), result)
 
     _for_each_dtype(builder, *place, emit)  # type: ignore[call-arg]
     return builder.load(result)
 
 
-@emitted(types.void, *_ITEM, types.float64)
+@emitted(None, *_ITEM, float)
 def write(builder: Any, array: Any, dtype: Any, index: Any, value: Any) -> None:
     def emit(address: Any, item: Any, kind: str) -> None:
         convert = {"f": builder.fptrunc, "i": builder.fptosi}.get(kind, builder.fptoui)

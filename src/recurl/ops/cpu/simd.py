@@ -5,16 +5,12 @@ by construction and need no fast-math flags: NaN and infinity behave as in PyTor
 vector is expected, a number stands for that number in every lane.
 """
 
-import operator
-from typing import Any
+from typing import Annotated, Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import lower_cast, models, register_model
 
 from recurl.ops.cpu.jit import inline
-from recurl.ops.cpu.pointers import Floats, numba_type, offset, primitive
+from recurl.ops.cpu.pointers import DOUBLE, Floats, Kind, emitted, external, local, offset
 
 LANES = 16  # a cache line
 
@@ -23,14 +19,7 @@ _INTS = ir.VectorType(_INT, LANES)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
-class _Vector(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name=f"float32x{LANES}")
-
-
-register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
-_VECTOR, _POINTER = _Vector(), numba_type(Floats)
-Vector = Any
+Vector = Annotated[Any, Kind("vector", FLOATS, rank=2)]
 
 
 def broadcast(builder: Any, scalar: Any) -> Any:
@@ -39,101 +28,66 @@ def broadcast(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(first_lane, undefined, ir.Constant(_INTS, None))
 
 
-@lower_cast(types.Number, _Vector)
-def _from_number(context: Any, builder: Any, kind: Any, _: Any, value: Any) -> Any:
-    return broadcast(builder, context.cast(builder, value, kind, types.float32))
-
-
 def llvm(builder: Any, name: str, *args: Any, result: Any = FLOATS, suffix: str = "") -> Any:
     """Calls one of LLVM's functions on vectors."""
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    name = f"llvm.{name}.v{LANES}f32{suffix}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    return external(builder, f"llvm.{name}.v{LANES}f32{suffix}", result, *args)
 
 
-def emitted(result: Any, *kinds: Any) -> Any:
-    """Makes a function for kernels out of one that emits its code, `emit(builder, *arguments)`."""
-
-    def define(emit: Any) -> Any:
-        @primitive(emit, lambda *_: result(*kinds), *[types.Type] * len(kinds))
-        def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return emit(builder, *args)
-
-        return emit
-
-    return define
-
-
-def _define_operator(instruction: str, *operators: Any) -> None:
-    def typer(a: Any, b: Any) -> Any:
-        return _VECTOR(_VECTOR, _VECTOR) if _VECTOR in (a, b) else None
-
-    for function in operators:
-        emit = primitive(function, typer, _Vector, _Vector, matching=(_Vector, types.Number))
-        emit(lambda context, builder, signature, args: getattr(builder, instruction)(*args))
-
-
-_define_operator("fadd", operator.add, operator.iadd)
-_define_operator("fsub", operator.sub, operator.isub)
-_define_operator("fmul", operator.mul, operator.imul)
-_define_operator("fdiv", operator.truediv)
-
-
-@emitted(_VECTOR, _VECTOR)
+@emitted(Vector, Vector)
 def vector(builder: Any, x: Any) -> Any:
     return x
 
 
-@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+@emitted(Vector, Vector, Vector, Vector)
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c."""
     return llvm(builder, "fmuladd", a, b, c)
 
 
-@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+@emitted(Vector, Vector, Vector, Vector)
 def clip(builder: Any, x: Any, low: Any, high: Any) -> Any:
     """x held between low and high; NaN stays NaN."""
     x = builder.select(builder.fcmp_ordered("<", x, low), low, x)
     return builder.select(builder.fcmp_ordered(">", x, high), high, x)
 
 
-@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+@emitted(Vector, Vector, Vector, Vector)
 def zero_unless_above(builder: Any, x: Any, size: Any, threshold: Any) -> Any:
     """x, but 0 where |size| <= threshold."""
     is_small = builder.fcmp_ordered("<=", llvm(builder, "fabs", size), threshold)
     return builder.select(is_small, FLOATS(None), x)
 
 
-@emitted(_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR)
+@emitted(Vector, Vector, Vector, Vector, Vector)
 def if_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
-@emitted(_VECTOR, _VECTOR)
+@emitted(Vector, Vector)
 def _exponent(builder: Any, x: Any) -> Any:
     """The integer n for which a positive x / 2**n lies between 1 and 2."""
     biased = builder.lshr(builder.bitcast(x, _INTS), _INTS([23] * LANES))
     return builder.sitofp(builder.sub(biased, _INTS([127] * LANES)), FLOATS)
 
 
-@emitted(_VECTOR, _VECTOR)
+@emitted(Vector, Vector)
 def sqrt(builder: Any, x: Any) -> Any:
     return llvm(builder, "sqrt", x)
 
 
-@emitted(_VECTOR, _VECTOR)
+@emitted(Vector, Vector)
 def _as_exponent(builder: Any, rounded: Any) -> Any:
     """2**n, for the integer n that stands in the low bits of `rounded`."""
     biased = builder.add(builder.bitcast(rounded, _INTS), _INTS([127] * LANES))
     return builder.bitcast(builder.shl(biased, _INTS([23] * LANES)), FLOATS)
 
 
-@emitted(_VECTOR, _POINTER)
+@emitted(Vector, Floats)
 def load(builder: Any, source: Any) -> Any:
     return builder.load(builder.bitcast(source, FLOATS.as_pointer()), align=4)
 
 
-@emitted(types.void, _POINTER, _VECTOR)
+@emitted(None, Floats, Vector)
 def store(builder: Any, target: Any, x: Any) -> None:
     builder.store(x, builder.bitcast(target, FLOATS.as_pointer()), align=4)
 
@@ -143,10 +97,10 @@ def _mask(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", _INTS(list(range(LANES))), count)
 
 
-@emitted(_VECTOR, _POINTER, types.int64)
+@emitted(Vector, Floats, int)
 def load_part(builder: Any, source: Any, count: Any) -> Any:
     """At most `count` floats; 0 in the other lanes."""
-    result = cgutils.alloca_once(builder, FLOATS)
+    result = local(builder, FLOATS)
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), True) as (
         whole,
         part,
@@ -159,7 +113,7 @@ def load_part(builder: Any, source: Any, count: Any) -> Any:
     return builder.load(result)
 
 
-@emitted(types.void, _POINTER, types.int64, _VECTOR)
+@emitted(None, Floats, int, Vector)
 def store_part(builder: Any, target: Any, count: Any, x: Any) -> None:
     """Writes at most `count` lanes."""
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), True) as (
@@ -173,7 +127,7 @@ def store_part(builder: Any, target: Any, count: Any, x: Any) -> None:
             llvm(builder, "masked.store", x, *place, result=ir.VoidType(), suffix=".p0")
 
 
-@emitted(types.void, _POINTER, types.int64, _POINTER, types.int64)
+@emitted(None, Floats, int, Floats, int)
 def transpose_block(builder: Any, source: Any, pitch: Any, target: Any, target_pitch: Any) -> None:
     """Writes 8 x 8 floats transposed. The pitches are the distances between rows."""
 
@@ -194,16 +148,16 @@ def _fold(builder: Any, combine: Any, x: Any) -> Any:
     while half := x.type.count // 2:
         masks = (ir.VectorType(_INT, half)(list(range(at, at + half))) for at in (0, half))
         x = combine(*[builder.shuffle_vector(x, x, mask) for mask in masks])
-    return builder.extract_element(x, _INT(0))
+    return builder.fpext(builder.extract_element(x, _INT(0)), DOUBLE)
 
 
-@emitted(types.float32, _VECTOR)
+@emitted(float, Vector)
 def total(builder: Any, x: Any) -> Any:
     """The sum of all lanes."""
     return _fold(builder, builder.fadd, x)
 
 
-@emitted(types.float32, _VECTOR)
+@emitted(float, Vector)
 def largest(builder: Any, x: Any) -> Any:
     """The largest lane; it may overlook a NaN."""
     return _fold(builder, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), x)

@@ -14,13 +14,10 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from recurl.ops.cpu import tuning
 from recurl.ops.cpu.jit import Kernel, address_of, inline
-from recurl.ops.cpu.pointers import Integers, Record, call, numba_type
-from recurl.ops.cpu.simd import emitted
+from recurl.ops.cpu.pointers import Integers, Record, call, emitted, external
 
 WORK_PER_PIECE = 200_000  # multiply-adds; fewer take less time than moving them to another core
 
@@ -71,7 +68,7 @@ def _openmp() -> tuple[Any, int] | None:
     return fork, give_way.value or 0
 
 
-@emitted(types.int64, numba_type(Integers), types.int64)
+@emitted(int, Integers, int)
 def _add(builder: Any, word: Any, amount: Any) -> Any:
     """Atomically; returns what the word was."""
     return builder.atomic_rmw(
@@ -79,24 +76,21 @@ def _add(builder: Any, word: Any, amount: Any) -> Any:
     )
 
 
-@emitted(types.void, numba_type(Integers), types.int64)
+@emitted(None, Integers, int)
 def _write(builder: Any, word: Any, value: Any) -> None:
     builder.atomic_rmw("xchg", builder.bitcast(word, value.type.as_pointer()), value, "acq_rel")
 
 
-@emitted(types.int64, numba_type(Integers))
+@emitted(int, Integers)
 def _read(builder: Any, word: Any) -> Any:
     return builder.load_atomic(builder.bitcast(word, ir.IntType(64).as_pointer()), "acquire", 8)
 
 
-@emitted(types.void)
+@emitted(None)
 def _pause(builder: Any) -> None:
     """Leaves the core to its other hardware thread for a moment."""
     if platform.machine() in ("x86_64", "AMD64"):
-        kind = ir.FunctionType(ir.VoidType(), [])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), []
-        )
+        external(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 @Kernel
