@@ -1,6 +1,6 @@
 """A rollout with one compiled call a step, or with one in all if the envs are compiled too.
 
-It does what `Collector._advance` does, for a policy of built-in parts that reads no images.
+It does what `Collector._advance` does, for a policy of built-in parts.
 """
 
 from typing import Any

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,8 +16,8 @@ from recurl.networks.entities import SetEncoder
 from recurl.networks.layers import MLP, initialized
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.ops.backend import is_traced
-from recurl.ops.fusion import fusable
-from recurl.ops.program import Program
+from recurl.ops.fusion import NotFusable, fusable, require, why_hooked, why_not_fusable
+from recurl.ops.program import RELU, Program
 
 
 @fusable("forward", "joined", "as_layers")
@@ -39,37 +40,38 @@ class Encoder(nn.Module):
         self.images = [name for name in shapes if name in preprocessor.images]
         self.lists = [name for name in shapes if name in preprocessor.lists]
         flat = (name for name in shapes if name not in self.images + self.lists)
-        self.widths = {name: math.prod(shapes[name]) for name in (*self.lists, *flat)}
+        self.widths = {name: math.prod(shapes[name]) for name in (*self.images, *self.lists, *flat)}
         has_change = reads_change and not self.images + self.lists
         self.change_size = sum(self.widths.values()) * has_change
         self.widths |= {"history": preprocessor.history_size} if preprocessor.history else {}
-        self.vectors = list(self.widths)[len(self.lists) :]
+        self.vectors = list(self.widths)[len(self.images + self.lists) :]
         cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
         sets = [SetEncoder(shapes[name][1]) for name in self.lists]
         self.cnns, self.sets = nn.ModuleList(cnns), nn.ModuleList(sets)
-        self.joined_size = sum(cnn.output_size for cnn in cnns) + sum(self.widths.values())
+        self.joined_size = sum(self.widths.values())
         width = sum(part.output_size for part in (*cnns, *sets)) + self.change_size
         self.mlp = make_mlp(width + sum(self.widths[name] for name in self.vectors))
         self.output_size = self.mlp.output_size
 
     def forward(self, features: Tensors) -> Tensor:
-        sets = zip(self.lists, self.sets, strict=True)
-        pooled = {name: one(features[name]) for name, one in sets}
-        x = self.joined(features | pooled if pooled else features)
+        parts = zip(self.images + self.lists, [*self.cnns, *self.sets], strict=True)
+        encoded = {name: part(features[name]) for name, part in parts}
+        x = self.joined(features | encoded if encoded else features)
         return self.mlp(torch.cat([x, features["change"]], 1) if self.change_size else x)
 
     def joined(self, features: Tensors) -> Tensor:
-        """The CNNs' outputs, the lists and the rest but for the change, [N, joined_size]."""
-        parts = [cnn(features[name]) for name, cnn in zip(self.images, self.cnns, strict=True)]
-        parts += [features[name].flatten(1) for name in self.widths]
+        """The images, the lists and the rest but for the change, [N, joined_size]."""
+        parts = [features[name].flatten(1) for name in self.widths]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def as_layers(self, program: Program, x: int) -> int:
-        if not self.lists:
+        if not self.images + self.lists:
             return program.module(self.mlp, x)
-        before = self.joined_size - sum(self.widths.values())
-        after = sum(self.widths[name] for name in self.vectors)
-        parts = [program.columns(x, 0, before)] if before else []
+        after, start, parts = sum(self.widths[name] for name in self.vectors), 0, []
+        for name, cnn in zip(self.images, self.cnns, strict=True):
+            require(why_not_fusable(cnn))
+            parts.append(cnn.from_columns(program, x, start, self.widths[name]))  # type: ignore[operator]
+            start += self.widths[name]
         for name, one in zip(self.lists, self.sets, strict=True):
             parts.append(program.module(one, self.select(program, x, name)))
         parts += [program.columns(x, self.joined_size - after, after)] if after else []
@@ -139,6 +141,7 @@ def is_frozen(module: nn.Module) -> bool:
     return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
 
+@fusable("forward", "_channels_first", "from_columns")
 class CNN(nn.Module):
     """Mnih et al. 2015's three convolutions; for images under 36 pixels a side, two small ones."""
 
@@ -168,9 +171,54 @@ class CNN(nn.Module):
             image = pixels.flatten().view(pixels.shape).permute(0, 3, 1, 2)
         return self.layers(image).flatten(1)
 
+    def from_columns(self, program: Program, x: int, start: int, width: int) -> int:
+        """Adds its layers, on the image that is these columns of x."""
+        if math.prod(self.shape) != width or type(self.layers) is not nn.Sequential:
+            raise NotFusable("the CNN was replaced")
+        image = torch.arange(start, start + width, device="cpu").view(1, *self.shape)
+        places, layers = self._channels_first(image)[0].numpy(), list(self.layers)
+        require(next(filter(None, map(why_hooked, self.layers.modules())), None))
+        while layers:
+            layer = layers.pop(0)
+            if type(layer) is nn.ZeroPad2d and min(layer.padding) >= 0:
+                x, places = _padded(program, x, places, layer.padding[2:], layer.padding[:2])
+            elif type(layer) is nn.Conv2d and _has_kernel(layer, places):
+                x, places = _padded(
+                    program, x, places, *zip(layer.padding, layer.padding, strict=True)
+                )
+                is_relu = bool(layers) and type(layers[0]) is nn.ReLU and layers.pop(0)
+                x = program.convolution(x, places, layer, RELU if is_relu else 0)
+                rows = (places.shape[1] - layer.weight.shape[2]) // layer.stride[0] + 1
+                places = np.arange(program.width(x)).reshape(rows, -1, len(layer.weight))
+                places = places.transpose(2, 0, 1)
+            else:
+                raise NotFusable(f"this {type(layer).__name__} in the CNN has no kernel")
+        return program.arrange(x, places)
+
     def _channels_first(self, image: Tensor) -> Tensor:
         if len(self.shape) == 2:
             return image[:, None]
         if len(self.shape) == 4:
             return image.permute(0, 1, 4, 2, 3).flatten(1, 2)
         return image.permute(0, 3, 1, 2) if self.channel_axis == 2 else image
+
+
+def _has_kernel(layer: nn.Conv2d, places: np.ndarray) -> bool:
+    channels, *sides = layer.weight.shape
+    is_plain = (layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros")
+    if not is_plain or isinstance(layer.padding, str) or layer.bias is None or channels % 16:
+        return False  # its output channels must fill whole vectors
+    return bool((np.add(places.shape, [0, *np.multiply(layer.padding, 2)]) >= sides).all())
+
+
+def _padded(
+    program: Program, x: int, places: np.ndarray, *margins: Sequence[Any]
+) -> tuple[int, np.ndarray]:
+    """The image at the `places` [C, H, W] of x, with zeros round it; and its new places."""
+    if not np.any(margins):
+        return x, places
+    # Its channels stay where they are, first or last, so that whole lines can be copied.
+    order = (1, 2, 0) if places[0, 0, 0] + 1 in places[:, 0, 0] else (0, 1, 2)
+    padded = np.pad(places, [(0, 0), *margins], constant_values=-1).transpose(order)
+    places = np.arange(padded.size).reshape(padded.shape).transpose(np.argsort(order))
+    return program.arrange(x, padded), places

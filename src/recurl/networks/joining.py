@@ -18,9 +18,9 @@ class Joined:
 
     def __init__(self, *encoders: nn.Module) -> None:
         """`NotFusable` unless they only join features, with no weight on the way."""
-        plain = [one for one in encoders if type(one) is Encoder and not one.images]
+        plain = [one for one in encoders if type(one) is Encoder]
         if len(plain) < len(encoders):
-            raise NotFusable("images and your own encoder run in PyTorch")
+            raise NotFusable("your own encoder runs in PyTorch")
         self.widths = {name: width for one in plain for name, width in one.widths.items()}
         self.joined_size = sum(self.widths.values())
 

@@ -302,8 +302,8 @@ def network_backend(whole: Network | SideBySide) -> str:
     except NotFusable as reason:
         return f"part by part, as {reason}"
     encoders = (part.encoder for part in whole.parts.values())
-    has_more = any(type(one) is not Encoder or one.images for one in encoders)
-    return "compiled" + " after its convolutions or your encoder" * has_more
+    has_more = any(type(one) is not Encoder for one in encoders)
+    return "compiled" + " after your encoder" * has_more
 
 
 @fusable("forward")

@@ -222,6 +222,11 @@ def _in_pytorch(layers: tuple[Layer, ...], *inputs: Tensor) -> list[Tensor]:
             x = torch.layer_norm(x, x.shape[-1:], own[0], own[1], layer.epsilon)
         elif layer.kind == "columns":
             x = x.narrow(-1, layer.option, layer.width)
+        elif layer.kind == "arrange":
+            x = torch.nn.functional.pad(x, (0, 1))[..., layer.places[0]]
+        elif layer.kind == "convolution":
+            patch, pixels = map(torch.tensor, layer.places)
+            x = (x[..., pixels[:, None] + patch] @ own[0].flatten(1).T + own[1]).flatten(-2)
         elif layer.kind == "join":
             x = torch.cat([x, *others], -1)
         elif layer.kind == "pool":
@@ -231,7 +236,7 @@ def _in_pytorch(layers: tuple[Layer, ...], *inputs: Tensor) -> list[Tensor]:
             x = _point(layer, own, x, *others)
         elif layer.kind == "dueling":
             x = x + (others[0] - x.mean(-1, keepdim=True))
-        is_activated = layer.option and layer.kind in ("dense", "norm")
+        is_activated = layer.option and layer.kind in ("dense", "norm", "convolution")
         values.append(_ACTIVATIONS[layer.option](x) if is_activated else x)
     return [x for x, layer in zip(values, layers, strict=True) if layer.kind == "output"]
 

@@ -7,6 +7,8 @@ in the list. Whatever is not exactly what the kernels compute raises `NotFusable
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy import ndarray
 from torch import Tensor, nn
 
 from recurl.ops.fusion import NotFusable, require, why_changed, why_hooked
@@ -37,6 +39,8 @@ class Layer(NamedTuple):
     epsilon: float = 0.0
     name: str = ""  # of an output
     elements: int = 0  # the most, of a list that it reads
+    # In its input's row: a convolution's patch and pixels; each number that is arranged, or -1.
+    places: tuple[tuple[int, ...], ...] = ()
 
 
 class Program:
@@ -86,6 +90,20 @@ class Program:
         """Side by side."""
         return self.add(Layer("join", (a, b), self.width(a) + self.width(b)))
 
+    def convolution(self, x: int, places: ndarray, layer: nn.Conv2d, option: int) -> int:
+        """Of the image whose entries [C, H, W] lie evenly at these `places`. It gives [H, W, C]."""
+        weight, bias = _weight_and_bias(layer)
+        windows = np.lib.stride_tricks.sliding_window_view(places, weight.shape[1:])
+        windows = windows[0, :: layer.stride[0], :: layer.stride[1]]
+        patch, pixels = windows[0, 0] - places[0, 0, 0], windows[..., 0, 0, 0]
+        shapes = (len(weight), len(places), *weight.shape[2:]), (len(weight),)
+        made = Layer("convolution", (x,), pixels.size * len(weight), shapes, option=option)
+        return self.add(made._replace(places=(_flat(patch), _flat(pixels))), (weight, bias))
+
+    def arrange(self, x: int, places: ndarray) -> int:
+        """The numbers at these `places` of x, each at most once; 0 for -1."""
+        return self.add(Layer("arrange", (x,), places.size, places=(_flat(places),)))
+
     def output(self, name: str, x: int) -> None:
         self.add(Layer("output", (x,), self.width(x), name=name))
 
@@ -118,6 +136,10 @@ class Program:
                 x = self.module(module, x)
             before = type(module)
         return x
+
+
+def _flat(places: ndarray) -> tuple[int, ...]:
+    return tuple(places.ravel().tolist())
 
 
 def _weight_and_bias(module: nn.Module) -> tuple[Any, Any]:

@@ -139,7 +139,7 @@ class Collecting:
             for k, n in layout.outputs.items()
         ]
         # Acting treats rows apart, so here the division may follow the number of threads.
-        work = steps_per_call * B * layout.sums_size
+        work = steps_per_call * B * layout.work
         groups = max(1, min(tuning.thread_count(), work // _WORK_PER_THREAD, B // 2))
         division = min(_WIDEST_SHARD, -(-B // groups)), groups
         jobs = [network.new_job(layout, 1, B, 1, division) for _ in range(2)]

@@ -6,14 +6,16 @@ import numpy as np
 from numpy import ndarray
 
 from recurl.envs.leaves import Arrays
-from recurl.ops.cpu.jit import Kernel
+from recurl.ops.cpu.jit import Kernel, inline
 from recurl.ops.cpu.passes import new_shard, open_shard, run_layers, shards_of
-from recurl.ops.cpu.pointers import Bytes, Doubles, Record
+from recurl.ops.cpu.pointers import Bytes, Doubles, Floats, Record, copy_bytes
 from recurl.ops.cpu.records import Job, Shard, place, values
-from recurl.ops.cpu.rowwise import squashed
+from recurl.ops.cpu.rowwise import from_bytes, squashed
 from recurl.ops.cpu.scalars import read
 from recurl.ops.cpu.simd import LANES, clear, load_part, store_part
-from recurl.ops.rollout import DTYPES, ONE_HOT, STANDARDIZED, Feature
+from recurl.ops.rollout import DTYPES, ONE_HOT, SCALED, STANDARDIZED, Feature
+
+_FLOAT32, _UINT8, _BOOL = map(DTYPES.index, ("float32", "uint8", "bool"))
 
 
 class Input(Record):
@@ -26,9 +28,9 @@ class Input(Record):
     kind: int
     column: int  # of its first feature
     width: int
-    shift: Doubles
-    divisor: Doubles
-    is_single: bool  # shifted in float32, as the learner does
+    # The shifts and then the divisors, in the precision in which the learner works; or null.
+    singles: Floats
+    doubles: Doubles
     is_history: bool
 
 
@@ -45,9 +47,11 @@ def reading(job: Job, features: dict[str, Feature], arrays: Arrays) -> Reading:
         rows, size = arrays[name], arrays[name][0, 0].size
         own = Input.of(rows=as_bytes(rows), dtype=DTYPES.index(rows.dtype.name), size=size)
         own.set(bytes=size * rows.itemsize, kind=kind, column=column, width=width)
-        own.set(shift=np.full(size, np.ravel(shift), float), is_history=not name.startswith("obs"))
-        own.set(divisor=np.full(size, np.ravel(divisor), float))
-        own.is_single = np.asarray(shift).dtype.itemsize == 4
+        is_single = kind == SCALED or (kind == STANDARDIZED and np.asarray(shift).itemsize == 4)
+        constants = np.empty((2, size), np.float32 if is_single else float)
+        constants[0], constants[1] = np.ravel(shift), np.ravel(divisor)
+        own.set(**{"singles" if is_single else "doubles": constants})
+        own.is_history = not name.startswith("obs")
         inputs.append(own)
         column += width
         if kind != ONE_HOT and size != width:
@@ -62,6 +66,21 @@ def as_bytes(array: ndarray) -> ndarray:
     return array.reshape(-1).view(np.int8)
 
 
+@inline
+def _in_float32(own: Input, numbers: Bytes, target: Floats) -> None:
+    if own.dtype == _UINT8 or own.dtype == _BOOL:
+        from_bytes(numbers, own.size, target)
+    elif own.dtype == _FLOAT32:
+        copy_bytes(numbers, target, own.bytes)
+    else:
+        for i in range(own.size):
+            target[i] = read(numbers, own.dtype, i)
+    for j in range(0, own.size, LANES):
+        left = own.size - j
+        shifted = load_part(target + j, left) - load_part(own.singles + j, left)
+        store_part(target + j, left, shifted / load_part(own.singles + (own.size + j), left))
+
+
 @Kernel
 def step_shard(given: Reading, shard: Shard) -> None:
     """Writes the features of the shard's row of each input, and runs the layers after them."""
@@ -74,10 +93,12 @@ def step_shard(given: Reading, shard: Shard) -> None:
             if own.is_history and job.first[row]:
                 continue  # nothing of the last episode may come in this way either
             numbers, target = own.rows + row * own.bytes, features + own.column
-            for i in range(own.size):
-                x = read(numbers, own.dtype, i) - own.shift[i]
+            if own.singles:
+                _in_float32(own, numbers, target)
+            for i in range(own.size if own.doubles else 0):
+                x = read(numbers, own.dtype, i) - own.doubles[i]
                 if own.kind != ONE_HOT:
-                    target[i] = (np.float32(x) if own.is_single else x) / own.divisor[i]
+                    target[i] = x / own.doubles[own.size + i]
                 elif 0 <= x < own.width:
                     target[int(x)] = 1
                 else:

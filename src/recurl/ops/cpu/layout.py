@@ -17,6 +17,7 @@ from recurl.ops.cpu.simd import LANES
 _MODULES = {"input": "dense", "output": "dense", "norm": "blocks", "gated": "blocks"}
 _MODULES |= {"blend": "scans", "rotation": "scans", "squash": "sac_loss"}
 _MODULES |= {"constant": "joining", "join": "joining", "delay": "joining"}
+_MODULES |= {"arrange": "convolution"}
 _MODULES |= {"columns": "joining", "pool": "entities", "point": "entities"}
 
 
@@ -34,6 +35,7 @@ class Layout:
         self.outputs = {layer.name: layer.width for layer in layers if layer.kind == "output"}
         self.multiplies_by_step = any(x.states and _kind(x).multiplies for x in layers)
         self.row_size = 0
+        self.work = 0  # about how many multiply-adds a row takes forward
         self.slots = [self._slot(0 if layer.kind == "output" else layer.width) for layer in layers]
         self._place_weights()
         self.input = len(self.weights)
@@ -101,20 +103,19 @@ class Layout:
         for layer in self.layers:
             self._weights_of.append(range(len(weights), len(weights) + len(layer.weights)))
             for shape in layer.weights:
-                is_matrix = len(shape) == 2 and _kind(layer).multiplies
-                rows, width = math.prod(shape[:-1]), shape[-1]
-                weights.append(Weight(len(weights), rows, width, padded(width), is_matrix))
+                is_matrix = len(shape) > 1 and _kind(layer).multiplies
+                taps = math.prod(shape[2:]) if is_matrix and len(shape) == 4 else 0
+                rows = shape[0] if taps else math.prod(shape[:-1])
+                width = math.prod(shape) // rows
+                weights.append(Weight(len(weights), rows, width, padded(width), is_matrix, taps))
+                self.work += rows * padded(width) * (layer.width // rows if taps else 1)
         # What every packing has comes first.
         self.packed_sizes, size, self.sums_size = [], 0, 0
         for packing in range(3):
             for weight in weights:
-                if packing == weight.is_matrix:
-                    weight.forward = size
-                    size += (
-                        _panels(weight.width, weight.rows)
-                        if packing
-                        else weight.rows * weight.pitch
-                    )
+                if packing == (weight.is_matrix and not weight.taps):
+                    weight.forward, padded_size = size, weight.rows * weight.pitch
+                    size += _panels(weight.width, weight.rows) if weight.is_matrix else padded_size
                 elif packing == 2 and weight.is_matrix:
                     weight.backward, size = size, size + _panels(weight.rows, weight.width)
             self.packed_sizes.append(size + LANES)
@@ -130,7 +131,7 @@ class Layout:
         record.inputs = self._keep([self.slots[x] for x in layer.inputs])
         record.output = self._keep([self.slots[index]])
         record.weights = self._keep([self.weights[w] for w in self._weights_of[index]])
-        states = []
+        record.table, states = self._keep(kind.table(layer)), []
         for part in layer.states:
             slot = self._slot(0 if kind.scratch_size else part.width)
             states.append(

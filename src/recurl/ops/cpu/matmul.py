@@ -5,13 +5,14 @@ out anew on every call, which for so few rows costs more than the arithmetic. He
 out once, in *panels* [ceil(N / LANES), K, LANES], padded with zeros.
 """
 
+import functools
 from typing import Annotated, Any
 
 from llvmlite import ir
 
 from recurl.ops.cpu import simd
 from recurl.ops.cpu.jit import VECTOR_BITS, Kernel, address_of, inline
-from recurl.ops.cpu.pointers import Floats, Record, emitted, local, offset, on_stack
+from recurl.ops.cpu.pointers import Floats, Integers, Record, emitted, local, offset, on_stack
 from recurl.ops.cpu.simd import (
     FLOATS,
     LANES,
@@ -46,7 +47,8 @@ _TILES = [
 class Product(Record):
     """c[m, n] = sum over k of a[m, k] b[k, n]; plus bias[n] if `biased`, plus c[m, n] if `add`.
 
-    Strides count floats. The rows of b, c and `bias` are read and written in whole vectors.
+    Strides count floats. The rows of b, c and `bias` are read and written in whole vectors. With
+    tables in place of its strides, a[m, k] lies at `row_places[m] + depth_places[k]`.
     """
 
     a: Floats
@@ -60,6 +62,8 @@ class Product(Record):
     bias: Floats
     biased: bool
     add: bool
+    row_places: Integers
+    depth_places: Integers
 
 
 class _Cut(Record):
@@ -73,8 +77,9 @@ class _Cut(Record):
 new_product, _new_cut = on_stack(Product), on_stack(_Cut)
 
 
-@emitted(None, Product, int, int, int)
-def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
+def _emit_tile(
+    builder: Any, product: Any, rows: Any, wide: Any, depth: Any, by_tables: bool
+) -> None:
     """The product for `rows` x `wide` vectors of c, one of `_TILES`, with its sums in registers.
 
     Each sum takes its terms in the order of k, so that no result depends on the tiling.
@@ -92,6 +97,11 @@ def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
             address = offset(builder, address, builder.mul(floats, word(4)))
         return address
 
+    def place_in(table: str, index: Any) -> Any:
+        return builder.load(
+            builder.gep(builder.inttoptr(fields[table], word.as_pointer()), [index])
+        )
+
     def emit(cells: list[tuple[int, int]]) -> None:
         places = {(m, v): at("c", (m, fields["c_row"]), (v, word(LANES))) for m, v in cells}
         sums, counter = {cell: local(builder, FLOATS) for cell in cells}, local(builder, word)
@@ -104,15 +114,20 @@ def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
             for m, v in cells:
                 bias = simd.load(builder, at("bias", (v, word(LANES))))
                 builder.store(builder.fadd(builder.load(sums[m, v]), bias), sums[m, v])
+        starts = [
+            (place_in("row_places", word(m)), word(1)) if by_tables else (m, fields["a_row"])
+            for m in range(cells[-1][0] + 1)
+        ]
         loop, end = builder.append_basic_block(), builder.append_basic_block()
         builder.branch(loop)
         builder.position_at_end(loop)
         k = builder.load(counter)
+        along = (place_in("depth_places", k), word(1)) if by_tables else (k, fields["a_depth"])
         bs = {v: at("b", (v, fields["b_vector"]), (k, fields["b_depth"])) for _, v in cells[-4:]}
         bs = {v: simd.load(builder, b) for v, b in bs.items()}
         for m, v in cells:
             if v == 0:
-                a = at("a", (m, fields["a_row"]), (k, fields["a_depth"]))
+                a = at("a", starts[m], along)
                 a = builder.load(builder.bitcast(a, ir.FloatType().as_pointer()))
                 a = simd.broadcast(builder, a)
             builder.store(fma(builder, a, bs[v], builder.load(sums[m, v])), sums[m, v])
@@ -132,6 +147,12 @@ def _tile(builder: Any, product: Any, rows: Any, wide: Any, depth: Any) -> None:
     builder.position_at_end(done)
 
 
+_tile, _tile_by_tables = (
+    emitted(None, Product, int, int, int)(functools.partial(_emit_tile, by_tables=by_tables))
+    for by_tables in (False, True)
+)
+
+
 @inline
 def tile_rows(left: int) -> int:
     """Of so many rows that are `left`. Fewer than 4 keep too few sums going to fill the CPU."""
@@ -139,7 +160,9 @@ def tile_rows(left: int) -> int:
 
 
 @Kernel
-def _multiply(product: Product, top: int, bottom: int, depth: int, start: int, stop: int) -> None:
+def multiply_part(
+    product: Product, top: int, bottom: int, depth: int, start: int, stop: int
+) -> None:
     """The rows `top:bottom` and the vectors `start:stop` of c."""
     part = new_product()
     part.a_row, part.a_depth, part.c_row = product.a_row, product.a_depth, product.c_row
@@ -159,7 +182,12 @@ def _multiply(product: Product, top: int, bottom: int, depth: int, start: int, s
                     tall = tile_rows(last_row - row)
                     part.a = product.a + (row * product.a_row + k * product.a_depth)
                     part.c = product.c + (row * product.c_row + v * LANES)
-                    _tile(part, tall, wide, min(block, depth - k))
+                    if product.row_places:
+                        part.row_places = product.row_places + row
+                        part.depth_places = product.depth_places + k
+                        _tile_by_tables(part, tall, wide, min(block, depth - k))
+                    else:
+                        _tile(part, tall, wide, min(block, depth - k))
                     row += tall
                 v += wide
             k += block
@@ -174,7 +202,7 @@ def _piece(cut: _Cut, piece: int) -> None:
         top, bottom = bottom * piece // cut.pieces, bottom * (piece + 1) // cut.pieces
     else:
         start, stop = stop * piece // cut.pieces, stop * (piece + 1) // cut.pieces
-    _multiply(cut.product, top, bottom, cut.depth, start, stop)
+    multiply_part(cut.product, top, bottom, cut.depth, start, stop)
 
 
 _piece_address = address_of(_piece)
@@ -185,7 +213,7 @@ def multiply(product: Product, rows: int, depth: int, width: int) -> None:
     """`product`, for a [rows, depth] and b [depth, width]. Idle threads help with a large one."""
     pieces = pieces_for(rows * depth * width)
     if pieces == 1:
-        _multiply(product, 0, rows, depth, 0, (width + LANES - 1) // LANES)
+        multiply_part(product, 0, rows, depth, 0, (width + LANES - 1) // LANES)
     else:
         cut = _new_cut()
         cut.product, cut.rows, cut.depth, cut.width, cut.pieces = (

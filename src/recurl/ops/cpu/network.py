@@ -206,21 +206,27 @@ def _template(layout: Layout, steps: int, columns: int, packing: int, division: 
     job.shard_width, job.groups = division or _division(layout, steps, columns, packing == 2)
     job.shares = max(1, layout.packed_sizes[packing > 0] // _WEIGHTS_PER_SHARE)
     job.slots_size = (steps + 1) * job.shard_width * layout.row_size + LANES
-    job.scratch_size, job.work = layout.scratch_size(steps), steps * columns * layout.sums_size
+    job.scratch_size, job.work = layout.scratch_size(steps), steps * columns * layout.work
     return job
 
 
 def _division(layout: Layout, steps: int, columns: int, learns: bool) -> tuple[int, int]:
     """A shard's width and the number of groups. Threads that get no group help those that do."""
-    rows, is_large = steps * columns, layout.sums_size > _CACHED_FLOATS
+    rows, uses = steps * columns, max(1, layout.work // layout.sums_size)  # of a weight, in a row
+    is_large = layout.sums_size > _CACHED_FLOATS * uses
     # A recurrent step reads all its weights for each shard, so it wants several columns at once.
     least = (16 if is_large else 4) if layout.multiplies_by_step else 1
-    groups = min(rows * layout.sums_size // _WORK_PER_GROUP, max(2, columns // least), columns)
+    groups = min(rows * layout.work // _WORK_PER_GROUP, max(2, columns // least), columns)
     if learns or is_large:
-        groups = min(groups, rows // (_ROWS_PER_SUM * (4 if is_large else 1) if learns else 16))
+        groups = min(
+            groups, rows * uses // (_ROWS_PER_SUM * (4 if is_large else 1) if learns else 16)
+        )
     groups = 1 << min(max(groups, 1), _MOST_GROUPS).bit_length() - 1  # as threads' numbers are
     best_rows = 256 if is_large else min(256, _CACHED_FLOATS // layout.row_size)
-    each, best = -(-columns // groups), max(least, max(best_rows, _ROWS_PER_SUM) // steps, 1)
+    each, best = (
+        -(-columns // groups),
+        max(least, max(best_rows, _ROWS_PER_SUM // min(uses, 4)) // steps, 1),
+    )
     width = max(1, -(-each // max(1, each // (best * (1 + is_large)))))
     return width, max(1, min(groups, -(-columns // width)))
 

@@ -2,9 +2,9 @@
 
 from recurl.ops.cpu import matmul
 from recurl.ops.cpu.jit import Kernel, inline
-from recurl.ops.cpu.pointers import call, on_stack
+from recurl.ops.cpu.pointers import Floats, call, floats_on_stack, on_stack
 from recurl.ops.cpu.records import Job, Layer, Shard, Weight
-from recurl.ops.cpu.simd import LANES, clear, load, load_part, store, store_part, vector
+from recurl.ops.cpu.simd import LANES, Vector, clear, load, load_part, store, store_part, vector
 
 new_shard = on_stack(Shard)
 
@@ -59,6 +59,18 @@ def rows_of(job: Job, weight: Weight, share: int) -> tuple[int, int]:
 
 
 @Kernel
+def _pack_by_taps(weight: Weight, source: Floats, panels: Floats, start: int, stop: int) -> None:
+    channels, panel = weight.width // weight.taps, matmul.panel_size(weight.rows)
+    for row in range(start, stop):
+        for tap in range(weight.taps):
+            for channel in range(channels):
+                j, k = tap * channels + channel, channel * weight.taps + tap
+                panels[j // LANES * panel + row * LANES + j % LANES] = source[
+                    row * weight.width + k
+                ]
+
+
+@Kernel
 def pack(job: Job, share: int, thread: int) -> None:
     for index in range(job.weight_count):
         weight, source = job.weights + index, job.values[index]
@@ -68,21 +80,34 @@ def pack(job: Job, share: int, thread: int) -> None:
                 target = job.packed + (weight.forward + row * weight.pitch)
                 for j in range(0, width, LANES):
                     store(target + j, load_part(source + (row * width + j), width - j))
-        elif job.packing:
+        elif job.packing or weight.taps:
             matmul.pack_transposed(source, width, job.packed + weight.forward, start, stop)
-            if job.packing == 2:
+            if job.packing == 2 and weight.taps:
+                _pack_by_taps(weight, source, job.packed + weight.backward, start, stop)
+            elif job.packing == 2:
                 matmul.pack(source, weight.rows, width, job.packed + weight.backward, start, stop)
+
+
+@inline
+def _summed(job: Job, at: int) -> Vector:
+    sums = vector(0)
+    for group in range(job.groups):
+        sums += load(job.sums + (group * job.sums_size + at))
+    return sums
 
 
 @Kernel
 def add_up(job: Job, share: int, thread: int) -> None:
     """Each weight's gradient: the groups' sums, added in their order."""
+    lanes = floats_on_stack(LANES)
     for index in range(job.weight_count):
         weight, gradient = job.weights + index, job.gradients[index]
-        start, stop = rows_of(job, weight, share)
-        for row in range(start, stop if gradient else start):
-            for j in range(0, weight.width, LANES):
-                sums, at = vector(0), weight.gradient + row * weight.pitch + j
-                for group in range(job.groups):
-                    sums += load(job.sums + (group * job.sums_size + at))
-                store_part(gradient + (row * weight.width + j), weight.width - j, sums)
+        (start, stop), width = rows_of(job, weight, share), weight.width
+        for row in range(start, stop if gradient else start, LANES if weight.taps else 1):
+            for k in range(width if weight.taps else 0):
+                store(lanes, _summed(job, weight.gradient + k * weight.rows + row))
+                for i in range(LANES):
+                    gradient[(row + i) * width + k] = lanes[i]
+            for j in range(0, 0 if weight.taps else width, LANES):
+                sums = _summed(job, weight.gradient + row * weight.pitch + j)
+                store_part(gradient + (row * width + j), width - j, sums)

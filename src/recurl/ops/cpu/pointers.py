@@ -171,9 +171,11 @@ def floats_on_stack(builder: Any, count: Any) -> Any:
     return builder.bitcast(builder.alloca(ir.FloatType(), count), ADDRESS)
 
 
-@emitted(None, Bytes, Bytes, int)
+@emitted(None, int, int, int)
 def copy_bytes(builder: Any, source: Any, target: Any, count: Any) -> None:
-    external(builder, "memcpy", ADDRESS, target, source, count)
+    """Between pointers of any type."""
+    places = (builder.inttoptr(address, ADDRESS) for address in (target, source))
+    external(builder, "memcpy", ADDRESS, *places, count)
 
 
 def call(address: int, arguments: tuple[Any, ...]) -> int:

@@ -29,6 +29,7 @@ class LayerKind(NamedTuple):
     # Floats for so many steps, if backward works the steps' states out again and none is kept.
     scratch_size: Callable[[program.Layer, int], int] | None = None
     counters: tuple[int, ...] = ()  # which of its states have no gradient
+    table: Callable[[program.Layer], list[int]] = lambda layer: []  # for its kernels
 
 
 class Slot(Record):
@@ -45,6 +46,9 @@ class Weight(Record):
     width: int
     pitch: int
     is_matrix: bool  # of a product, and packed in panels; any other is only padded
+    # Of a convolution [rows, channels * taps], or 0. It is always packed; for backward, taps
+    # first. Its sums of gradients are transposed.
+    taps: int
     forward: int
     backward: int
     gradient: int
@@ -72,6 +76,7 @@ class Layer(Record):
     tape: Annotated[Any, Slot]  # what else backward needs
     weights: Annotated[Any, Weight]
     states: Annotated[Any, State]
+    table: Integers
 
 
 class Job(Record):

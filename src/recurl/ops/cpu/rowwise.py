@@ -7,7 +7,9 @@ from recurl.ops.cpu.simd import (
     Vector,
     clip,
     fma,
+    load_bytes,
     load_part,
+    store,
     store_part,
     total,
     vector,
@@ -23,14 +25,32 @@ def squashed(z: Vector) -> Vector:
 
 
 @Kernel
+def from_bytes(x: Bytes, count: int, z: Floats) -> None:
+    for j in range(0, count - LANES + 1, LANES):
+        store(z + j, load_bytes(x + j))
+    for j in range(count - count % LANES, count):
+        z[j] = x[j] % 256
+
+
+@Kernel
 def standardize(
     x: Floats, rows: int, width: int, mean: Floats, deviation: Floats, z: Floats
 ) -> None:
+    """x may be z."""
     for row in range(rows):
         for j in range(0, width, LANES):
             at, left = row * width + j, width - j
             shifted = load_part(x + at, left) - load_part(mean + j, left)
             store_part(z + at, left, squashed(shifted / load_part(deviation + j, left)))
+
+
+@Kernel
+def standardize_bytes(
+    x: Bytes, rows: int, width: int, mean: Floats, deviation: Floats, z: Floats
+) -> None:
+    for row in range(rows):
+        from_bytes(x + row * width, width, z + row * width)
+        standardize(z + row * width, 1, width, mean, deviation, z + row * width)
 
 
 @Kernel

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from llvmlite import ir
 
 from recurl.ops.cpu.jit import inline
-from recurl.ops.cpu.pointers import DOUBLE, Floats, Kind, emitted, external, local, offset
+from recurl.ops.cpu.pointers import DOUBLE, Bytes, Floats, Kind, emitted, external, local, offset
 
 LANES = 16  # a cache line
 
@@ -85,6 +85,13 @@ def _as_exponent(builder: Any, rounded: Any) -> Any:
 @emitted(Vector, Floats)
 def load(builder: Any, source: Any) -> Any:
     return builder.load(builder.bitcast(source, FLOATS.as_pointer()), align=4)
+
+
+@emitted(Vector, Bytes)
+def load_bytes(builder: Any, source: Any) -> Any:
+    """Unsigned ones."""
+    place = builder.bitcast(source, ir.VectorType(ir.IntType(8), LANES).as_pointer())
+    return builder.uitofp(builder.load(place, align=1), FLOATS)
 
 
 @emitted(None, Floats, Vector)
