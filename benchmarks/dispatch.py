@@ -1,6 +1,6 @@
 """PPO's defaults on examples/dispatch.py, beside one-line rules, also on lists twice as long.
 
-python benchmarks/dispatch.py [--seeds 0 1 2] [--steps 100000]
+python benchmarks/dispatch.py [--seeds 0 1 2] [--steps 400000]
 
 Training sees up to 8 orders. Returns are over the same 200 seeds of the env for all.
 """
@@ -53,7 +53,7 @@ def show(name, policy):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--steps", type=int, default=400_000)
     args = parser.parse_args()
     torch.set_num_threads(1)
     for name, rule in RULES.items():

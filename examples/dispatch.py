@@ -1,5 +1,7 @@
 """A courier chooses among the open orders. docs/lists.md trains an agent on it."""
 
+import math
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -26,18 +28,18 @@ class Dispatch(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.at, self.time, self.orders = np.full(2, 0.5), 0.0, np.zeros((0, 3))
+        self.at, self.time, self.orders = [0.5, 0.5], 0.0, []
         return self._look(), {}
 
     def step(self, action):
-        *goal, pay = self.orders[action]
-        self.time += HANDLING + np.linalg.norm(goal - self.at)
-        self.at, self.orders = np.array(goal), np.delete(self.orders, action, 0)
-        self.orders = self.orders[self.np_random.random(len(self.orders)) > 1 / 3]
-        return self._look(), float(pay * (self.time <= SHIFT)), bool(self.time > SHIFT), False, {}
+        *goal, pay = self.orders.pop(action)
+        self.at, self.time = goal, self.time + HANDLING + math.dist(goal, self.at)
+        self.orders = [order for order in self.orders if self.np_random.random() > 1 / 3]
+        return self._look(), pay * (self.time <= SHIFT), self.time > SHIFT, False, {}
 
     def _look(self):
         new = max(0, self.np_random.integers(1, self.level + 1) - len(self.orders))
-        self.orders = np.concatenate([self.orders, self.np_random.random((new, 3))])
-        orders, courier = self.orders - [*self.at, 0], [*self.at, min(1, self.time / SHIFT)]
+        self.orders += self.np_random.random((new, 3)).tolist()
+        orders = [(x - self.at[0], y - self.at[1], pay) for x, y, pay in self.orders]
+        courier = [*self.at, min(1, self.time / SHIFT)]
         return {"orders": np.float32(orders), "courier": np.float32(courier)}

@@ -317,6 +317,9 @@ def test_sac_reads_a_list_in_its_kernel():
 def test_it_is_exported_to_c(kind, tmp_path):
     agent = shaken(small(**KINDS[kind]).learn(1))
     assert "the same actions" in str(recurl.export(agent, tmp_path / "agent.c"))
+    if kind == "masked":
+        header = (tmp_path / "agent.h").read_text()
+        assert "row[1 to 3]: element['kind'], one-hot\n       row[4 to 5]: element['at']" in header
 
 
 def test_your_encoder_of_a_padded_table_sees_equal_rows_alike():

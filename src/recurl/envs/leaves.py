@@ -64,14 +64,14 @@ class Entities(Box):
 
     def __init__(self, sequence: Sequence, most: int) -> None:
         self.sequence, self.parts = sequence, list(leaves(sequence.feature_space, "element"))
-        self._widths = [
+        self.widths = [
             math.prod(part.shape) if _is_flat(part) else int(codes(part.space)[0].sum())  # type: ignore[arg-type]
             for part in self.parts
         ]
-        if not 0 < most * sum(self._widths) <= 2**24:
+        if not 0 < most * sum(self.widths) <= 2**24:
             raise RecurlError(f"{most} elements of {sequence} have no numbers, or too many.")
         boxes = [isinstance(part.space, Box) for part in self.parts]
-        self.is_number = np.repeat([False, *boxes], [1, *self._widths])  # by column
+        self.is_number = np.repeat([False, *boxes], [1, *self.widths])  # by column
         dtypes = (part.dtype for part in self.parts if isinstance(part.space, Box))
         dtype = np.result_type(np.float32, *dtypes).type
         element = sequence.feature_space
@@ -105,7 +105,7 @@ class Entities(Box):
     def decode(self, rows: ndarray) -> Any:
         """The list that `encode` made these rows of."""
         rows, arrays = rows[rows[:, 0] > 0, 1:], []
-        for part, block in zip(self.parts, np.hsplit(rows, np.cumsum(self._widths)), strict=False):
+        for part, block in zip(self.parts, np.hsplit(rows, np.cumsum(self.widths)), strict=False):
             if not _is_flat(part):
                 counts, start = codes(part.space)  # type: ignore[arg-type]
                 block = (
@@ -141,7 +141,7 @@ class Entities(Box):
             )
         rows, at = np.zeros(self.shape, self.dtype), 1
         rows[:count, 0] = 1
-        for part, array, width in zip(self.parts, arrays, self._widths, strict=True):
+        for part, array, width in zip(self.parts, arrays, self.widths, strict=True):
             block, at = rows[:count, at : at + width], at + width
             array = array.reshape(count, math.prod(part.shape))
             if _is_flat(part):

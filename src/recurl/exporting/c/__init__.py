@@ -12,10 +12,10 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiBinary
 from numpy import ndarray
 
-from recurl.envs.leaves import Leaf, codes
+from recurl.envs.leaves import Entities, Leaf, codes
 from recurl.errors import RecurlError
 from recurl.exporting.c.layers import table
 from recurl.exporting.c.step import step_code
@@ -210,6 +210,10 @@ def _entries(root: str, leaves: list[Leaf], labels: Labels | None) -> list[str]:
     lines, at = [], 0
     for leaf in leaves:
         size, space = math.prod(leaf.shape), leaf.space
+        if isinstance(space, Entities):
+            lines += _list_entries(f"{root}[{at} to {at + size - 1}]: {leaf.name}", space)
+            at += size
+            continue
         if isinstance(space, Box):
             low, high = space.low.ravel(), space.high.ravel()
         else:
@@ -228,6 +232,17 @@ def _entries(root: str, leaves: list[Leaf], labels: Labels | None) -> list[str]:
                 f"{root}[{place}]: {name}, {'' if isinstance(space, Box) else 'whole, '}{span}"
             )
         at += size
+    return lines
+
+
+def _list_entries(title: str, space: Entities) -> list[str]:
+    most, size = space.shape
+    lines, at = [f"{title}, {most} rows of {size}; those after the last element are all 0"], 1
+    lines += ["  row[0]: 1"]
+    for part, width in zip(space.parts, space.widths, strict=True):
+        coding = "" if isinstance(part.space, Box | MultiBinary) else ", one-hot"
+        lines += [f"  row[{at}{f' to {at + width - 1}' * (width > 1)}]: {part.name}{coding}"]
+        at += width
     return lines
 
 
