@@ -15,6 +15,7 @@ import torch
 
 import recurl
 from benchmarks import probe_control, probe_exploration, probe_tasks, stored
+from recurl.stats import interquartile_mean
 
 TUNING = probe_tasks.PROBES | probe_exploration.PROBES | probe_control.PROBES
 SET_ASIDE = probe_exploration.SET_ASIDE | probe_control.SET_ASIDE
@@ -53,6 +54,8 @@ def report(title, scores):
     if scores:
         mean = statistics.fmean(statistics.fmean(min(1, x) for x in xs) for xs in scores.values())
         print(f"| Mean of {len(scores)} {title} | {mean:.2f} | | |")
+        capped = {task: [min(1, x) for x in xs] for task, xs in scores.items()}
+        print(f"| Their interquartile mean | {interquartile_mean(capped):.2f} | | |")
 
 
 def main():

@@ -201,3 +201,14 @@ def test_quick_outcomes_count_as_dense_only_after_a_while(monkeypatch):
     agent = recurl.PPO(lambda: Scripted([0, 1], rewards=[[0.0, 1.0]]), **SMALL)
     found = [metrics["exploration_bonus"] for metrics in agent.updates(1000)]
     assert found[0] == 1 > found[1] > 0.01 > found[2]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "ends"),
+    [([-1, -1, -1], True), ([-1, -1, 0], True), ([-1, -1, -9], False), ([-1, -1, 9], False)],
+)
+def test_it_ends_soon_once_a_race_has_reached_its_goal(rewards, ends, monkeypatch):
+    monkeypatch.setattr(exploration, "_RACE_STEPS", 500)
+    agent = recurl.PPO(lambda: Scripted([0, 1, 2], rewards=[rewards]), **SMALL)
+    *_, last = agent.updates(1000)
+    assert last["exploration_bonus"] == (0 if ends else 1)

@@ -189,3 +189,9 @@ def test_a_saved_agent_keeps_its_length(tmp_path):
     recurl.PPO(paid_last(150), **SMALL).learn(6_000).save(tmp_path)
     loaded = recurl.load(tmp_path, env=paid_last(150))
     assert -loaded.steps + loaded.learn(1).steps == 150 * ENVS
+
+
+def test_no_advice_is_given_that_would_turn_the_growth_off(caplog):
+    agent = recurl.PPO("MountainCar-v0", **SMALL).learn(450 * ENVS)
+    assert agent.settings.rollout_growth == "sparse"
+    assert "Episodes last" not in caplog.text

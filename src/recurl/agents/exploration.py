@@ -24,7 +24,7 @@ WIDTH = 128  # wider observations are hashed to so many numbers
 _SAMPLE = 256  # observations from which the density is estimated
 _NUMBERS_AT_ONCE = 2**22
 _LEAST_RETURN = 0.3  # a bonus whose return is smaller is not scaled up any further
-_DENSE_STEPS, _SPARSE_STEPS = 20_000, 400_000  # in which the bonus ends
+_DENSE_STEPS, _RACE_STEPS, _SPARSE_STEPS = 20_000, 50_000, 400_000  # in which the bonus ends
 _OUTCOMES_FROM, _OUTCOMES_BY = 25_000, 50_000
 
 
@@ -88,6 +88,7 @@ class BonusFade:
     With d the rollout's `reward_density`, a step adds d^2 / 20,000 to the evidence, and a further
     1 / 400,000 if the rollout had any news. The share is min(1, 2 - 2 evidence) (1 - 2 d), and not
     negative. So dense rewards get no bonus, and an agent that has found no reward keeps all of it.
+    In a race, a reached goal adds 1 / 50,000 more: the bonus would pay the agent to put it off.
 
     Episodes' last rewards enter d only from 25,000 to 50,000 steps after the first news. Sooner, an
     agent with a quick way out would seek no better one; later, it would linger before a near goal.
@@ -110,11 +111,12 @@ class BonusFade:
         own = inner + min(1, max(0, phase)) * (whole - inner)
         density = ranks.mean(torch.full_like(reward, own), valid)
         # Where every step costs the same, the end of an episode is the news.
-        (has_news,) = ranks.all_reduce_max(
-            int(whole > 0 or bool(rollout.terminated.any() & reward.any()))
-        )
+        has_news = int(whole > 0 or bool(rollout.terminated.any() & reward.any()))
+        has_news, is_race = ranks.all_reduce_max(has_news, int(_is_race(rollout)))
         steps = ranks.count(valid)
-        self.evidence += steps * (density**2 / _DENSE_STEPS + has_news / _SPARSE_STEPS)
+        self.evidence += steps * (
+            density**2 / _DENSE_STEPS + is_race / _RACE_STEPS + has_news / _SPARSE_STEPS
+        )
         self.steps_with_news += has_news * steps
         return min(1.0, max(0.0, 2 - 2 * self.evidence)) * max(0.0, 1 - 2 * density)
 
@@ -142,6 +144,17 @@ def reward_density(reward: Tensor, actions: Tensor) -> float:
     if rest.square().mean() <= 1e-6 * y.square().mean():
         return gains
     return max(gains, float(rest.abs().mean().square() / rest.square().mean()))
+
+
+def _is_race(rollout: Trajectory) -> bool:
+    """Whether each step costs the same until a goal, which has been reached and pays nothing."""
+    at_goal = rollout.reward[rollout.terminated]
+    on_the_way = rollout.reward[rollout.valid & ~rollout.terminated]
+    if not (len(at_goal) and len(on_the_way)):
+        return False
+    cost = on_the_way[0]
+    is_steady = cost < 0 and (on_the_way == cost).all()
+    return bool(is_steady and cost <= at_goal.min() and at_goal.max() <= 0)
 
 
 def sketch(rollout: Trajectory, preprocessor: Preprocessor) -> Tensor:

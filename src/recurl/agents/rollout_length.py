@@ -78,6 +78,8 @@ class RolloutLength:
             return
         if isinstance(settings, BCSettings):  # it has a label at every step
             return
+        if _grows(settings) and not self.span:  # it will, once the rewards call for that
+            return
         self._totals += _count(rollout)
         episodes, steps, news, paid_last, paid = self._totals
         if episodes < _ENOUGH_EPISODES or not recent:
@@ -104,8 +106,7 @@ class RolloutLength:
 
     def _grown(self, settings: Settings) -> int:
         """A checkpoint brings the span back also where `resume` has turned the growth off."""
-        grows = isinstance(settings, ActorCriticSettings) and settings.rollout_growth != "none"
-        return self.span if grows else 0
+        return self.span if _grows(settings) else 0
 
     def _next(
         self, rollout: Trajectory, recent: Collection[Episode], settings: ActorCriticSettings
@@ -135,6 +136,10 @@ class RolloutLength:
                 lead_in = (after_end + resetting - asked) % steps
                 return steps * max(1, round(reach / steps)), lead_in
         return max(reach, min(room, _LONGEST_OTHERWISE, twice // 32 * 32)), 0
+
+
+def _grows(settings: Settings) -> bool:
+    return isinstance(settings, ActorCriticSettings) and settings.rollout_growth != "none"
 
 
 def _is_sparse(rollout: Trajectory) -> bool:
