@@ -224,3 +224,12 @@ def test_the_last_step_of_an_episode_reaches_the_loss(algorithm):
     settings = {"bptt_length": 2, "rollout_length": 3, "learning_starts": 0, "train_every": 1}
     batches = batches_of(summing(algorithm, scripted(algorithm, [1, 2, 3]), **settings))
     assert (3, 1) in set.union(*(pairs(batch, batch.terminated) for batch in batches))
+
+
+@q_learners
+def test_a_q_learners_trace_is_pengs(algorithm):
+    env = scripted(algorithm, [1, 2], rewards=[[0, 100]])  # the second step is valued at 3
+    settings = {"gamma": 1, "n_step": 2, "trace_lambda": 0.25, "bptt_length": 6}
+    agent = summing(algorithm, env, **settings | from_true_states(algorithm)).learn(8)
+    batch = sample(agent)
+    assert (1, 0.75 * 3 + 0.25 * 100) in pairs(batch, targets(agent, batch))

@@ -141,7 +141,7 @@ class OffPolicy(Agent):
 
     @MethodObject
     def remember(self) -> Remember:
-        """`remember(network, batch, features)`: the core's output [T, B, H] over a sample.
+        """`remember(network, batch, features)`: the memory [T, B, H] over a sample.
 
         No gradient reaches the burn-in rows. Override it as a method.
         """
@@ -158,7 +158,9 @@ class OffPolicy(Agent):
         `value` is each row's. A row's `bonus` is earned on reaching it, unless the episode has
         terminated. Override it as a method.
         """
-        return NStepReturns(self.reward_scale, self.settings.gamma, self.settings.n_step)
+        settings = self.settings
+        reach = settings.gamma, settings.n_step, settings.trace_lambda
+        return NStepReturns(self.reward_scale, *reach)
 
     def _references(self) -> dict[str, Any]:
         return {"data": None}  # a twin's replay starts empty

@@ -16,6 +16,9 @@ from recurl.returns import n_step_returns
 Remember = Callable[[Network, Trajectory, Tensors], Tensor]
 Returns = Callable[..., Tensor]
 
+ON_POLICY = "on_policy"
+"""An extra from 0 to 1: how far today's policy would take each stored action. Without it, 1."""
+
 
 @dataclass
 class BurnIn:
@@ -47,6 +50,7 @@ class NStepReturns:
     scale: RewardScale
     gamma: float
     n_step: int
+    trace_lambda: float | None = None
 
     def __call__(self, batch: Trajectory, value: Tensor, bonus: Tensor | None = None) -> Tensor:
         reward = self.scale(batch.reward)
@@ -54,5 +58,8 @@ class NStepReturns:
             reward += torch.where(batch.terminated, 0, self.gamma * bonus.roll(-1, 0))
         next_value = value.roll(-1, 0)  # the next row's; the last is never valid
         ends = batch.terminated, batch.truncated
-        reach = self.gamma, self.n_step, batch.valid, batch.extras.get("trace")
+        trace = None
+        if self.trace_lambda is not None:
+            trace = self.trace_lambda * batch.extras.get(ON_POLICY, torch.ones_like(value))
+        reach = self.gamma, self.n_step, batch.valid, trace
         return n_step_returns(reward, next_value, *ends, *reach)

@@ -1,4 +1,4 @@
-"""Soft actor-critic (Haarnoja et al. 2018) with a memory on each side (Ni et al. 2022)."""
+"""Soft actor-critic (Haarnoja et al. 2018) with a memory."""
 
 import math
 
@@ -20,15 +20,17 @@ MOST_STORED = 2048  # floats of a core's state; a transformer's would swamp the 
 
 
 class SAC(OffPolicy):
-    """An actor and a critic with cores of their own, and a learned temperature alpha.
+    """An actor and twin critics on a memory h, and a learned temperature alpha.
 
-    With a' drawn from the policy and V = min Q'(h', a') - alpha log pi(a'), a step's losses are
+    With a' drawn from the policy, and G the return on V = min Q'(h, a') - alpha log pi(a') that
+    follows stored actions as far as the policy would still take them, a step's losses are
 
-        critic        (Q_i(h[t], a[t]) - r[t] - gamma V[t + 1])^2 / 2, summed over the twins
+        critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
-    and each reaches only its own weights.
+    and each reaches only its own weights. The memory is the critic's, and the actor only reads it.
+    Without `shared_core`, each has its own (Ni et al. 2022).
     """
 
     settings_class = SACSettings
@@ -61,11 +63,9 @@ class SAC(OffPolicy):
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
-        trunk = [*read.encoder.parameters(), *read.core.parameters()]
+        critics_own = nn.ModuleList([read.encoder, read.core, self.critic.twins]).parameters()
         self.optimizer = self.make_optimizer(self._actors_own, eps="adam_epsilon")
-        self.critic_optimizer = self.make_optimizer(
-            [*trunk, *self.critic.twins.parameters()], eps="adam_epsilon"
-        )
+        self.critic_optimizer = self.make_optimizer(critics_own, eps="adam_epsilon")
         self.temperature_optimizer = self.make_optimizer(
             [self.log_alpha], lr="temperature_learning_rate"
         )
@@ -78,17 +78,19 @@ class SAC(OffPolicy):
         return bool(is_wanted) and self.state_size <= MOST_STORED
 
     def make_replay(self) -> Replay:
-        if not self.stores_state:
+        if not self.short_length:
             return super().make_replay()
         return WindowReplay(**self.window_layout(False) | {"spacing": self.short_length})
 
     @property
     def short_length(self) -> int:
-        return min(self.settings.short_length or 1, self.settings.bptt_length or 1)
+        """0 if all windows are long."""
+        settings = self.settings
+        return min(settings.short_length or 0, settings.bptt_length or 0) * self.stores_state
 
     def next_batch(self) -> Trajectory:
         """Many short windows teach more for each row; a few long ones, what to remember."""
-        if not (self.stores_state and self.gradient_steps.item() % self.settings.long_interval):
+        if not (self.short_length and self.gradient_steps.item() % self.settings.long_interval):
             return super().next_batch()
         assert isinstance(self.replay, WindowReplay)
         count = self.batch_rows // self.short_length
@@ -107,9 +109,8 @@ class SAC(OffPolicy):
             "critic": self.critic_optimizer,
             "temperature": self.temperature_optimizer,
         }
-        rests = (
-            self.is_warming_up or (self.gradient_steps.item() + 1) % self.settings.actor_interval
-        )
+        is_due = (self.gradient_steps.item() + 1) % self.settings.actor_interval == 0
+        rests = self.is_warming_up or not is_due
         with frozen([*self._actors_own, self.log_alpha] if rests else []):
             losses = Losses(self.losses(batch))
             if others := losses.keys() - steps.keys():
@@ -124,4 +125,4 @@ class SAC(OffPolicy):
         networks = self.network, self.critic, self.target.module
         model = SoftModel(*networks, self.distribution, self.log_alpha)
         given = self.remember, self.returns, self.settings.target_entropy, self.tracker
-        return sac_loss(model, self.features(batch), batch, *given, self.settings.trace_lambda)
+        return sac_loss(model, self.features(batch), batch, *given)

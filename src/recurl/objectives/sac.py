@@ -11,7 +11,7 @@ from torch.func import functional_call
 from recurl.agents.fused import Computed, FusedLoss
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Tracker
-from recurl.agents.replayed import BurnIn, NStepReturns, Remember, Returns
+from recurl.agents.replayed import ON_POLICY, BurnIn, NStepReturns, Remember, Returns
 from recurl.cores.base import State
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import SquashedGaussian
@@ -42,7 +42,6 @@ def sac_loss(
     returns: Returns,
     target_entropy: float,
     tracker: Tracker | None = None,
-    trace_lambda: float | None = None,
 ) -> Losses:
     """With a' drawn from the policy and V = min Q'(h', a') - alpha log pi(a'), the terms [T, B]
 
@@ -57,8 +56,7 @@ def sac_loss(
     far as today's policy would take that action: by the share lambda min(1, exp((K - |z|^2) / 2)),
     where z [K] is the noise that would draw it. The policy's own draws have |z|^2 near K.
     """
-    given = remember, returns, target_entropy, tracker, trace_lambda
-    return Losses(_Loss(model, features, batch, *given))
+    return Losses(_Loss(model, features, batch, remember, returns, target_entropy, tracker))
 
 
 class _Loss(FusedLoss):
@@ -73,11 +71,10 @@ class _Loss(FusedLoss):
         returns: Returns,
         target_entropy: float,
         tracker: Tracker | None,
-        trace_lambda: float | None,
     ) -> None:
         super().__init__(batch.valid, tracker)
         self.model, self.features, self.batch = model, features, batch
-        self.remember, self.returns, self.trace_lambda = remember, returns, trace_lambda
+        self.remember, self.returns = remember, returns
         self.wanted = target_entropy * model.distribution.entries
 
     def definition(self) -> dict[str, Tensor]:
@@ -91,10 +88,8 @@ class _Loss(FusedLoss):
         action, log_prob = distribution.rsample(policy)
 
         with torch.no_grad():
-            if self.trace_lambda is not None:
-                excess = (_noise(policy, batch.action).square() - 1).sum(-1).clamp(min=0)
-                trace = self.trace_lambda * (-excess / 2).exp()
-                batch = batch.with_extras(**batch.extras | {"trace": trace})
+            excess = (_noise(policy, batch.action).square() - 1).sum(-1).clamp(min=0)
+            batch = batch.with_extras(**batch.extras | {ON_POLICY: (-excess / 2).exp()})
             own = self.remember(target.network, batch, features) if target.network else memory
             returns = self.returns(batch, target(own, action).amin(0), bonus=-alpha * log_prob)
         q = critic(memory, batch.action)
@@ -116,8 +111,6 @@ class _Loss(FusedLoss):
         remember, returns = self.remember, self.returns
         if not (type(remember) is BurnIn and type(returns) is NStepReturns):
             raise NotFusable("remember or returns is your own")
-        if "trace" in batch.extras and self.trace_lambda is None:
-            raise NotFusable("the traces are your own")
         networks = _networks(actor, critic, target)
         joined = Joined(*(one.encoder for one in networks.values()))
         like = batch.reward.new_empty(0, joined.joined_size + 2 * distribution.entries)
@@ -139,7 +132,7 @@ class _Loss(FusedLoss):
         terms, (critic_loss, actor_loss, entropy, q), d_actor, d_critic, release = op.run(
             *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
             op.Steps(*(part[burn_in:] for part in steps)),
-            *(returns.n_step, self.trace_lambda, returns.gamma, alpha),
+            *(returns.n_step, returns.trace_lambda, returns.gamma, alpha),
         )
         terms[2].sub_(self.wanted).mul_(log_value)
         excess = entropy - self.wanted if batch.valid.any() else 0.0

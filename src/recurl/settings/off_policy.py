@@ -34,6 +34,13 @@ class OffPolicySettings(PresetSettings, DataSettings):
     train_every: int = setting(16, "steps, over all envs, for each gradient step", least=1)
     learning_starts: int = setting(256, "steps in the replay before learning starts", least=0)
     n_step: int = setting(1, "rewards in a target before it bootstraps", least=1)
+    trace_lambda: float | None = setting(
+        None,
+        "the most weight of each further reward against bootstrapping; none: plain n-step targets",
+        least=0,
+        most=1,
+        when_absent=None,
+    )
     target_interval: int = setting(1, "gradient steps between moves of the target", least=1)
     target_rate: float = setting(0.05, "how far the target moves; 1: a copy", above=0, most=1)
 
@@ -108,13 +115,22 @@ class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first g
     prev_action: bool = True
     observation_change: bool = True
     skip_connection: bool = True
+    num_envs: int = 2  # more would all be in the same few episodes for a long time
+    rollout_length: int = 64
     learning_rate: float = 1e-3
+    core_learning_rate: float | None = setting(
+        3e-4,
+        "step size for the core's weights; none, or if you give learning_rate: as for the rest",
+        least=0,
+        when_absent=None,
+    )
     buffer_size: int = 1_000_000
     batch_size: int = 8
     burn_in: int = 2
     train_every: int = 4
     learning_starts: int = 1_000
     n_step: int = 8
+    trace_lambda: float | None = 0.9
     target_rate: float = 0.02
 
     shared_core: bool = setting(
@@ -134,13 +150,6 @@ class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first g
     actor_interval: int = setting(
         2, "gradient steps of the critic for each of the actor", least=1, when_absent=1
     )
-    trace_lambda: float | None = setting(
-        0.9,
-        "how far a target follows actions that the policy would still take; none: uncorrected",
-        least=0,
-        most=1,
-        when_absent=None,
-    )
     critic_sizes: tuple[int, ...] = setting(
         (128, 128), "each critic's hidden layers", least=1, fixed="weights"
     )
@@ -153,7 +162,7 @@ class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first g
     initial_temperature: float = setting(
         0.01, "first weight of the entropy", above=0, fixed="weights"
     )
-    temperature_learning_rate: float = setting(3e-3, "step size of its logarithm", least=0)
+    temperature_learning_rate: float = setting(1e-3, "step size of its logarithm", least=0)
     target_entropy: float = setting(
         -0.5, "for each entry of the action, with the bounds scaled to -1 and 1", most=0.69
     )
