@@ -9,6 +9,8 @@ import torch
 
 import recurl
 from recurl.returns import n_step_returns
+from recurl.settings import SACSettings
+from recurl.settings.presets import under
 from tests.exporting.helpers import BOX, Sampled
 from tests.off_policy.helpers import QUICK, cue_task, pairs, sample, scripted, summing, targets
 from tests.probes import batches_of
@@ -88,10 +90,19 @@ def test_the_default_replay_gives_way_to_large_observations():
     def size(length, **settings):
         space = gym.spaces.Box(0, 1, (length,))
         agent = recurl.SAC(lambda: Sampled(space, actions=BOX), core="none", **settings)
-        assert agent.replay.ring.rows == -(-agent.settings.buffer_size // 8) + 1
+        assert agent.replay.ring.rows == -(-agent.settings.buffer_size // 2) + 1
         return agent.settings.buffer_size
 
     assert size(10) == 1_000_000
-    assert size(1024) == 200_000  # of the 262,144 that fit in 1 GiB
-    assert size(3000) == 100_000
-    assert size(1024, buffer_size=300_000) == 300_000
+    assert size(1024) == 500_000  # of the 524,288 that fit in 2 GiB
+    assert size(6000) == 100_000
+    assert size(1024, buffer_size=600_000) == 600_000
+
+
+def test_defaults_give_way_to_a_learning_rate_and_to_workers():
+    def rates(**settings):
+        groups = recurl.SAC(CUE, **settings).critic_optimizer.param_groups
+        return [group["lr"] for group in groups]
+
+    assert (rates(), rates(learning_rate=0.01)) == ([1e-3, 3e-4], [0.01])
+    assert under({"workers": "6"}, CUE, "sac", SACSettings) == {"num_envs": 6}

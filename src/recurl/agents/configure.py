@@ -273,7 +273,7 @@ def _warn_of_unused(settings: Settings) -> None:
     unused = [name for name in _FOR_CORES if name not in read]
     label = core if isinstance(core, str) else getattr(core, "__name__", type(core).__name__)
     for name in unused:
-        if getattr(settings, name, None) != getattr(type(settings), name, None):
+        if getattr(settings, name, None) not in (None, getattr(type(settings), name, None)):
             logger.warning("%s has no effect with core=%r.", name, label)
 
 

@@ -26,7 +26,7 @@ from recurl.settings import OffPolicySettings
 from recurl.settings.fields import Recorded
 from recurl.settings.ram import require_memory
 
-_MOST_BYTES, _LEAST_STEPS = 2**30, 100_000  # of a replay whose size was not given
+_MOST_BYTES, _LEAST_STEPS = 2**31, 100_000  # of a replay whose size was not given
 
 
 class Target(nn.Module):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from recurl.settings import BY_ALGORITHM, OffPolicySettings, PPOSettings, Settings
+from recurl.settings import BY_ALGORITHM, OffPolicySettings, PPOSettings, SACSettings, Settings
 from recurl.settings.common import PresetSettings
 from recurl.settings.fields import convert, describe
 from recurl.settings.on_policy import LENGTHS, giving_way
@@ -174,6 +174,8 @@ def under(
         core, layers = (_read(name, tuned | dict(given), settings_class) for name in _SEEN_BY)
         # Without a memory the past is no input; without layers the core reads just the observation.
         tuned = (_PRESENT_ONLY if core == "none" or layers == () else {}) | tuned
+    if issubclass(settings_class, SACSettings):
+        tuned = _for_sac(given, settings_class) | tuned
     if not is_ppo:
         return tuned
     # A subclass's own defaults count as given, and are never overruled.
@@ -198,6 +200,15 @@ def implied(chosen: Mapping[str, Any], settings_class: type[Settings]) -> dict[s
     if chosen.get("warm_start"):  # that policy is to be kept
         changes["exploration_bonus"] = 0.0
     return changes | giving_way(chosen, _read("normalize_rewards", chosen, settings_class))
+
+
+def _for_sac(given: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
+    """Its defaults that give way: a given rate is for all weights, and each worker needs an env."""
+    changes: dict[str, Any] = {"core_learning_rate": None} if "learning_rate" in given else {}
+    workers = _read("workers", given, settings_class)
+    if isinstance(workers, int) and workers > settings_class.num_envs:
+        changes["num_envs"] = workers
+    return changes
 
 
 def _read(name: str, given: Mapping[str, Any], settings_class: type[Settings]) -> Any:
