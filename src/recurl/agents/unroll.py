@@ -36,7 +36,7 @@ class LazyFeatures(UserDict[str, Tensor]):
     @cached_property
     def data(self) -> Tensors:  # type: ignore[override]
         batch = self.batch
-        if batch.is_untouched and (whole := self.of_whole()):
+        if whole := self.of_whole():
             shape = batch.whole.first.shape
             return {k: batch.select(x.unflatten(0, shape)).flatten(0, 1) for k, x in whole.items()}
         with torch.set_grad_enabled(self._has_graph):

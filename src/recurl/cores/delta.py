@@ -65,7 +65,7 @@ class Associations(Memory):
         self.gates = nn.Sequential(gates, nn.Sigmoid())
 
     def initial_state(self, batch: int) -> State:
-        matrix = self.initial.repeat(batch, 1, 1, 1)
+        matrix = self._initial_rows(batch)
         return {"matrix": matrix, "previous": matrix.new_zeros(batch, self.size)}
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:

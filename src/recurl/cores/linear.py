@@ -28,7 +28,7 @@ class _Linear(Memory):
         raise NotImplementedError
 
     def initial_state(self, batch: int) -> State:
-        return {"h": self.initial.repeat(batch, 1, 1)}
+        return {"h": self._initial_rows(batch)}
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         decay, drive = self.terms(x[None])

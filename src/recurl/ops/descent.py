@@ -49,7 +49,7 @@ class Table:
         self._rows = defaultdict[Shape, list[tuple[Tensor, ...]]](list)
         for row in rows:
             self._rows[blocks_of(row[1])].append(row)
-        self._step = self._addresses = None
+        self._step, self._addresses, self._shapes = None, [], [*map(Tensor.size, weights)]
         if _suit_kernel(rows):
             shapes = map(blocks_of, weights)
             self._step, self._addresses = cpu.optim.Steps(rows, [*shapes]), self._places()
@@ -58,17 +58,17 @@ class Table:
         """Takes these weights' new gradients; false if the table must be made anew."""
         if not (self._step and _are_same(weights, self.weights)):
             return False
-        if self._places() != self._addresses:
-            return False
         gradients: list[Any] = [weight.grad for weight in weights]
-        if not _are_same(gradients, self.gradients):
-            fit = [*map(Tensor.size, gradients)] == [*map(Tensor.size, self.gradients)]
-            if not (fit and _lie_in_memory(gradients)):
-                return False
-            self._step.point_to(gradients)
-            self.gradients = gradients
-            self._addresses = self._places()
-        return True
+        if _are_same(gradients, self.gradients):
+            return self._places() == self._addresses
+        self.gradients, before = gradients, self._addresses[: len(weights)]
+        self._addresses = self._places() if backend.can_use_kernel(*gradients) else []
+        new = self._addresses[len(weights) :]
+        if not (self._addresses[: len(weights)] == before and all(new)):
+            return False
+        self._step.point_to(new)
+        is_alike = [*map(Tensor.size, gradients)] == self._shapes
+        return is_alike and all(map(Tensor.is_contiguous, gradients))
 
     def clip_norm(self, max_norm: float) -> float:
         if not self._step:

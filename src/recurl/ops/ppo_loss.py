@@ -14,6 +14,7 @@ from recurl.ops.network import Compiled
 from recurl.ops.state import State
 
 _WRONG_TENSORS = "the batch's tensors are not plain float32 [T, B] on the CPU"
+_WIDE_ROW = 64  # floats; a column's shorter rows are worth copying side by side
 
 
 class Steps(NamedTuple):
@@ -63,7 +64,7 @@ def run(
     if sequences is not work.sequences:
         if not backend.accepts(x, *state.values(), *initial.values()):
             raise NotFusable(_WRONG_TENSORS)
-        work.bind(inputs, first, by_column=columns is not None)
+        work.bind(inputs, first, by_column=columns is not None and x.shape[2] < _WIDE_ROW)
         work.sequences = sequences
     if steps is not work.steps or spread is not work.spread:
         _check(compiled.layout, steps, spread)

@@ -109,8 +109,8 @@ class Steps:
         self._adam.shares = max(1, sum(row[0] for row in for_adam) // _WEIGHTS_PER_SHARE)
         self._muon = cpu.muon.step_on(for_muon, self._all[0]) if for_muon else None
 
-    def point_to(self, gradients: list[Tensor]) -> None:
-        self._gradients[:] = [*map(Tensor.data_ptr, gradients)]
+    def point_to(self, gradients: list[int]) -> None:
+        self._gradients[:] = gradients
 
     def clip_norm(self, max_norm: float) -> float:
         return clip_norm.function(*self._all, max_norm)
