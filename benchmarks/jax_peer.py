@@ -1,6 +1,6 @@
 """Recurrent PPO on CartPole without velocities, jitted end to end in JAX, env included.
 
-`jax_speed.py` starts it. Each line on its input asks for so many seconds of training, and it
+`speed.py` starts it. Each line on its input asks for so many seconds of training, and it
 answers with the steps a second.
 
 Linear + ReLU, one shared LSTM with resets, linear heads; 4 epochs of 4 minibatches of whole
@@ -8,6 +8,8 @@ sequences. The LSTM's input projection is outside the scan. So is the gradient o
 weights, unless --autodiff leaves that to JAX, as PureJaxRL does. As there, the time limit counts
 as a termination. Observations and rewards are normalised, as recurl's are, by running moments that
 move once a rollout.
+
+With --image it sees eight pictures of noise in turn, through the convolutions of recurl's encoder.
 """
 
 import argparse
@@ -39,13 +41,40 @@ def observe(carts):
     return carts[::2].T
 
 
-def new_weights(rng, width):
+def convolutions(image):
+    """As recurl's `CNN` has them: each one's channels, side, stride and padding."""
+    side = min(image[:2])
+    if side >= 36:
+        return [(32, 8, 4, (0, (36 - side) % 8)), (64, 4, 2, (0, 0)), (64, 3, 1, (0, 0))]
+    return [(16, 3, 2 if side >= 16 else 1, (1, 1)), (32, 3, 2, (1, 1))]
+
+
+def convolved(layers, pictures):
+    """Bytes [..., H, W, C] -> features [..., D]."""
+    x, layout = (pictures.reshape(-1, *pictures.shape[-3:]) - 127.5) / 74, ("NHWC", "HWIO", "NHWC")
+    for (kernel, bias), (*_, stride, padding) in zip(
+        layers, convolutions(x.shape[1:]), strict=True
+    ):
+        x = lax.conv_general_dilated(
+            x, kernel, [stride] * 2, [padding] * 2, dimension_numbers=layout
+        )
+        x = jax.nn.relu(x + bias)
+    return x.reshape(*pictures.shape[:-3], -1)
+
+
+def new_weights(rng, width, image):
     def matrix(gain, rows, columns):
         u, _, v = np.linalg.svd(rng.normal(size=(rows, columns)), full_matrices=False)
         return gain * u @ v
 
+    layers, channels = [], image[2] if image else 0
+    for after, side, *_ in convolutions(image) if image else ():
+        kernel = matrix(2**0.5, side * side * channels, after).reshape(side, side, channels, after)
+        layers, channels = [*layers, (kernel, np.zeros(after))], after
+    size = convolved(jax.device_put(layers), jnp.zeros(image)).size if image else 2
     return {
-        "encoder": (matrix(2**0.5, 2, width), np.zeros(width)),
+        "convolutions": layers,
+        "encoder": (matrix(2**0.5, size, width), np.zeros(width)),
         "input": (matrix(1, width, 4 * width), np.zeros(4 * width)),
         "recurrent": matrix(1, width, 4 * width),
         "heads": (np.hstack([matrix(0.01, width, 2), matrix(1, width, 1)]), np.zeros(3)),
@@ -58,6 +87,8 @@ def linear(layer, x):
 
 
 def project(weights, observations):
+    if layers := weights["convolutions"]:
+        observations = convolved(layers, observations)
     return linear(weights["input"], jax.nn.relu(linear(weights["encoder"], observations)))
 
 
@@ -113,13 +144,14 @@ hoisted_lstm = jax.custom_vjp(plain_lstm, nondiff_argnums=(0,))
 hoisted_lstm.defvjp(_forward, _backward)
 
 
-def trainer(envs, rollout, width, lstm, rate, seed):
+def trainer(envs, rollout, width, lstm, rate, seed, image=None):
     """The first state of a run, and the function that makes one rollout and its update."""
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate, eps=1e-5))
+    pictures = image and random.bits(random.key(seed), (8, *image), jnp.uint8)
 
     def look(weights, scales, world):
         carts, age, _, state = world
-        seen = (observe(carts) - scales[0][:2]) / scales[1][:2]
+        seen = pictures[age % 8] if image else (observe(carts) - scales[0][:2]) / scales[1][:2]
         keep = (age > 0).astype(jnp.float32)[:, None]
         state, _ = cell(weights["recurrent"], state, (project(weights, seen), keep))
         return seen, keep, state, *heads(weights, state[0])
@@ -174,7 +206,7 @@ def trainer(envs, rollout, width, lstm, rate, seed):
         return (*learner, world, (count + 1, mean, square), key), (returns.sum(), done.sum())
 
     rng, zero = np.random.default_rng(seed), np.zeros((envs, width))
-    weights = jax.device_put(new_weights(rng, width))
+    weights = jax.device_put(new_weights(rng, width, image))
     world = rng.uniform(-0.05, 0.05, (4, envs)), np.zeros(envs, int), np.zeros(envs), (zero, zero)
     world, moments = jax.device_put((world, (np.int32(0), np.zeros(3), np.ones(3))))
     return (weights, jax.jit(optimizer.init)(weights), world, moments, random.key(seed)), update
@@ -185,9 +217,13 @@ def main():
     for name in "envs", "rollout", "hidden":
         parser.add_argument(name, type=int)
     parser.add_argument("--autodiff", action="store_true")
+    parser.add_argument("--image", type=int, nargs=3)
     args = parser.parse_args()
+    image = args.image and sorted(args.image, reverse=True)  # square, with its channels last
     lstm = partial(plain_lstm if args.autodiff else hoisted_lstm, 1)
-    run, update = trainer(args.envs, args.rollout, args.hidden, lstm, rate=3e-4, seed=0)
+    run, update = trainer(
+        args.envs, args.rollout, args.hidden, lstm, rate=3e-4, seed=0, image=image
+    )
     update = jax.jit(update).lower(run).compile()
     for line in sys.stdin:
         start, steps = time.perf_counter(), 0

@@ -19,7 +19,7 @@ PARTS = {
     "envs in Python": [(SerialEnvs, "step")],
     "the rollout's kernel": [(collecting.Collecting, "advance")],
     "forward, loss and backward": [(network.LossPass, "run")],
-    "Adam": [(optim, "take_step")],
+    "Adam": [(optim.Steps, "take")],
     "the rest": [(recurl.PPO, "learn")],
 }
 CASES = [

@@ -37,7 +37,12 @@ def vector_env(envs):
 def recurl_agent(envs, steps, width, env=masked_cartpole, algorithm=None, **settings):
     import recurl  # here, so that a peer's process does not pay for it
 
-    return (algorithm or recurl.PPO)(
+    algorithm = algorithm or recurl.PPO
+    if hasattr(
+        algorithm.settings_class, "exploration_bonus"
+    ):  # an earlier commit has none of these
+        settings = {"exploration_bonus": 0, "advantage_floor": 0} | settings  # nor have the peers
+    return algorithm(
         env,
         core="lstm",
         hidden_size=width,
@@ -51,8 +56,6 @@ def recurl_agent(envs, steps, width, env=masked_cartpole, algorithm=None, **sett
         learning_rate_schedule="constant",
         target_kl=None,  # a preset's would end updates early
         entropy_coef=0,
-        exploration_bonus=0,  # the peers have none
-        advantage_floor=0,
         seed=0,
         **settings,
     )

@@ -158,7 +158,7 @@ class Agent(Learner):
         has_told = False
         while self.steps < end:
             self.progress = schedule.progress(self.settings, self.steps)
-            with self._thread_choice.for_update(self.network, self.batch_rows):
+            with self._thread_choice.for_update(self.network, self.batch_rows, self._is_compiled):
                 metrics = self._update_once(self.collector, target)
             if self._loss_backends and not has_told and logger.isEnabledFor(logging.INFO):
                 has_told = True
@@ -302,6 +302,9 @@ class Agent(Learner):
     def _references(self) -> dict[str, Any]:
         """The keywords with which a twin gets what this agent learns from, apart from envs."""
         return {}
+
+    def _is_compiled(self) -> bool:
+        return network_backend(self.network) == "compiled"
 
     def _update_once(self, collector: Source, target: float | None) -> Metrics:
         self.envs.before_rollout()

@@ -65,7 +65,13 @@ class CompiledRollout:
         with self._envs.native(length) as native:
             answers = native or self._blank_answers()
             rows = kernels.collecting(
-                self._policy, self._spaces, answers, self._position, noise, stride
+                self._policy,
+                self._spaces,
+                answers,
+                self._position,
+                noise,
+                stride,
+                self._envs.uses_cores,
             )
             by_env, reports = None, None
             if native:

@@ -66,6 +66,8 @@ class EnvBatch:
     """The calls of `step` in which each column acts about once."""
     is_compiled = False
     """Whether it has a `native` form."""
+    uses_cores = False
+    """Whether other processes step the envs, and need the cores between two actions."""
     has_tensors = False
     """If true, it takes and gives tensors for all arrays, and never reads their values."""
     gives_infos = False

@@ -36,6 +36,7 @@ class GymnasiumEnvs(EnvBatch):
         if getattr(inner, "is_async", False) is True:
             raise RecurlError("An EnvPool must answer for all envs at once: leave out batch_size.")
         self._forgets_resets = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
+        self.uses_cores = isinstance(inner, AsyncVectorEnv)
         self._mode = api_checks.autoreset_mode(env)
         self.resets_next_step = self._mode in (None, AutoresetMode.NEXT_STEP)
         self._masks, self._ended = MaskReader(spaces, use_masks), np.zeros(self.size, bool)

@@ -45,6 +45,8 @@ class WorkerEnvs(EnvBatch):
     A copy holds copies of the envs, and starts workers of its own when it is first used.
     """
 
+    uses_cores = True
+
     def __init__(
         self,
         makers: Sequence[Callable[[], list[gym.Env]]],

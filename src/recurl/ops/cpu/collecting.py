@@ -18,6 +18,9 @@ from recurl.ops.state import State
 
 _WIDEST_SHARD = 64
 _WORK_PER_THREAD = 400_000  # multiply-adds in a call
+_WORK_BESIDE_WORKERS = (
+    50_000_000  # after a call a thread spins for milliseconds, on a worker's core
+)
 
 
 class Collecting:
@@ -34,6 +37,7 @@ class Collecting:
         position: Any,
         noise: ndarray,
         stride: int | None,
+        shares_cores: bool,
     ) -> None:
         length, B = noise.shape[:2]
         stride = stride or length
@@ -50,7 +54,9 @@ class Collecting:
         self.stored = {
             k: v.new_empty(-(-length // stride), *v.shape) for k, v in self.state.items()
         }
-        job, glance = self._jobs(length if envs.entry else 1)
+        job, glance = self._jobs(
+            length if envs.entry else 1, _WORK_BESIDE_WORKERS if shares_cores else _WORK_PER_THREAD
+        )
         self._groups, self._record = job.groups, rollout.Rollout.of(job=job, glance=glance)
         record, answers = self._record, self._answers()
         inputs = self.arrays["inputs"]
@@ -127,7 +133,7 @@ class Collecting:
         record.set(**{f"previous_{kind}": self.arrays["inputs"].get("prev_action")})
         return record
 
-    def _jobs(self, steps_per_call: int) -> list[Any]:
+    def _jobs(self, steps_per_call: int, least_work: int) -> list[Any]:
         compiled, B = self._policy.frozen.network, self._shape[1]
         layout, first = compiled.layout, self.arrays["first"]
         state = [self.state[name] for name in layout.states]
@@ -140,7 +146,7 @@ class Collecting:
         ]
         # Acting treats rows apart, so here the division may follow the number of threads.
         work = steps_per_call * B * layout.work
-        groups = max(1, min(tuning.thread_count(), work // _WORK_PER_THREAD, B // 2))
+        groups = max(1, min(tuning.thread_count(), work // least_work, B // 2))
         division = min(_WIDEST_SHARD, -(-B // groups)), groups
         jobs = [network.new_job(layout, 1, B, 1, division) for _ in range(2)]
         slots, scratch = (

@@ -206,7 +206,8 @@ def _template(layout: Layout, steps: int, columns: int, packing: int, division: 
     job.shard_width, job.groups = division or _division(layout, steps, columns, packing == 2)
     job.shares = max(1, layout.packed_sizes[packing > 0] // _WEIGHTS_PER_SHARE)
     job.slots_size = (steps + 1) * job.shard_width * layout.row_size + LANES
-    job.scratch_size, job.work = layout.scratch_size(steps), steps * columns * layout.work
+    job.scratch_size = layout.scratch_size(steps)
+    job.work = steps * columns * layout.work if packing else 0  # only packed products are shared
     return job
 
 

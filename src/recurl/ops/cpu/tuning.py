@@ -10,7 +10,7 @@ import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +46,8 @@ def one_thread(is_faster: bool = False) -> Iterator[None]:
 
 
 class Threads:
-    """The threads of an update. If it is small, waking one costs PyTorch's operators more than it
-    saves, so they get one. Whether the kernels still share their work, the clock decides.
+    """The threads of an update. If the network is small or all in kernels, waking one costs
+    PyTorch's operators more than it saves, so they get one. The clock decides for the kernels.
 
     They gain from a core that is idle, but wait long for one that is busy. So the faster way is
     kept, and the other gets a trial now and then. The result is the same either way.
@@ -63,9 +63,13 @@ class Threads:
         return self._shares if self._until_trial else not self._shares
 
     @contextlib.contextmanager
-    def for_update(self, network: nn.Module, rows: int) -> Iterator[None]:
+    def for_update(
+        self, network: nn.Module, rows: int, is_compiled: Callable[[], bool]
+    ) -> Iterator[None]:
         allowed, start = torch.get_num_threads(), time.perf_counter()
-        with one_thread(allowed > 1 and _work(network, rows) < _WORK_FOR_THREADS):
+        with one_thread(
+            allowed > 1 and (is_compiled() or _work(network, rows) < _WORK_FOR_THREADS)
+        ):
             is_small = torch.get_num_threads() < allowed
             team = allowed if is_small and self.shares_next else 0
             token = _own_threads.set(team)

@@ -35,6 +35,7 @@ class MultiAgentEnvs(EnvBatch):
         assert spaces.agent_ids is not None
         self.teams, self.agent_names = teams, spaces.agent_ids.names
         self.size, self._spaces = teams.size * spaces.num_agents, spaces
+        self.uses_cores = teams.uses_cores
         if spaces.agent_ids.take_turns:
             self.defers_outcomes, self.steps_per_action = True, spaces.num_agents
         whole = team_spaces(spaces)
