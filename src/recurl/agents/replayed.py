@@ -61,5 +61,5 @@ class NStepReturns:
         trace = None
         if self.trace_lambda is not None:
             trace = self.trace_lambda * batch.extras.get(ON_POLICY, torch.ones_like(value))
-        reach = self.gamma, self.n_step, batch.valid, trace
-        return n_step_returns(reward, next_value, *ends, *reach)
+        steps = reward, next_value, *ends
+        return n_step_returns(*steps, self.gamma, self.n_step, batch.valid, trace)

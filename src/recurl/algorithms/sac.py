@@ -80,7 +80,9 @@ class SAC(OffPolicy):
     def make_replay(self) -> Replay:
         if not self.short_length:
             return super().make_replay()
-        return WindowReplay(**self.window_layout(False) | {"spacing": self.short_length})
+        layout = self.window_layout(overlap_by_half=False)
+        layout["spacing"] = self.short_length
+        return WindowReplay(**layout)
 
     @property
     def short_length(self) -> int:

@@ -212,8 +212,8 @@ def _add_layer(
             code.call("copy", y, before := code.keep(states[0]), n)
             code.call("copy", before, *x, n)
         case "change":
-            kept = code.keep(np.concatenate(states))
-            code.call("change", y, kept, *x, code.table("gain", weights[0]), kinds.CHANGE_LIMIT, n)
+            before, gain = code.keep(np.concatenate(states)), code.table("gain", weights[0])
+            code.call("change", y, before, *x, gain, kinds.CHANGE_LIMIT, n)
         case "delta":
             heads, depth = layer.option, n // layer.option
             matrix = code.keep(states[0].reshape(heads, depth, depth).swapaxes(1, 2))
