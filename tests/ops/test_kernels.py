@@ -51,6 +51,17 @@ def test_a_row_of_a_product_is_the_same_in_every_tile(vectors):
         assert torch.equal(by_kernel(layer, x[:rows]), alone[:rows])
 
 
+def test_sparse_rows_give_the_bits_that_they_give_among_dense_ones():
+    layer = nn.Linear(matmul.SPARSE_DEPTH + 3, 3 * LANES - 1)
+    x = torch.randn(4, layer.in_features)
+    x[:3] *= torch.rand_like(x[:3]) < 0.01
+    x[0, -1] = 2
+    assert torch.equal(by_kernel(layer, x[:3]), by_kernel(layer, x)[:3])
+    with torch.no_grad():
+        layer.weight[:, (x[:3] == 0).all(0)] = torch.nan  # which shows that they are not read
+    assert by_kernel(layer, x[:3]).isfinite().all()
+
+
 @given(sizes, sizes, sizes)
 def test_a_product_writes_only_its_own_vectors(M, K, N):
     width = -(-N // LANES) * LANES

@@ -75,9 +75,11 @@ def may_step() -> bool:
     return not (torch.is_grad_enabled() or is_holding_weights()) and backend.can_use_kernel()
 
 
-def stepper(frozen: FrozenNetwork | None, like: Arrays) -> Any:
+def stepper(frozen: FrozenNetwork | None, like: Arrays, weights_hold: bool) -> Any:
     """A function that steps `frozen` on inputs `like` these; None if there is no such kernel."""
-    return cpu.stepping.Stepper(frozen, like) if frozen and _takes(frozen, like) else None
+    if not (frozen and _takes(frozen, like)):
+        return None
+    return cpu.stepping.Stepper(frozen, like, weights_hold)
 
 
 def _takes(frozen: FrozenNetwork, inputs: Arrays) -> bool:

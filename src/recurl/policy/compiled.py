@@ -45,8 +45,9 @@ def step(
             frozen = freeze(preprocessor, network, len(first))
         except NotFusable:
             return None
-        watch, stepper = Watch(preprocessor, network), rollout.stepper(frozen, inputs)
+        watch = Watch(preprocessor, network)
+        stepper = rollout.stepper(frozen, inputs, weights_hold=False)
         watch.also_values(but=frozen.network.weights)  # which the kernel reads where they lie
-    result = stepper and stepper(inputs, state, first, weights_hold=False)
+    result = stepper and stepper(inputs, state, first)
     _latest[network] = key, watch, stepper
     return result

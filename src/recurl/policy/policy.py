@@ -151,8 +151,9 @@ class Policy(nn.Module):
         if (key := ("stepper", len(first))) not in self._laid_out:
             self._laid_out[key] = None
             with contextlib.suppress(NotFusable):
-                self._laid_out[key] = rollout.stepper(self._frozen_network(len(first)), inputs)
-        if (stepper := self._laid_out[key]) and (found := stepper(inputs, memory, first, True)):
+                frozen = self._frozen_network(len(first))
+                self._laid_out[key] = rollout.stepper(frozen, inputs, weights_hold=True)
+        if (stepper := self._laid_out[key]) and (found := stepper(inputs, memory, first)):
             return found
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
         with torch.no_grad(), in_float32(self.network.device), holding_weights(self._laid_out):

@@ -18,6 +18,7 @@ from recurl.ops.cpu.simd import (
     LANES,
     clear,
     fma,
+    load,
     load_part,
     store,
     total,
@@ -30,6 +31,7 @@ AREA = 24 if VECTOR_BITS == 512 else 6
 """How many vectors of sums stay in the CPU's registers."""
 
 DEPTH_BLOCK = 64 if VECTOR_BITS == 512 else 128  # rows of panels that stay in the nearest cache
+SPARSE_DEPTH, _SPARSE_SHARE = 1024, 32  # from that depth, if at most one in so many is not 0
 ROW_BLOCK = 96
 
 
@@ -159,11 +161,43 @@ def tile_rows(left: int) -> int:
     return left if left <= 6 else 6 if left >= 10 else (left + 1) // 2
 
 
+@inline
+def _is_sparse(product: Product, top: int, bottom: int, depth: int) -> bool:
+    """Whether these rows of a are long and nearly all zeros, as codes and changes of images are."""
+    if depth < SPARSE_DEPTH or product.a_depth != 1 or product.row_places:
+        return False
+    left = (bottom - top) * depth // _SPARSE_SHARE
+    for row in range(top, bottom):
+        for k in range(depth):
+            left -= product.a[row * product.a_row + k] != 0
+            if left < 0:
+                return False
+    return True
+
+
+@inline
+def _multiply_sparse(product: Product, row: int, depth: int, start: int, stop: int) -> None:
+    """Reads only the rows of b that count. The sums are those of `_tile`, bit for bit."""
+    a, c = product.a + row * product.a_row, product.c + row * product.c_row
+    for j in range(start * LANES, stop * LANES, LANES):
+        begun = load(c + j) if product.add else vector(0)
+        store(c + j, begun + load(product.bias + j) if product.biased else begun)
+    for k in range(depth):
+        if a[k] != 0:
+            for v in range(start, stop):
+                b = load(product.b + (k * product.b_depth + v * product.b_vector))
+                store(c + v * LANES, fma(vector(a[k]), b, load(c + v * LANES)))
+
+
 @Kernel
 def multiply_part(
     product: Product, top: int, bottom: int, depth: int, start: int, stop: int
 ) -> None:
     """The rows `top:bottom` and the vectors `start:stop` of c."""
+    if _is_sparse(product, top, bottom, depth):
+        for row in range(top, bottom):
+            _multiply_sparse(product, row, depth, start, stop)
+        return
     part = new_product()
     part.a_row, part.a_depth, part.c_row = product.a_row, product.a_depth, product.c_row
     part.b_depth, part.b_vector = product.b_depth, product.b_vector

@@ -15,13 +15,16 @@ from recurl.ops.state import State
 
 
 class Stepper:
-    """For inputs of the shapes and dtypes of `like`. It serves one thread at a time."""
+    """For inputs of the shapes and dtypes of `like`. It serves one thread at a time.
 
-    def __init__(self, frozen: FrozenNetwork, like: Arrays) -> None:
+    If the `weights_hold` from step to step, they are laid out once.
+    """
+
+    def __init__(self, frozen: FrozenNetwork, like: Arrays, weights_hold: bool) -> None:
         layout, B = frozen.network.layout, len(next(iter(like.values())))
         self._inputs = {name: np.empty((1, *x.shape), x.dtype) for name, x in like.items()}
         self._tensors = {name: torch.from_numpy(rows[0]) for name, rows in self._inputs.items()}
-        self._mask = frozen.mask
+        self._mask, self._weights_hold = frozen.mask, weights_hold
         self._first = np.empty((1, B), bool)
         self._outputs = {name: np.empty((B, n), np.float32) for name, n in layout.outputs.items()}
         initial = [frozen.initial[name].contiguous() for name in layout.states]
@@ -29,7 +32,7 @@ class Stepper:
         network.check(layout, x, initial * 2, torch.from_numpy(self._first))
         self._shapes = {name: frozen.initial[name].shape for name in layout.states}
 
-        self._job = job = network.new_job(layout, 1, B, int(B > FEW_ROWS))
+        self._job = job = network.new_job(layout, 1, B, int(weights_hold or B > FEW_ROWS))
         outputs = map(torch.from_numpy, self._outputs.values())
         job.set(values=[*frozen.network.weights, x, *initial * 3, *outputs], first=self._first)
         job.set(packed=network.floats(layout.packed_sizes[job.packing]))
@@ -38,9 +41,7 @@ class Stepper:
         self._table, self._before = job.owned["values"], layout.input + 1
         self._reading, self._is_packed = features.reading(job, frozen.features, self._inputs), False
 
-    def __call__(
-        self, inputs: Arrays, state: State, first: ndarray, weights_hold: bool
-    ) -> tuple[Arrays, State] | None:
+    def __call__(self, inputs: Arrays, state: State, first: ndarray) -> tuple[Arrays, State] | None:
         """`Policy.forward` on arrays; None for inputs or a state of another kind than before."""
         if inputs.keys() != self._inputs.keys() or state.keys() != self._shapes.keys():
             return None
@@ -61,7 +62,7 @@ class Stepper:
             self._table[index] = before[-1].data_ptr()
             self._table[index + 2 * len(self._shapes)] = after[name].data_ptr()
 
-        if not (weights_hold and self._is_packed):
+        if not (self._weights_hold and self._is_packed):
             share_out(passes.pack, self._job, self._job.shares)
         self._is_packed, self._reading.failed = True, False
         share_out(features.step, self._reading, self._job.groups, self._job.work)
