@@ -101,3 +101,17 @@ def test_a_subclasss_own_defaults_and_optimiser_stand():
         settings = Own("CartPole-v1", core=core).settings
         assert (settings.learning_rate, settings.learning_rate_schedule) == (1e-5, "constant")
         assert settings.optimizer == "adam"
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        ("Pendulum-v1", {}, True),
+        ("Pendulum-v1", {"observation_change": False}, False),
+        ("Pendulum-v1", {"core": "gru"}, False),
+        ("CartPole-v1", {}, False),
+    ],
+)
+def test_ppo_reads_the_change_in_continuous_control(env, given, expected, tmp_path):
+    recurl.PPO(env, hidden_size=16, num_envs=4, **given).save(tmp_path)
+    assert bool(recurl.load(tmp_path).network.change) == expected

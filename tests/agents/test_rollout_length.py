@@ -66,6 +66,13 @@ def test_so_do_those_of_a_tensor_env_whose_reset_takes_no_step():
         assert (rollout.reward[149] == 1).all()
 
 
+@pytest.mark.parametrize(("lengths", "span"), [([100], 101), ([30, 100], REACH), ([300], REACH)])
+def test_dense_rewards_get_whole_episodes_if_those_are_short_and_in_step(lengths, span):
+    episodes = [range(1, n + 1) for n in lengths]
+    _, metrics = rollouts(lambda: Scripted(*episodes, rewards=episodes), count=6)
+    assert metrics[-1]["sequence_length"] == span
+
+
 def test_a_trial_counts_as_one_episode():
     seen, metrics = rollouts(paid_last(40), count=6, trial_episodes=2, rollout_growth="always")
     assert metrics[-1]["sequence_length"] == metrics[-1]["length"] + 1 == 81

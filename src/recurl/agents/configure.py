@@ -36,7 +36,7 @@ from recurl.envs.maker import EnvMaker
 from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.images import as_image, is_in_doubt
-from recurl.settings import HybridDQNSettings, Settings
+from recurl.settings import HybridDQNSettings, PPOSettings, Settings
 from recurl.settings.fields import Recorded, describe
 from recurl.settings.presets import under
 from recurl.settings.ram import require_memory
@@ -79,6 +79,7 @@ def configure(
         maker = _maker_for(env, settings)
         maker.play_against(opponent_from(given.get("opponent")))
         settings = self_play.with_defaults(settings, maker, given)
+        settings = _for_control(settings, maker.spaces, {*tuned, *given})
         settings = _without_privileged_inputs(settings, maker, given)
         settings = _with_added_inputs(_with_statistics(settings, maker, given), maker.spaces)
         settings = _fitted(settings, tuned, given, env, maker)
@@ -146,6 +147,14 @@ def _maker_for(env: EnvLike, settings: Settings) -> EnvMaker:
     if chosen and not maker.spaces.agent_ids:
         raise RecurlError(f"{chosen[0]} needs a PettingZoo env; leave it out.")
     return maker
+
+
+def _for_control(settings: S, spaces: Spaces, chosen: Collection[str]) -> S:
+    """With continuous actions, PPO's own network also reads the observation's change."""
+    is_default = isinstance(settings, PPOSettings) and settings.core == PPOSettings.core
+    if not (is_default and spaces.floats) or "observation_change" in chosen:
+        return settings
+    return dataclasses.replace(settings, observation_change=settings.encoder is None)
 
 
 def _with_statistics(settings: S, maker: EnvMaker, given: Mapping[str, Any]) -> S:

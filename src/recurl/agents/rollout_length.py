@@ -121,7 +121,10 @@ class RolloutLength:
             return self.span, 0
         reach, lengths = settings.gradient_reach, [episode.length for episode in recent]
         twice = 2 * statistics.median_low(lengths)  # a trial counts as one episode
-        is_wanted = self.span or settings.rollout_growth == "always"
+        are_in_step = len(set(lengths)) == 1 and (ends == ends[:, :1]).all()
+        # Shorter rollouts would each show one phase of the episode, and pull the policy to and fro.
+        has_phases = are_in_step and reach < lengths[0] <= _LONGEST_OTHERWISE and _varies(rollout)
+        is_wanted = self.span or settings.rollout_growth == "always" or has_phases
         if not (is_wanted or (twice > reach and _is_sparse(rollout))):
             return 0, 0
         row_bytes = sum(value[0, 0].nbytes for value in rollout.inputs.values())
@@ -129,7 +132,7 @@ class RolloutLength:
         room = most_rows // (ends.shape[1] * settings.sequences_per_env)
         asked = self.steps(settings)
         rows_are_steps = len(ends) == asked + 1  # no final observation was inserted
-        if rows_are_steps and len(set(lengths)) == 1 and (ends == ends[:, :1]).all():
+        if rows_are_steps and are_in_step:
             after_end = int(np.flatnonzero(ends[:, 0])[-1]) + 1
             resetting = int(not rollout.first[after_end, 0])  # the final observation takes a row
             if (steps := lengths[0] + resetting) <= min(room, _LONGEST_IN_STEP):
@@ -140,6 +143,11 @@ class RolloutLength:
 
 def _grows(settings: Settings) -> bool:
     return isinstance(settings, ActorCriticSettings) and settings.rollout_growth != "none"
+
+
+def _varies(rollout: Trajectory) -> bool:
+    reward = rollout.reward[rollout.valid]
+    return bool(reward.min() < reward.max())
 
 
 def _is_sparse(rollout: Trajectory) -> bool:
