@@ -46,7 +46,7 @@ class Frames(gym.Wrapper):
         return self._stack, info
 
     def step(self, action: Any) -> tuple[ndarray, float, bool, bool, dict[str, Any]]:
-        frames, total = [], 0.0
+        frames, total = list[ndarray](), 0.0
         for _ in range(_SKIP):
             frame, reward, terminated, truncated, info = self.env.step(action)
             frames, total = [*frames[-1:], frame], total + float(reward)

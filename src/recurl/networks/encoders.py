@@ -49,7 +49,8 @@ class Encoder(nn.Module):
         sets = [SetEncoder(shapes[name][1]) for name in self.lists]
         self.cnns, self.sets = nn.ModuleList(cnns), nn.ModuleList(sets)
         self.joined_size = sum(self.widths.values())
-        width = sum(part.output_size for part in (*cnns, *sets)) + self.change_size
+        width = sum([cnn.output_size for cnn in cnns] + [one.output_size for one in sets])
+        width += self.change_size
         self.mlp = make_mlp(width + sum(self.widths[name] for name in self.vectors))
         self.output_size = self.mlp.output_size
 

@@ -105,7 +105,7 @@ def _definitions(module: Any) -> dict[int, ast.FunctionDef]:
     """By their first line."""
     nodes = ast.walk(ast.parse(inspect.getsource(module)))
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
-    return {[*node.decorator_list, node][0].lineno: node for node in functions}
+    return {min([node.lineno, *(x.lineno for x in node.decorator_list)]): node for node in functions}
 
 
 class _Function(ast.NodeVisitor):
@@ -189,9 +189,8 @@ class _Function(ast.NodeVisitor):
             item, size = kind.fields[node.attr], WORD(8 * [*kind.fields].index(node.attr))
             return Value(item, offset(self.builder, pointer, size, item.llvm))
         items = self.builder.bitcast(pointer, kind.stored.as_pointer())
-        return Value(
-            kind.item, self.builder.gep(items, [self.convert(self.visit(node.slice), INT)])
-        )
+        index = self.convert(self.visit(node.slice), INT)
+        return Value(kind.item, self.builder.gep(items, [index]))
 
     def assign(self, target: ast.expr, x: Any) -> None:
         if isinstance(target, ast.Tuple):
@@ -327,13 +326,13 @@ class _Function(ast.NodeVisitor):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return self.boolean(self.builder.not_(self.truth(self.visit(node.operand))))
-        sign = {ast.USub: -1, ast.UAdd: 1}[type(node.op)]  # type: ignore[index]
+        sign = {ast.USub: -1, ast.UAdd: 1}[type(node.op)]
         return self.visit(ast.BinOp(ast.Constant(sign), ast.Mult(), node.operand))
 
     def visit_Compare(self, node: ast.Compare) -> Value:
         """Unlike in Python, all terms of a chain are evaluated."""
         terms = [*map(self.visit, (node.left, *node.comparators))]
-        bits = map(self.compare, (_COMPARISONS[type(x)] for x in node.ops), terms, terms[1:])  # type: ignore[index]
+        bits = map(self.compare, (_COMPARISONS[type(x)] for x in node.ops), terms, terms[1:])
         return self.boolean(functools.reduce(self.builder.and_, bits))
 
     def either(self, bit: Any, *branches: Callable[[], Any]) -> Value:

@@ -33,7 +33,7 @@ class Kind:
     name: str
     llvm: Any = ADDRESS
     rank: int | None = None  # None: a pointer
-    item: "Kind | None" = None  # what it points to, and how that lies in memory
+    item: Any = None  # the kind that it points to, and how that lies in memory
     stored: Any = None
     fields: dict[str, "Kind"] = field(default_factory=dict)  # or else records of 8-byte fields
 
@@ -114,8 +114,9 @@ def as_word(value: Any, kind: Kind) -> Any:
 
 def address(array: ndarray) -> int:
     """`array.ctypes.data`, in a fifth of its time."""
-    is_buffer = array.size and array.flags.writeable
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if is_buffer else array.ctypes.data
+    if not (array.size and array.flags.writeable):
+        return array.ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 def c_type(kind: Kind | None) -> Any:
