@@ -1,5 +1,6 @@
 import copy
 import functools
+import math
 
 import gymnasium as gym
 import numpy as np
@@ -26,16 +27,22 @@ def by_kernel(cnn, x, start=0):
     return network.require(describe, [cnn], x)(x, {}, {}, None)[0]["y"]
 
 
-def a_cnn(shape):
+def a_cnn(shape, *layers):
+    """On whole numbers it computes without rounding, so no ReLU is on the edge by chance."""
     torch.manual_seed(0)
     cnn = CNN(shape)
+    cnn.layers = nn.Sequential(*layers) if layers else cnn.layers
     for weight in cnn.parameters():
-        weight.data += 0.02 * torch.randn_like(weight)
+        weight.data = torch.randint(-2, 3, weight.shape) / 16
     return cnn
 
 
+def images(rows, size):
+    return torch.randint(-3, 4, (rows, size)).float().requires_grad_()
+
+
 def assert_equals_float64(cnn, rows, start=0):
-    x = torch.randn(rows, start + np.prod(cnn.shape), requires_grad=True)
+    x = images(rows, start + math.prod(cnn.shape))
     exact, d_y = copy.deepcopy(cnn).double(), torch.randn(rows, cnn.output_size)
     outputs = by_kernel(cnn, x, start), exact(x[:, start:].double().view(rows, *cnn.shape))
     ours, theirs = (
@@ -54,9 +61,9 @@ def test_outputs_and_gradients_equal_pytorchs(shape, rows, start):
 
 
 def test_layers_of_other_sizes():
-    cnn = a_cnn((5, 12, 11))
     layers = nn.Conv2d(5, 48, (2, 3), (1, 2), (0, 2)), nn.Conv2d(48, 16, (3, 1), (3, 1)), nn.ReLU()
-    cnn.layers, cnn.output_size = nn.Sequential(*layers), 16 * 3 * 7
+    cnn = a_cnn((5, 12, 11), *layers)
+    cnn.output_size = 16 * 3 * 7
     assert_equals_float64(cnn, 9)
 
 
@@ -82,7 +89,7 @@ def test_what_the_kernel_does_not_compute_is_left_to_pytorch(layer):
 
 
 def test_a_second_derivative():
-    cnn, x = a_cnn((8, 8, 3)), torch.randn(2, 192, requires_grad=True)
+    cnn, x = a_cnn((8, 8, 3)), images(2, 192)
     results = []
     for y in by_kernel(cnn, x), cnn(x.view(2, 8, 8, 3)):
         (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
@@ -144,6 +151,8 @@ def test_an_agent_acts_and_learns_in_kernels_as_in_pytorch(space, settings):
 
 def test_sac_learns_from_images_in_its_kernel():
     env = functools.partial(Shows, BYTES, Box(-1, 1, (2,)))
-    agent = recurl.SAC(env, hidden_size=8, num_envs=2, learning_starts=40, batch_size=3, cnn=True)
+    agent = recurl.SAC(
+        env, hidden_size=8, num_envs=2, learning_starts=40, batch_size=3, cnn=True, seed=0
+    )
     agent.learn(200)
     assert agent.backend.endswith("loss: compiled")

@@ -217,3 +217,12 @@ def test_training_without_a_compiler(code, environment):
     code += "import recurl; print(recurl.PPO('recurl/Counter-v0').learn(100).backend)"
     assert "core on cpu: PyTorch operators" in python(code, **environment)
     assert "core on cpu: compiled kernels" in recurl.PPO("recurl/Counter-v0").backend
+
+
+@pytest.mark.slow
+def test_training_imports_no_more_than_it_uses():
+    code = (
+        "import sys, recurl; [cls('CartPole-v1', num_envs=2, workers=0).learn(1)"
+        " for cls in (recurl.PPO, recurl.A2C)]; print({'numba', 'sympy'} & sys.modules.keys())"
+    )
+    assert python(code) == "set()\n"

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,21 @@ class Gradient(NamedTuple):
                 by_autograd.append((tensor, gradient))
         if by_autograd:
             tensors, gradients = zip(*by_autograd, strict=True)
-            torch.autograd.backward(tensors, gradients)
+            with torch.enable_grad():
+                _Root.apply(gradients, *tensors).backward()
+
+
+class _Root(torch.autograd.Function):
+    """Hands tensors their gradients. Given them itself, PyTorch takes a second to import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Sequence[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return tensors[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
+        return None, *ctx.gradients
 
 
 Loss = Tensor | Gradient

@@ -105,7 +105,9 @@ def _definitions(module: Any) -> dict[int, ast.FunctionDef]:
     """By their first line."""
     nodes = ast.walk(ast.parse(inspect.getsource(module)))
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
-    return {min([node.lineno, *(x.lineno for x in node.decorator_list)]): node for node in functions}
+    return {
+        min([node.lineno, *(x.lineno for x in node.decorator_list)]): node for node in functions
+    }
 
 
 class _Function(ast.NodeVisitor):
