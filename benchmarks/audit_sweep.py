@@ -19,7 +19,7 @@ from recurl.auditing.script import audit_script
 from recurl.auditing.session import Limits
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.audit.conftest import CELLS, CORPUS, LIMITS, edited, planted_lines
+from tests.audit.conftest import BRIEFLY, CELLS, CORPUS, LIMITS, edited, planted_lines
 from tests.audit.planted import PLANTED, PLANTED_UPDATES
 from tests.audit.rewards import PLANTED_REWARDS, RIGHT
 from tests.audit.test_corpus import SCRIPTS
@@ -31,10 +31,11 @@ CASES |= {name: (*variant, set()) for name, variant in (HARMLESS | RIGHT).items(
 CASES |= {name: (p.script, p.edits, {p.code}) for name, p in FAULTY.items()}
 
 
-def audit(script, edits, seed, seconds):
+def audit(script, edits, seed, flags):
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(seed)
-    limits = Limits(seconds=seconds, **LIMITS.get(script, {}))
+    brief = BRIEFLY if flags.briefly else {}
+    limits = Limits(**brief | LIMITS.get(script, {}) | {"seconds": flags.seconds})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         (path := Path(folder, f"{script}.py")).write_text(edited(script, edits))
         return audit_script(path, (), limits, CELLS.get(script, ()))
@@ -45,6 +46,7 @@ def main():
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--seeds", type=int, nargs="+", default=(1, 2, 3), help="tests use 0")
     parser.add_argument("--seconds", type=float, default=Limits.seconds)
+    parser.add_argument("--briefly", action="store_true", help="at the limits of the tests")
     flags = parser.parse_args()
     sys.path.insert(0, str(CORPUS))
     results, lines = [], []
@@ -52,7 +54,7 @@ def main():
         for name, (script, edits, codes) in CASES.items():
             if any(word in name or word == script for word in flags.words):
                 started = time.monotonic()
-                report = audit(script, edits, seed, flags.seconds)
+                report = audit(script, edits, seed, flags)
                 found = {fault.code for fault in report.faults}
                 found -= set(PLANTED[name].also if name in PLANTED else ())
                 results.append(found == codes and report.verdict != "unchecked")

@@ -42,7 +42,7 @@ def tiered(planted):
     """The first case of each code is in the quick tier."""
     firsts = {case.code: name for name, case in reversed(planted.items())}
     return [
-        pytest.param(case, id=name, marks=() if firsts[case.code] == name else pytest.mark.slow)
+        pytest.param(name, marks=() if firsts[case.code] == name else pytest.mark.slow)
         for name, case in planted.items()
     ]
 

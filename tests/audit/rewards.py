@@ -37,6 +37,26 @@ PLANTED_REWARDS = {
     "recurrent returns without flags": Planted(
         "ppo_masked_loop", "return-crosses-episode", "error", {"(1 - ends) * ": ""}
     ),
+    "a critic that is trained after many steps of the actor": Planted(
+        "a2c_lists",
+        "return-crosses-episode",
+        "- total",
+        {
+            "    out = net(seen)\n": "    for _ in range(40):\n"
+            "        chosen = net(seen)[:, :2].log_softmax(1).gather(1, actions[:, None])[:, 0]\n"
+            "        optimizer.zero_grad()\n"
+            "        (-chosen * returns).mean().backward()\n"
+            "        optimizer.step()\n"
+            "    out, total = net(seen), torch.tensor(rewards).flip(0).cumsum(0).flip(0)\n",
+            "- goal)": "- total)",
+        },
+    ),
+    "returns that cross, in a target with a graph": Planted(
+        "dqn_n_step",
+        "return-crosses-episode",
+        "smooth_l1_loss",
+        {" or (recent and (terminated or truncated))": "", "no_grad": "enable_grad"},
+    ),
     # terminal-bootstrapped
     "GAE's error has no flag": Planted(
         "ppo_gae",
@@ -186,6 +206,7 @@ RIGHT = {
             "        return (u := gauss.sample()).item(), gauss.log_prob(u),"
         },
     ),
+    "a target network outside no_grad": ("dqn_n_step", {"no_grad": "enable_grad"}),
     "clipped rewards": ("a2c_lists", {"float(reward)": "max(float(reward), -1.0)"}),
     "rewards scaled by their running spread": (
         "a2c_lists",

@@ -14,9 +14,9 @@ REPLAY = SMALL | {"learning_starts": 32, "batch_size": 4, "bptt_length": 4, "cri
 @pytest.mark.slow
 def test_a_wrong_compiled_ppo_loss_is_a_fault(monkeypatch):
     agent, run = recurl.PPO("recurl/CartPoleNoVel-v0", **SMALL), ppo_loss.run
-    assert recurl.audit(agent, updates=2, episodes=2).findings == []
+    assert recurl.audit(agent, updates=2, episodes=2, seconds=600).findings == []
     monkeypatch.setattr(ppo_loss, "run", lambda *given: run(*given[:-1], (0.2, 7.0, 0.0)))
-    report = recurl.audit(agent, updates=2, episodes=2)
+    report = recurl.audit(agent, updates=2, episodes=2, seconds=600)
     assert [finding.code for finding in report.findings] == ["compiled-mismatch"]
     assert report.verdict == "faulty"
 

@@ -25,8 +25,9 @@ from tests.envs import CueRecall
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="replays need Linux")
 
 
-@pytest.mark.parametrize("planted", tiered(PLANTED_REWARDS))
-def test_a_planted_fault_is_named(audit_corpus, planted):
+@pytest.mark.parametrize("name", tiered(PLANTED_REWARDS))
+def test_a_planted_fault_is_named(audit_corpus, name):
+    planted = PLANTED_REWARDS[name]
     report = audit_corpus(planted.script, planted.edits)
     assert [fault.code for fault in report.faults] == [planted.code], str(report)
     (fault,) = report.faults
@@ -154,6 +155,12 @@ def test_what_could_not_be_followed_is_said(returns_of, reason):
 def test_a_program_s_own_rewards_are_clean_if_they_stay_in_their_episodes():
     with briefly() as report:
         reinforce(Drift(), lambda rewards: halving([1.0] * len(rewards)))
+    assert (report.verdict, report.uses_rewards) == ("clean", False), str(report)
+
+
+@pytest.mark.slow
+def test_a_head_is_found_though_a_prediction_is_older_than_the_replay(audit_corpus):
+    report = audit_corpus("a2c_env_list", {"reward + 0.9": "1 + 0.9"})
     assert (report.verdict, report.uses_rewards) == ("clean", False), str(report)
 
 

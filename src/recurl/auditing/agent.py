@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv
 from recurl.agents.attributes import untrained
 from recurl.agents.base import Agent
 from recurl.agents.offline import Offline
-from recurl.auditing.compiled import check_compiled, kernel_cache
+from recurl.auditing.compiled import check_compiled, kernel_cache, load_kernels
 from recurl.auditing.findings import note
 from recurl.auditing.report import Report
 from recurl.auditing.sandbox import process
@@ -80,6 +80,7 @@ def _audit(agent: Agent, env: EnvLike | None, limits: Limits) -> Report:
     with _own_random_numbers(), contextlib.ExitStack() as cleanup:
         clone = _clone(agent, env, cleanup)
         try:
+            load_kernels(clone)
             with agent.envs.beside_workers():
                 with Session(limits, whole_run=True) as session:
                     clone.learn(2**40)

@@ -29,7 +29,7 @@ def check_compiled(agent: Agent) -> list[Finding]:
     errors = {}
     # A bad env is for the other checks to name.
     with contextlib.suppress(RecurlError), torch.enable_grad():
-        if agent.collector and agent.policy().backend == "compiled":
+        if load_kernels(agent):
             errors["acting differs from the learner's network"] = _acting_error(agent)
         for batch in _a_batch(agent):
             errors["gradient differs from that of the loss's definition"] = _loss_error(
@@ -40,6 +40,11 @@ def check_compiled(agent: Agent) -> list[Finding]:
         for what, error in errors.items()
         if error > _TOLERANCE
     ]
+
+
+def load_kernels(agent: Agent) -> bool:
+    """Whether it acts in compiled code. Compiling that must not use up the audit's time."""
+    return bool(agent.collector) and agent.policy().backend == "compiled"
 
 
 def kernel_cache() -> list[Path]:

@@ -36,7 +36,7 @@ from recurl.auditing.trace import Trace
 from recurl.errors import RecurlError
 
 ROUNDS = 3
-"""A first rollout starts from zeros, which hides most faults."""
+"""A first rollout starts from zeros, which hides most faults. Without memory, one fewer."""
 REAL_UPDATES = 5
 SHARE_FOR_RUNNING = 0.8
 """Of the time allowed; the checks need the rest."""
@@ -250,7 +250,8 @@ class Session:
             seen = trace.updates >= limits.updates and trace.episodes >= limits.episodes
             late = time.monotonic() - self._started > SHARE_FOR_WAITING * limits.seconds
             taught = trace.rewarded or any(o.moved for o in self._weights.owned.values())
-            seen = seen and taught and trace.rounds >= ROUNDS and self._has_seen_the_actor()
+            rounds = ROUNDS if self._cores.networks else ROUNDS - 1
+            seen = seen and taught and trace.rounds >= rounds and self._has_seen_the_actor()
             if seen or (late and trace.episodes and trace.rounds > 1):
                 trace.recording, self._timed_out = False, not seen
                 self._stop_at = trace.updates + REAL_UPDATES * bool(self._cores.networks)

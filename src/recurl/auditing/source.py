@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from recurl.auditing.sites import Site, is_users
 
+NEARBY = 10
+"""So many statements are searched for the one that made an index."""
 _DISCOUNT = re.compile(r"(?i)gamma|discount|lambda|\b0\.[89]")
 _SYNC = re.compile(
     r"load_state_dict\(|copy_\(|lerp|mul_\(|\.data = |deepcopy\(|polyak|soft_?update"
@@ -31,18 +33,24 @@ def recurrence(near: Iterable[Site]) -> Site | None:
 
 def state_assignments(stack: Iterable[Site]) -> list[Site]:
     """For a call like `y, h = net(x, h)`, the other statements in loops that assign to `h`."""
-
-    def names(node: ast.AST, context: type) -> set[str]:
-        found = (n for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute))
-        return {ast.unparse(name) for name in found if isinstance(name.ctx, context)}
-
     for site in reversed([site for site in stack if is_users(site.file)]):
         statements = _statements(site.file, (ast.For, ast.While))
         for call in (s for s in statements if s.lineno <= site.line <= (s.end_lineno or 0)):
-            if carried := names(call, ast.Load) & names(call, ast.Store):
-                others = (s for s in statements if s is not call and carried & names(s, ast.Store))
+            if carried := _names(call, ast.Load) & _names(call, ast.Store):
+                others = (s for s in statements if s is not call and carried & _names(s, ast.Store))
                 return [Site(site.file, statement.lineno) for statement in others]
     return []
+
+
+def index_assignment(site: Site | None) -> Site | None:
+    """For a statement like `x = data[rows]`, the last one above it that assigns to `rows`."""
+    if site is None:
+        return None
+    above = [s for s in _statements(site.file, (ast.Module,)) if s.lineno <= site.line]
+    picks = (n.slice for s in above[-1:] for n in ast.walk(s) if isinstance(n, ast.Subscript))
+    indices = {name for index in picks for name in _names(index, ast.Load)}
+    made = (s for s in above[-2::-1][:NEARBY] if indices & _names(s, ast.Store))
+    return next((Site(site.file, statement.lineno) for statement in made), site)
 
 
 def copies_weights_later(near: Iterable[Site], executed: Iterable[Site]) -> bool:
@@ -56,6 +64,11 @@ def copies_weights_later(near: Iterable[Site], executed: Iterable[Site]) -> bool
         for file in _files(list(near))
         for statement in _statements(file, (ast.For, ast.While, ast.FunctionDef))
     )
+
+
+def _names(node: ast.AST, context: type) -> set[str]:
+    found = (n for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute))
+    return {ast.unparse(name) for name in found if isinstance(name.ctx, context)}
 
 
 def _recurrences(file: str) -> Iterator[Site]:

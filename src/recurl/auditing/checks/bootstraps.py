@@ -49,7 +49,7 @@ class Bootstraps:
         reached = [
             credit
             for credit in self._isolated
-            if credit.pairs.operation.has_constant_target or credit.bootstraps
+            if credit.pairs.operation.has_clear_target or credit.bootstraps
             if _any(credit.pairs.response(marked, credit.pairs.own)[credit.pairs.foreign])
         ]
         if not reached:

@@ -28,7 +28,7 @@ _BROADCAST_FIX = (
 
 def check_credit(credits: list[Credit]) -> Finding | None:
     """The first of three faults, since each makes the later ones appear."""
-    judged = [credit for credit in credits if credit.pairs.operation.has_constant_target]
+    judged = [credit for credit in credits if credit.pairs.operation.has_clear_target]
     for credit in judged:
         if _is_broadcast(credit):
             message = "One reward moves the targets of other rows' predictions as much as its own."

@@ -60,7 +60,7 @@ def check_parameters(
         cuts = [
             (site, cut) for site, cut in weights.usage.cut_at.items() if _is_among(dead, cut, owned)
         ]
-        cause = cuts[-1][0] if cuts and not are_linked else None
+        cause = weights.cleared_early or (cuts[-1][0] if cuts and not are_linked else None)
         findings.append(fault("no-gradient", dead[0].site, message, fix, cause=cause))
     if blank:
         message = f"{_listed(blank, names)} read nothing but zeros, and so learned nothing."

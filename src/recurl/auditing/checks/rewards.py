@@ -157,7 +157,7 @@ def check_observations(table: CreditTable) -> tuple[Finding, bool] | None:
 
 def check_cache(table: CreditTable, site: Site) -> Finding | bool:
     """For memory that is no recurrent module: a leak, or whether it is seen to have none."""
-    paired = [pairs for pairs in table.paired if pairs.operation.has_constant_target]
+    paired = [pairs for pairs in table.paired if pairs.operation.has_clear_target]
     if not any(pairs.mixed.any() for pairs in paired):
         return any(pairs.own.any() for pairs in paired)
     # A leak reaches every episode's first step, and fades. A normaliser reaches all steps.

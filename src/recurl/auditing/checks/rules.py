@@ -36,6 +36,8 @@ class Flaw:
     certain: bool = True
     filler: ndarray | None = None
     """For padding, its row. For another flaw: it is padding, if this row turns out to be."""
+    is_mistimed: bool = False
+    """The state is the right env's and module's, but of another step."""
 
 
 def flaws_of(entries: Iterable[Entry], table: StateTable) -> list[Flaw]:
@@ -67,7 +69,10 @@ def continuity(entry: Entry, table: StateTable) -> Iterator[Flaw]:
         kind = "start-leak" if source.ended and entry.can_start_at(table.firsts) else "wrong-start"
         # If the state fits the first row, the flaw may really lie further on.
         certain = not source.enters & known
-        yield Flaw(kind, entry, entry.call, f"{where} starts from {source.words}", certain)
+        envs = [steps[earliest(some)].env for some in (source.enters, known) if some]
+        is_mistimed = source.words.startswith("the state") and len(set(envs)) == 1
+        evidence = f"{where} starts from {source.words}"
+        yield Flaw(kind, entry, entry.call, evidence, certain, is_mistimed=is_mistimed)
 
 
 def real_rows(entry: Entry, table: StateTable) -> Iterator[Flaw]:

@@ -8,7 +8,7 @@ from recurl.auditing.labelling.acting import READ_THE_FINAL
 from recurl.auditing.labelling.chains import Chain
 from recurl.auditing.probes.provenance import MASKING
 from recurl.auditing.sites import Site
-from recurl.auditing.source import state_assignments
+from recurl.auditing.source import index_assignment, state_assignments
 from recurl.auditing.trace import Call, Move
 
 
@@ -162,11 +162,14 @@ def _learners_line(flaws: list[Flaw]) -> Site | None:
     if flaw.kind == "scrambled":
         return (
             _latest(call.input_from, "transpose", "permute", "swapaxes", "T")
+            or index_assignment(_latest(call.input_from, "gather", "index_select"))
             or _latest(call.input_from, "view", "reshape", "flatten", "getitem", "stack", "cat")
             or call.network.made_at  # nothing has moved its input, so batch_first is wrong
         )
     if flaw.kind == "wrong-start":
-        return _latest(call.state_from, "getitem", "gather", "index_select") or _caller(call)
+        stored = _latest(call.state_from, "setitem", "stack", "clone") if flaw.is_mistimed else None
+        picked = _latest(call.state_from, "getitem", "gather", "index_select")
+        return stored or picked or _caller(call)
     masks = [move for move in call.state_from if move.operation in MASKING]
     if flaw.kind == "gradient-leak":
         return _latest(call.state_from, "detach", *MASKING)

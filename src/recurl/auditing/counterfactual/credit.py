@@ -53,7 +53,7 @@ class Credit:
         """Not if rewards pass through running statistics, which move all later targets a little."""
         lead, unit = self.lead, abs(self.unit(self.lead))
         later = _known(self.given[lead, self.step > lead])
-        is_known = self.pairs.operation.has_constant_target and len(self.abroad(lead)) > 0
+        is_known = self.pairs.operation.has_clear_target and len(self.abroad(lead)) > 0
         return is_known and bool(unit) and not ((later != 0) & (abs(later) < STRONG * unit)).any()
 
     def ignores_the_past(self) -> bool:

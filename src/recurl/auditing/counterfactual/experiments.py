@@ -59,7 +59,7 @@ class Experiments:
         self.control, why = self._results[job]
         if not self.control:
             raise CannotFollow(f"a replay of the program made no update: {why or _TAPE_ENDS}")
-        self._job = Job(setup, passes=len(self.control))
+        self._job = Job(setup, passes=tuple(found.number for found in self.control))
         self._used = self.control[-1].answers_used
         self._episodes = [_episodes(lane.steps) for lane in timeline.lanes]
         self._longest = max(step.t for step in timeline.steps if not step.final)

@@ -58,8 +58,8 @@ class Operation(NamedTuple):
     name: str
     stack: tuple[Site, ...]
     target: History
-    has_constant_target: bool
-    """Else both operands have a graph, and either may be the prediction."""
+    has_clear_target: bool
+    """It is a constant, or a bootstrap. Else either operand may be the prediction."""
     stretches_prediction: bool
     heads: frozenset[Shape] = frozenset()
     """The shapes of the weights of the last layers behind the prediction."""
@@ -78,6 +78,7 @@ class Pass:
     """One backward pass, and the statistics that were taken since the last."""
 
     answers_used: int
+    number: int = 0
     losses: list[float] = field(default_factory=list)
     reads: dict[int, list[ndarray]] = field(default_factory=dict)
     """Before each watched answer, a checksum for each row that each layer read."""
@@ -170,7 +171,10 @@ class Pairings(TorchFunctionMode):
                 arrays = np.broadcast_arrays(prediction, target, live)
                 kept = slice(None) if arrays[0].size <= ELEMENTS else _sample(arrays[0].size)
                 parts.setdefault(key, []).append([array.flat[kept] for array in arrays])
-                if self._is_control and key not in found.operations:
+                # A prediction that was made before the fork shows no head.
+                if self._is_control and not (
+                    key in found.operations and found.operations[key].heads
+                ):
                     found.operations[key] = _with_origins(operation, node)
         for key, rows in parts.items():
             found.pairs[key] = Pairs(*map(np.concatenate, zip(*rows, strict=True)))
@@ -205,7 +209,8 @@ class Pairings(TorchFunctionMode):
             if self._is_control:
                 stretches = np.broadcast(prediction, target).size > prediction.size
                 made = self._histories.get(operands[1 - side]) or History()
-                operation = Operation(name, sites.stack(3), made, not all(learned), stretches)
+                is_clear = not all(learned) or _is_bootstrap(name, operands[1 - side], made)
+                operation = Operation(name, sites.stack(3), made, is_clear, stretches)
             node.metadata["pairs"].append(((*place, name, side), operation, prediction, target))
 
     def _statistic(self, name: str, args: Any, kwargs: Any, result: Tensor) -> Tensor:
@@ -235,6 +240,13 @@ class Pairings(TorchFunctionMode):
         reordered = next((h.reordered for h in before if h.reordered), None)
         reordered = sites.here() if name in _REORDERING else reordered
         self._histories[out] = History(lines, discounted, reordered)
+
+
+def _is_bootstrap(operation: str, operand: Tensor, made: History) -> bool:
+    """Whether it is r + gamma V(s') with a graph, as from a target network outside `no_grad`."""
+    node: Node = operand.grad_fn
+    adds_constant = node.name().startswith("Add") and (None, 0) in node.next_functions
+    return made.discounted is not None and (operation in LOSSES or adds_constant)
 
 
 def _numbers(operand: Any) -> ndarray | None:

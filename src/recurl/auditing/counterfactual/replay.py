@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode, _pop_mode
 
+from recurl.auditing import sites
 from recurl.auditing.counterfactual import edits, isolation
 from recurl.auditing.counterfactual.edits import Edit, Reply
 from recurl.auditing.counterfactual.interventions import shift_gaussian_draws
@@ -21,12 +22,14 @@ from recurl.auditing.counterfactual.pairings import Pairings, Setup
 from recurl.auditing.probes.graph import Graph
 from recurl.auditing.probes.operations import OperationProbe
 from recurl.auditing.probes.tape import Attributes, Call
+from recurl.auditing.sites import Site
 from recurl.auditing.trace import Answer
 from recurl.ops import backend
 
 DONORS = 100
 PASSES_PER_ROUND = 32
 ENOUGH_PAIRS = 400
+PASSES_PER_LATE_LOSS = 4
 
 
 class Playback:
@@ -85,11 +88,11 @@ def _by_answer(changes: Iterable[Edit]) -> dict[int, list[Edit]]:
 
 @dataclass(frozen=True)
 class Job:
-    """A replay ends after `passes`. The control has none, and ends once it has seen enough."""
+    """A replay reports the backward `passes` of these numbers. The control chooses them."""
 
     setup: Setup
     edits: tuple[Edit, ...] = ()
-    passes: int | None = None
+    passes: tuple[int, ...] | None = None
     enough_answers: int = 0
     enough_seconds: float = 0
 
@@ -99,6 +102,9 @@ class Replay:
         self._playback, self._job, self._outlet = playback, job, outlet
         self._edits = _by_answer(job.edits)
         self._used = self._passes = self._in_round = self._pairs = 0
+        self._late_passes: dict[tuple[Site, ...], int] = {}
+        """For each line that calls `backward`, how many more are reported after the early ones."""
+        self._has_enough = False
         self._started, self._warm_up = time.monotonic(), 0.0
         self._pairings = Pairings(job.setup, is_control=job.passes is None)
         torch.distributions.Distribution.set_default_validate_args(False)
@@ -115,7 +121,7 @@ class Replay:
         self._pairings.__enter__()
 
     def answer(self, call: Call) -> tuple[Any, Attributes]:
-        if self._used == len(self._playback.calls):
+        if self._used == len(self._playback.calls) or self._has_enough:
             self.stop("")
         if (recorded := self._playback.calls[self._used]) != call:
             self.stop(f"it called {call[1]} where the program had called {recorded[1]}")
@@ -149,16 +155,26 @@ class Replay:
     def _report(self, roots: Any) -> Graph:
         losses, job = [roots] if isinstance(roots, Tensor) else list(roots), self._job
         graph = Graph.behind(loss.grad_fn for loss in losses)
-        self._in_round += 1
-        if self._in_round <= PASSES_PER_ROUND:
-            self._send(found := self._pairings.read(graph, losses))
-            self._passes += 1
+        self._in_round, self._passes = self._in_round + 1, self._passes + 1
+        if self._passes in job.passes if job.passes else self._is_worth_reporting():
+            found = self._pairings.read(graph, losses)
+            found.number = self._passes
+            self._send(found)
             self._pairs += min(
                 (len(p.live) for p in found.pairs.values() if len(p.live) > 1), default=1
             )
-        if self._passes == job.passes or (job.passes is None and self._has_seen_enough()):
+        if job.passes and self._passes == job.passes[-1]:
             self.stop("")
+        self._has_enough |= job.passes is None and self._has_seen_enough()
         return graph
+
+    def _is_worth_reporting(self) -> bool:
+        """The control finishes its round: a critic may be trained after all the actor's epochs."""
+        caller = sites.stack(2)
+        is_early = self._in_round <= PASSES_PER_ROUND and not self._has_enough
+        left = self._late_passes.get(caller, PASSES_PER_LATE_LOSS)
+        self._late_passes[caller] = 0 if is_early else left - 1
+        return is_early or left > 0
 
     def _has_seen_enough(self) -> bool:
         """After a long warm-up, which every replay must play, more passes cost little."""

@@ -27,9 +27,9 @@ class Paired:
 
     @property
     def has_real_targets(self) -> bool:
-        """Whether they are constants that are neither a mask nor one number for all."""
+        """Whether they are targets that are neither a mask nor one number for all."""
         values = np.unique(self._target[self.live])
-        return self.operation.has_constant_target and len(values[values != 0]) > 1
+        return self.operation.has_clear_target and len(values[values != 0]) > 1
 
     @property
     def spans_episodes(self) -> bool:

@@ -21,8 +21,11 @@ class Accumulation:
         self._spoilt: dict[int, tuple[Tensor, Finding]] = {}
         self._kept: dict[int, Tensor] = {}
         """Each weight's last gradient, so that no other gets its address."""
+        self.cleared_at: Site | None = None
+        """The last call of `zero_grad` since a backward pass or an update."""
 
     def before_backward(self, leaves: list[Tensor], site: Site) -> None:
+        cleared_others, self.cleared_at = self.cleared_at, None
         for gradient in (leaf.grad for leaf in leaves if _has_gradient(leaf)):
             assert gradient is not None
             address, size = gradient.data_ptr(), _size(gradient)
@@ -34,7 +37,8 @@ class Accumulation:
                     f"This backward adds to gradients that the step at {used[1]} has used already, "
                     "and the next step uses them again."
                 )
-                finding = fault("gradient-not-cleared", site, message, _FIX, [("used at", used[1])])
+                lines = [("used at", used[1])]
+                finding = fault("gradient-not-cleared", site, message, _FIX, lines, cleared_others)
                 self._spoilt.setdefault(address, (gradient, finding))
 
     def spoil(self, leaves: Iterable[Tensor], finding: Finding) -> None:
@@ -44,6 +48,7 @@ class Accumulation:
             self._spoilt.setdefault(leaf.grad.data_ptr(), (leaf.grad, finding))
 
     def after_update(self, weights: list[Tensor], site: Site) -> None:
+        self.cleared_at = None
         for weight in filter(_has_gradient, weights):
             gradient = weight.grad
             assert gradient is not None

@@ -1,6 +1,7 @@
 """Meets each backward pass of the script: measures it first, and explains it if it fails."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from recurl.auditing.sites import Site
 from recurl.auditing.trace import Backward, Call, Trace
 
 MEASURED_PER_ROUND = 24
+"""For each line that calls `backward`: a critic may be trained only after all of the actor's."""
 MEASURED_IN_FULL = 100
 """After this many passes, only every tenth round is measured."""
 MAPPED_ROUNDS = (0, 3, 12)
@@ -41,7 +43,8 @@ class BackwardProbe:
         self._weights, self._values, self._stop = weights, values, stop
         self._terms = terms
         self._leaks: list[tuple[Finding, list[Tensor]]] = []
-        self._tick = self._in_round = self._measured = 0
+        self._tick = self._measured = 0
+        self._in_round: Counter[tuple[Site, ...]] = Counter()
         self._maps_due = list(MAPPED_ROUNDS)
         self._inside = False
         self.site = sites.NOWHERE
@@ -108,9 +111,10 @@ class BackwardProbe:
     def _before(self, graph: Graph, losses: list[Tensor], seeds: list[Any]) -> None:
         trace, event = self._trace, Backward(self.site)
         if trace.ticks != self._tick:
-            self._tick, self._in_round = trace.ticks, 0
+            self._tick, self._in_round = trace.ticks, Counter()
             trace.rounds += 1
-        self._in_round += 1
+        self._in_round[caller := sites.stack(2)] += 1
+        is_measured = trace.recording and self._in_round[caller] <= MEASURED_PER_ROUND
         trace.backwards += 1
         trace.add(event)
         self._weights.before_backward(graph)
@@ -126,14 +130,14 @@ class BackwardProbe:
             again = lambda: differentiate(losses, graph.leaves, seeds)  # noqa: E731
             trace.found(failures.of_gradient(graph, again, self.site))
             return
-        if trace.recording and self._in_round <= MEASURED_PER_ROUND:
+        if is_measured:
             trace.broadcasts += broadcasts.in_loss(graph, losses, seeds, trace.backwards)
             if "target-not-detached" not in trace.findings:
                 self._leaks = list(leaks(graph, losses, seeds))
             if off := self._terms.check_ratios(graph, losses, seeds):
                 trace.found(off)
         due = self._measured < MEASURED_IN_FULL or trace.rounds % 10 == 0
-        if trace.recording and graph.taps and due and self._in_round <= MEASURED_PER_ROUND:
+        if is_measured and graph.taps and due:
             self._measured += 1
             widest = max(graph.nodes, key=lambda node: node.metadata.get("terms", 0))
             event.widest = made.stack[0] if (made := origin(widest)) else None

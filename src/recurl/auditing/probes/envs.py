@@ -62,6 +62,7 @@ class EnvProbe:
         self._finished: dict[int, ndarray] = {}
         self._pending: list[EnvStep] = []
         self._declared: dict[int, Autoreset | None] = {}
+        self._as_declared: set[int] = set()
         self._agents: dict[int, dict[Any, int]] = {}
         self._asked_to_reset: dict[int, EnvReset] = {}
         self._seen_flags = False
@@ -96,7 +97,7 @@ class EnvProbe:
     def _step(self, name: str, original: Any, env: object, /, *args: Any, **kwargs: Any) -> Any:
         if self._tape.is_playing:
             return self._tape.play(env, name, lambda: original(env, *args, **kwargs))
-        if id(type(env)) in self._trainers:
+        if id(type(env)) in self._trainers or self._is_spoken_for():
             return original(env, *args, **kwargs)
         if not self._running:
             self._before_step()
@@ -116,6 +117,10 @@ class EnvProbe:
         self._finish_if_outermost()
         return result
 
+    def _is_spoken_for(self) -> bool:
+        """Inside the step of a batch that restarts as it declares, single envs tell nothing new."""
+        return any(call.is_step and id(call.env) in self._as_declared for call in self._running)
+
     def _outcome(self, env: object, result: Any, call: _Running, acted: bool) -> Outcome | None:
         resets = defines(type(env), "reset")
         if call.trains or (call.ran_a_module and not resets):
@@ -134,6 +139,8 @@ class EnvProbe:
     def _reset(self, original: Any, env: object, /, *args: Any, **kwargs: Any) -> Any:
         if self._tape.is_playing:
             return self._tape.play(env, "reset", lambda: original(env, *args, **kwargs))
+        if self._is_spoken_for():
+            return original(env, *args, **kwargs)
         which, self.was_reset = None, True
         with self._patches.measuring("an env's reset"):
             which = outcomes.envs_to_reset(original, args, kwargs)  # Gymnasium pops the mask
@@ -217,6 +224,8 @@ class EnvProbe:
         if observations is not None and observations.size % done.size:
             observations = None
         mode = _autoreset(self._declared[id(env)], type(env), done, inside)
+        if mode == self._declared[id(env)] != "none" and not outcome.echoes:
+            self._as_declared.add(id(env))
         step = EnvStep(
             env=id(env),
             done=done.copy(),

@@ -41,13 +41,19 @@ class Provenance:
         by_size = sorted(inputs, key=Tensor.numel, reverse=True) if len(inputs) > 1 else inputs
         moves = self.of([x for x in by_size[:2] if x.numel() == by_size[0].numel()])
         if name in _ARRANGING:
-            move = Move(name.strip("_"), sites.here(), self._trace.ticks)
+            picks = name == "__getitem__" and _is_index_array(args[1])
+            move = Move("gather" if picks else name.strip("_"), sites.here(), self._trace.ticks)
             if move.operation in MASKING:
                 move = move._replace(mask_from=tuple(m.site for m in self.of(by_size[1:][::-1])))
             if all(move[:2] != earlier[:2] for earlier in moves):
                 moves = (move, *moves[: KEPT - 1])
         if moves:
             self._moves[out] = moves
+
+
+def _is_index_array(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, list) or getattr(part, "ndim", 0) for part in parts)
 
 
 class Computed(NamedTuple):

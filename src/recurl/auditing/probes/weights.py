@@ -62,6 +62,8 @@ class Weights:
         self.steps: deque[tuple[int, Site, set[int]]] = deque(maxlen=64)
         """The latest optimiser steps: the update, the line, and the ids of the weights changed."""
         self.real_updates = 0
+        self.cleared_early: Site | None = None
+        """A `zero_grad` after which an optimiser stepped with no gradient at all."""
         self.blocked = False
         """A held weight is all zeros, and may be keeping gradient from others."""
         self._memory: dict[int, Tensor] = {}
@@ -72,6 +74,8 @@ class Weights:
         self._stepping = self._has_optimizer = False
         patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
         patches.enter_context(register_optimizer_step_post_hook(self._after_step))
+        for owner in (torch.optim.Optimizer, nn.Module):
+            patches.wrap(owner, "zero_grad", self._zero_grad)
         patches.on_every_class(self._hook_other_optimizer, "step")
         patches.enter_context(register_module_forward_pre_hook(lambda *_: self.settle()))
 
@@ -98,6 +102,10 @@ class Weights:
             if not finishing:
                 self._after_update()
 
+    def _zero_grad(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.accumulation.cleared_at = sites.here() if self._trace.recording else None
+        return original(*args, **kwargs)
+
     def _hook_other_optimizer(self, cls: type) -> None:
         """PyTorch's hooks do not reach an optimiser that is not one of its own, as recurl's."""
 
@@ -123,6 +131,8 @@ class Weights:
             self._before = [(w, w.detach().clone()) for w in weights if self._holds(w)]
             for weight in weights:
                 self._own(weight)
+            if self.accumulation.cleared_at and not any(_nonzero(w.grad) for w in weights):
+                self.cleared_early = self.accumulation.cleared_at
         self._operations.paused = self._stepping = self._has_optimizer = True
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
