@@ -443,10 +443,15 @@ def test_an_evaluation_does_not_favour_short_episodes():
     assert sorted(recurl.evaluate(recurl.PPO(Scripted([0])), env, 4).returns) == [1, 1, 9, 9]
 
 
-@pytest.mark.parametrize(("form", "threads"), [("huge", 1), ("large image", 2)])
-def test_small_networks_learn_on_one_thread_and_give_the_others_back(form, threads):
+@pytest.mark.parametrize(
+    ("form", "is_hooked", "threads"),
+    [("huge", True, 1), ("large image", False, 1), ("large image", True, 2)],
+)
+def test_pytorch_gets_threads_only_for_large_work_of_its_own(form, is_hooked, threads):
     torch.set_num_threads(2)
     agent, seen = recurl.A2C(lambda: CueRecall(**FORMS[form]), **SMALL), []
+    if is_hooked:
+        agent.network.encoder.register_forward_hook(lambda *_: None)
     agent.update = lambda rollout: seen.append(torch.get_num_threads())
     agent.learn(1)
     assert (seen, torch.get_num_threads()) == ([threads], 2)

@@ -21,7 +21,6 @@ from recurl.envs.spaces import Spaces
 from recurl.errors import RecurlError
 from recurl.networks.layers import ACTIVATIONS
 from recurl.ops.fusion import why_hooked
-from recurl.sb3.converted import ConvertedSettings
 from recurl.sb3.recurrent_ppo import overrides, replaces_loop
 
 logger = logging.getLogger("recurl")
@@ -51,7 +50,7 @@ def network_settings(model: Any, spaces: Spaces) -> dict[str, Any]:
         channel_axes=_channel_axes(model, spaces),
         **_encoder(policy.pi_features_extractor, spaces),
         **dict(encoder_sizes=(), cnn=False, normalize_observations=False),
-        space_rules=ConvertedSettings.space_rules,  # given, so that no wrapper turns those on
+        space_rules=3,  # given, so that no wrapper turns those on; 4 would change Atari's frames
         **dict(prev_action=False, prev_reward=False, trial_episodes=1, learn_initial_state=False),
     )
 
