@@ -1,19 +1,16 @@
-"""What the presets and defaults of the off-policy algorithms learn, on fresh episodes.
+"""What the presets and defaults of the Q-learners learn, on fresh episodes.
 
-python benchmarks/off_policy.py [cue] [cartpole] [pendulum] [mailing] [hopper] [memory] [others]
+python benchmarks/off_policy.py [cue] [cartpole] [mailing] [memory] [others]
 
 Each figure is the deterministic policy at the end of the run; no checkpoint is picked.
 """
 
-import functools
-import math
 import statistics
 import sys
 import time
 from pathlib import Path
 
 import gymnasium as gym
-from gymnasium.spaces import Box
 
 import recurl
 from recurl.settings.presets import preset
@@ -46,10 +43,6 @@ def cue():
     """The defaults on naming one of three cues six noisy steps later: the share that is right."""
     for algorithm in Q_LEARNERS:
         report(algorithm, CueRecall, seeds=1, steps=40_000, episodes=500)
-    continuous = {"actions": Box(-1, 1, (1,)), "read": lambda action: round(action[0]) + 1}
-    report(
-        recurl.SAC, functools.partial(CueRecall, **continuous), seeds=1, steps=40_000, episodes=500
-    )
 
 
 def cartpole():
@@ -59,28 +52,10 @@ def cartpole():
         report(algorithm, "recurl/CartPoleNoVel-v0", episodes=50, core="none")
 
 
-def pendulum():
-    """Pendulum without velocity: its preset, SAC's defaults, and the textbook's values."""
-    report(recurl.SAC, "recurl/PendulumNoVel-v0")
-    without_preset = functools.partial(gym.make, "recurl/PendulumNoVel-v0")
-    for settings in {}, dict(n_step=1, initial_temperature=0.2, target_entropy=-1):
-        report(recurl.SAC, without_preset, steps=30_000, **settings)
-
-
-def hopper():
-    """SAC's defaults on MuJoCo's Hopper without velocities. Standing still earns about 1,000."""
-
-    def positions():
-        space = Box(-math.inf, math.inf, (5,), float)
-        return gym.wrappers.TransformObservation(gym.make("Hopper-v5"), lambda x: x[:5], space)
-
-    report(recurl.SAC, positions, steps=100_000, episodes=20)
-
-
 def memory():
     """The defaults and preset="memory" on probes, on one seed: 0 is chance and 1 the best."""
-    for task in "pairs", "slow-pairs", "copy", "12-back", "bandit", "reach":
-        probe, algorithm = PROBES[task], recurl.SAC if task == "reach" else recurl.DRQN
+    for task in "pairs", "slow-pairs", "copy", "12-back", "bandit":
+        probe, algorithm = PROBES[task], recurl.DRQN
         for name in None, "memory":
             agent = algorithm(probe.make, seed=0, preset=name).learn(40_000)
             score = probe.score(recurl.evaluate(agent, episodes=500, seed=0).mean)
@@ -120,7 +95,7 @@ def others():
 
 
 if __name__ == "__main__":
-    every = cue, cartpole, pendulum, mailing, hopper, memory, others
+    every = cue, cartpole, mailing, memory, others
     parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         print(parts[name].__doc__)
