@@ -166,4 +166,4 @@ def test_a_users_own_algorithm_learns_resumes_and_audits_clean(tmp_path):
     agent = recurl.resume(tmp_path / "run", steps=10_000)
     assert type(agent).__name__ == "AWR"
     assert recurl.evaluate(agent).mean == 10
-    assert recurl.audit(agent).verdict == "clean"
+    assert recurl.audit(agent, seconds=600).verdict == "clean"

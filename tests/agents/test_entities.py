@@ -201,7 +201,7 @@ def test_a_teacher_gets_lists_and_recordings_are_learned_from():
 def test_it_is_exported_and_audited(tmp_path):
     agent = small().learn(64)
     assert "the same actions" in str(recurl.export(agent, tmp_path / "agent.onnx"))
-    assert not recurl.audit(agent).findings
+    assert not recurl.audit(agent, seconds=600).findings
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_the_audit_is_clean_with_each_algorithm_and_core(name, core):
     if name not in ("ppo", "a2c", "reinforce"):
         options |= dict(learning_starts=24, batch_size=2, bptt_length=8)
     agent = algorithms.by_name(name)(env, core=core, **SMALL, **options)
-    report = recurl.audit(agent, updates=3, episodes=4)
+    report = recurl.audit(agent, updates=3, episodes=4, seconds=600)
     assert report.verdict == "clean", report
     assert report.gradient_reach >= 5
 

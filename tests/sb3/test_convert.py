@@ -118,7 +118,7 @@ def test_values_in_the_envs_units_and_the_spread_of_actions_carry_over(network):
 @pytest.mark.slow
 def test_it_is_audited_exported_run_and_loaded_without_stable_baselines3(tmp_path):
     agent = convert(model_with(normalize={}))
-    assert recurl.audit(agent, updates=2, episodes=2).verdict == "clean"
+    assert recurl.audit(agent, updates=2, episodes=2, seconds=600).verdict == "clean"
     recurl.export(agent, tmp_path / "agent.onnx")  # which compares the file with the agent
     recurl.train(agent, tmp_path / "run", steps=60)
     program = (

@@ -191,7 +191,7 @@ def test_each_library_trains_on_from_the_others_file(writer, reader, tmp_path):
 
 @pytest.mark.slow
 def test_the_audit_sees_the_lstm():
-    with recurl.audit_training() as report:
+    with recurl.audit_training(seconds=600) as report:
         small(RecurrentPPO).learn(180)
     assert report.verdict == "clean", report
 

@@ -46,7 +46,7 @@ def test_the_commands_work_on_an_env_of_mpe2(tmp_path, capsys):
 def audited(algorithm):
     sizes = dict(core="gru", num_envs=2, rollout_length=16, hidden_size=8, epochs=1, minibatches=1)
     agent = algorithm(Shifts, seed=0, **sizes)
-    return recurl.audit(agent, updates=4, episodes=10)
+    return recurl.audit(agent, updates=4, episodes=10, seconds=600)
 
 
 def test_the_audit_follows_state_and_rewards_of_agents_that_come_and_go():

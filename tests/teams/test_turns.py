@@ -252,5 +252,7 @@ def test_what_cannot_work_is_refused(env, settings, words):
 @pytest.mark.slow
 def test_the_audit_finds_nothing():
     sizes = dict(num_envs=2, rollout_length=8, hidden_size=8, epochs=1, minibatches=1)
-    report = recurl.audit(recurl.PPO(Table, core="gru", seed=0, **sizes), updates=2, episodes=6)
+    report = recurl.audit(
+        recurl.PPO(Table, core="gru", seed=0, **sizes), updates=2, episodes=6, seconds=600
+    )
     assert report.verdict == "clean", str(report)

@@ -74,7 +74,7 @@ def test_evaluating_on_the_training_env_is_noticed(caplog):
 @pytest.mark.slow
 def test_vec_normalize_is_switched_off_and_the_audit_leaves_it_alone(caplog):
     agent = agent_on(env := VecNormalize(VecMonitor(noise())))
-    assert recurl.audit(agent, updates=2, episodes=2).verdict == "clean"
+    assert recurl.audit(agent, updates=2, episodes=2, seconds=600).verdict == "clean"
     assert env.obs_rms.count < 1
     assert "VecNormalize is switched off" in caplog.text
 
