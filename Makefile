@@ -22,7 +22,7 @@ test-all: lint
 test-gpu: .venv/has-dev
 	RECURL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q tests/devices
 
-# Every lower bound in pyproject.toml, the extras' too, in an environment of its own.
+# Every lower bound in pyproject.toml but PyTorch's, the extras' too, in an environment of its own.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	$(PYTHON) tests/oldest.py > .venv-oldest/constraints.txt
