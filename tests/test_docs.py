@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 
 import recurl
+from recurl.auditing.session import Limits
 from recurl.cli import main
 from recurl.runs.plan import Plan
 from recurl.settings import ALGORITHMS, PPOSettings
@@ -94,6 +95,17 @@ def cut_trainings_short(monkeypatch):
     monkeypatch.setattr(Plan, "__post_init__", plan_briefly)
 
 
+def give_audits_time(monkeypatch):
+    """Or their verdict would depend on the machine's load."""
+    check = Limits.__post_init__
+
+    def check_and_extend(limits):
+        check(limits)
+        object.__setattr__(limits, "seconds", max(limits.seconds, 600))
+
+    monkeypatch.setattr(Limits, "__post_init__", check_and_extend)
+
+
 def run_command(line, monkeypatch):
     words = shlex.split(line, comments=True)
     if not words or OTHER_TOOLS.match(line):
@@ -115,6 +127,7 @@ def run_command(line, monkeypatch):
 @pytest.mark.slow
 def test_a_page_runs_from_top_to_bottom(page, readers_folder, monkeypatch, capsys):
     found, names = blocks(page.read_text("utf-8")), {"__name__": "__main__"}
+    give_audits_time(monkeypatch)
     if not any(block.output for block in found):
         cut_trainings_short(monkeypatch)
     for block in found:

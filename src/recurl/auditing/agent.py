@@ -56,7 +56,7 @@ def audit(
         )
     limits = Limits(updates, episodes, seconds, only=only)
     if sandbox and _runs_code_of_others(agent, env):
-        report = process.run(lambda: _audit(agent, env, limits), seconds, but=kernel_cache())
+        report = process.run(lambda: _audit(agent, env, limits), limits.seconds, but=kernel_cache())
     else:
         report = _audit(agent, env, limits)
     name = type(agent).__name__
