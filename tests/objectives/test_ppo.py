@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import recurl
+from recurl.agents.schedules import scheduled
 from tests.envs import CueRecall, Scripted
 from tests.forms import FORMS
 from tests.objectives.helpers import NETWORKS, assert_kernel_equals_definition, in_pytorch, shaken
@@ -239,6 +240,10 @@ def test_the_entropy_bonus_follows_its_schedule(cls):
     bonuses = [-metrics["entropy_loss"] / metrics["entropy"] for metrics in seen]
     assert bonuses == pytest.approx([0.4, 0.32, 0.24, 0.16, 0.08])
     assert seen[-1]["gradient_norm"] == pytest.approx(seen[0]["gradient_norm"] / 5, rel=0.3)
+
+
+def test_the_harmonic_schedule_keeps_a_fifth():
+    assert [scheduled(10, "harmonic", progress) for progress in (0, 0.25, 1)] == [10, 5, 2]
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,11 @@ def _ends_learning(settings: Settings) -> bool:
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:
-    """`value` at `progress` 0; at 1, `value` still if "constant", and 0 otherwise."""
+    """`value` at `progress` 0; at 1, `value` if "constant", a fifth if "harmonic", else 0."""
     if schedule == "linear":
         return value * (1 - progress)
+    if schedule == "harmonic":
+        return value / (1 + 4 * progress)
     if schedule == "cosine":
         return value * (1 + math.cos(math.pi * progress)) / 2
     return value

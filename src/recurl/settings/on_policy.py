@@ -116,7 +116,11 @@ class PPOSettings(ActorCriticSettings, PresetSettings):
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
     clip_range: float = setting(0.2, "clips the probability ratio to 1 +/- this", above=0)
     clip_range_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
-    entropy_coef_schedule: str = setting("constant", "how it decays to 0", choices=SCHEDULES)
+    entropy_coef_schedule: str = setting(
+        "constant",
+        "how it decays: to 0, or if harmonic to a fifth",
+        choices=(*SCHEDULES, "harmonic"),
+    )
     target_kl: float | None = setting(None, "end an update at 1.5 times this KL", above=0)
     learning_rate_schedule: str = setting(
         "auto",
