@@ -411,10 +411,9 @@ class WithTrainedOffset(WithOffset):
 
 @pytest.mark.slow
 def test_a_weight_that_no_optimiser_owns_is_pointed_out():
+    agent = WithOffset(CueRecall, seed=1, **SMALL)
     with pytest.warns(UserWarning, match="No optimiser owns offset"):
-        report = recurl.audit(
-            WithOffset(CueRecall, seed=1, **SMALL), updates=2, episodes=2, seconds=600
-        )
+        report = recurl.audit(agent, updates=2, episodes=2, seconds=600, sandbox=False)
     assert [finding.code for finding in report.findings] == ["untrained-parameters"]
 
 

@@ -114,4 +114,6 @@ def test_a_subclasss_own_defaults_and_optimiser_stand():
 )
 def test_ppo_reads_the_change_in_continuous_control(env, given, expected, tmp_path):
     recurl.PPO(env, hidden_size=16, num_envs=4, **given).save(tmp_path)
-    assert bool(recurl.load(tmp_path).network.change) == expected
+    loaded = recurl.load(tmp_path)
+    assert bool(loaded.network.change) == expected
+    assert recurl.PPO(loaded.spaces, **given).settings.observation_change == expected

@@ -92,7 +92,7 @@ def test_a_resumed_run_equals_one_left_alone(device, tmp_path):
 
 def test_the_audit_passes_an_agent_on_the_device(device):
     agent = recurl.PPO(lambda: CueRecall(2), **small(), device=device)
-    report = recurl.audit(agent, updates=2, episodes=2, seconds=600, only="state")
+    report = recurl.audit(agent, updates=2, episodes=2, seconds=600, only="state", sandbox=False)
     assert (report.verdict, report.gradient_reach) == ("clean", 3)
 
 

@@ -139,7 +139,7 @@ def test_the_command_line_a_copy_and_the_audit(tmp_path):
     assert run("resume", tmp_path, "--steps=100") == 0
     agent = recurl.PPO(Clocks(gives_finals=True), **settings()).learn(1)
     assert pickle.loads(pickle.dumps(agent)).learn(1).steps == 56
-    report = recurl.audit(agent, updates=2, episodes=4, seconds=600)
+    report = recurl.audit(agent, updates=2, episodes=4, seconds=600, sandbox=False)
     assert report.verdict == "clean", str(report)
 
 

@@ -29,6 +29,12 @@ def test_a_step_is_four_frames_and_shows_the_last_four_screens():
     assert total < 0
 
 
+def test_a_time_limit_counts_steps_and_not_frames():
+    env = registry.make(PONG, {"max_episode_steps": 5}, preprocesses=True)
+    env.reset(seed=0)
+    assert [env.step(0)[3] for _ in range(5)] == [False] * 4 + [True]
+
+
 def test_a_game_without_sticky_actions_begins_at_random():
     env = registry.make("PongNoFrameskip-v4", {}, preprocesses=True)
     waits = [env.reset(seed=seed)[1]["episode_frame_number"] for seed in (0, 1, 2, 0)]

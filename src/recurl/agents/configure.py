@@ -59,6 +59,14 @@ _FOR_CORES = (
 )
 
 
+class _Saved(int):
+    """`space_rules` among the keywords of an agent that is loaded or cloned."""
+
+
+def _is_saved(given: Mapping[str, Any]) -> bool:
+    return isinstance(given.get("space_rules"), _Saved)
+
+
 def configure(
     settings_class: type[S], algorithm: str, env: EnvLike | Spaces, given: Mapping[str, Any]
 ) -> tuple[S, Spaces, EnvMaker | None]:
@@ -72,7 +80,7 @@ def configure(
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     settings = dataclasses.replace(settings, seed=seed, device=usable_device(settings.device))
     if isinstance(env, Spaces):
-        _check_weights_fit(settings)
+        _check_weights_fit(settings := _for_control(settings, env, {*tuned, *given}))
         return settings, env.under(settings.space_rules, settings.action_masks), None
     _warn_of_unused(asked := settings)
     with making_envs(env, settings):
@@ -110,6 +118,7 @@ def keywords_for(settings: Settings, env: EnvLike | None, *, is_own: bool) -> di
     for name, (_, rule) in describe(type(settings)).items():
         if rule.refers and keywords[name] is not None:
             keywords[name] = Recorded(keywords[name])
+    keywords["space_rules"] = _Saved(settings.space_rules)
     is_made = not (env is None or is_recipe(env))
     if is_made or not is_own:
         keywords["env_kwargs"] = {}
@@ -168,7 +177,7 @@ def _with_statistics(settings: S, maker: EnvMaker, given: Mapping[str, Any]) -> 
         " and ".join(names),
         "are" if names[1:] else "is",
     )
-    if "space_rules" in given:  # a saved agent, whose weights have decided it
+    if _is_saved(given):  # its weights have decided it
         return settings
     return dataclasses.replace(settings, **{f"normalize_{kind}": True for kind in normalized})  # type: ignore[arg-type]
 
@@ -178,7 +187,7 @@ def _without_privileged_inputs(settings: S, maker: EnvMaker, given: Mapping[str,
     keys = [key for key in maker.spaces.keys if key not in masks.NAMES]
     own = [key for key in keys if key == ("actor" if "actor" in keys else "policy")]
     own = own or [key for key in keys if key not in _PRIVILEGED]
-    is_settled = "actor_inputs" in given or "space_rules" in given  # the second: a saved agent
+    is_settled = "actor_inputs" in given or _is_saved(given)
     if maker.device is None or is_settled or len(own) in (0, len(keys)):
         return settings
     others = " and ".join(repr(key) for key in keys if key not in own)
@@ -321,7 +330,7 @@ def _tell_reading(spaces: Spaces, settings: Settings, given: Collection[str]) ->
             logger.warning("%s is read as %s. %s", leaf.name, readings[leaf.name], advice)
     if "action_masks" not in given and settings.action_masks and not spaces.mask_leaves:
         _warn_of_masks(spaces)
-    if "space_rules" not in given:
+    if not _is_saved(given):
         _warn_of_bounds(spaces)
 
 

@@ -29,7 +29,7 @@ class Frames(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         height, width = env.observation_space.shape or ()
-        self._rows, self._columns = _averaging(height), _averaging(width).T
+        self._rows, self._columns = _averaging(height), _averaging(width)
         self._stack = np.zeros((_STACK, _SIDE, _SIDE), np.uint8)
         self.observation_space = Box(0, 255, self._stack.shape, np.uint8)
         game: Any = env.unwrapped
@@ -57,11 +57,15 @@ class Frames(gym.Wrapper):
         return self._stack, total, terminated, truncated, info
 
     def _screen(self, frame: ndarray) -> ndarray:
-        return (self._rows @ frame @ self._columns + 0.5).astype(np.uint8)
+        # No matrix product, as BLAS would start a thread for each core in each worker.
+        for pixels, shares in (self._rows, self._columns):
+            frame = np.einsum("ok,okx->ox", shares, frame[pixels]).T
+        return (frame + 0.5).astype(np.uint8)
 
 
-def _averaging(size: int) -> ndarray:
-    """[84, size]: the share that each of `size` pixels has in the area of each of 84."""
-    edges, pixels = np.linspace(0, size, _SIDE + 1)[:, None], np.arange(size)
+def _averaging(size: int) -> tuple[ndarray, ndarray]:
+    """Each [84, K]: which of `size` pixels lie in the area of each of 84, and their shares."""
+    edges = np.linspace(0, size, _SIDE + 1)[:, None]
+    pixels = edges[:-1].astype(int) + np.arange(size // _SIDE + 2)
     overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
-    return (overlap.clip(0) * _SIDE / size).astype(np.float32)
+    return pixels.clip(max=size - 1), (overlap.clip(0) * _SIDE / size).astype(np.float32)

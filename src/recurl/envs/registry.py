@@ -40,7 +40,10 @@ def _make(env_id: str, kwargs: Mapping[str, Any], preprocesses: bool) -> Any:
     if not _is_registered(name):
         _import_suites(name)
     if preprocesses and atari.shows_raw_frames(gym.registry.get(_versioned(name)), kwargs):
-        return atari.Frames(_make(name, {**kwargs, **atari.RAW_FRAMES}, False))
+        raw = {**kwargs, **atari.RAW_FRAMES}
+        limit = raw.pop("max_episode_steps", None)  # it counts steps, not frames
+        env = atari.Frames(_make(name, raw, False))
+        return env if limit in (None, -1) else gym.wrappers.TimeLimit(env, limit)
     try:
         return gym.make(name, **{"disable_env_checker": True, **kwargs})
     except gym.error.DependencyNotInstalled as error:

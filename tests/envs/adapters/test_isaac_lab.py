@@ -48,6 +48,10 @@ def test_an_algorithm_that_would_read_a_privileged_group_refuses():
         recurl.DRQN(env)
 
 
+def test_older_space_rules_do_not_give_the_actor_a_privileged_group():
+    assert recurl.PPO(Clocks(), space_rules=2, **SMALL).settings.actor_inputs == ("policy",)
+
+
 def test_by_its_id_the_env_is_one_batch():
     agent = recurl.PPO(register(IsaacLab), **SMALL)
     assert collect(agent).valid.sum(0).tolist() == [6] * 4
