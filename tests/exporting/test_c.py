@@ -17,6 +17,7 @@ from torch import nn
 import recurl
 from recurl import algorithms
 from recurl.settings.common import ACTIVATIONS, CORES
+from tests.envs import Scripted
 from tests.exporting.helpers import BOX, Sampled, shaken
 from tests.runs.helpers import ALGORITHMS, run, small, train
 
@@ -306,3 +307,12 @@ def test_weights_that_are_not_finite_are_refused(tmp_path):
         agent.policy_network.heads["action"][0].bias[0] = -torch.inf
     with pytest.raises(recurl.RecurlError, match="not all finite"):
         recurl.export(agent, tmp_path / "policy.c")
+
+
+def test_the_header_gives_each_entry_its_own_bounds(tmp_path):
+    actions = spaces.Box(np.float32([-1, -1, 0]), np.float32([1, 1, 4]))
+    agent = recurl.PPO(lambda: Scripted([0, 1], actions=actions), **small())
+    recurl.export(agent, tmp_path / "policy.c")
+    header = (tmp_path / "policy.h").read_text()
+    assert "action[0 to 1]: action, from -1 to 1" in header
+    assert "action[2]: action, from 0 to 4" in header

@@ -23,7 +23,7 @@ from recurl.auditing.trace import Answer, Ending
 
 ENOUGH_EPISODES = 9
 USUAL_REPLAYS = 20
-OUT_OF_TIME = "the time ran out. Raise --seconds, or make the rollouts shorter"
+OUT_OF_TIME = "too little time was left. Raise --seconds (seconds=), or make the rollouts shorter"
 _TAPE_ENDS = "the recorded steps ran out"
 Episode = list[Step]
 

@@ -206,7 +206,7 @@ def _kernels_for(statements: str) -> list[str]:
 
 
 def _entries(root: str, leaves: list[Leaf], labels: Labels | None) -> list[str]:
-    """A line on each array of the space; or on each entry, if those have names."""
+    """A line on each run of entries with equal bounds; or on each entry, if those have names."""
     lines, at = [], 0
     for leaf in leaves:
         size, space = math.prod(leaf.shape), leaf.space
@@ -219,10 +219,11 @@ def _entries(root: str, leaves: list[Leaf], labels: Labels | None) -> list[str]:
         else:
             counts, low = codes(space)
             high = low + counts - 1
-        for own in np.split(np.arange(size), size if labels else 1):
+        cuts = 1 + np.flatnonzero((low[1:] != low[:-1]) | (high[1:] != high[:-1]))
+        for own in np.split(np.arange(size), size if labels else cuts):
             name, values = labels[at + own[0]] if labels else (leaf.name, ())
             place = f"{at + own[0]}" + f" to {at + own[-1]}" * (len(own) > 1)
-            span = f"from {low[own].min():g} to {high[own].max():g}"
+            span = f"from {low[own[0]]:g} to {high[own[0]]:g}"
             span = (
                 ", ".join(f"{k} = {v}" for k, v in enumerate(values, low[own[0]]))
                 if values
