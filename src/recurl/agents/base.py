@@ -222,6 +222,9 @@ class Agent(Learner):
             "predict": self.greedy_policy().backend,
             "loss": ", and ".join(sorted(self._loss_backends, key=str.lower)) or "not run yet",
         }
+        if self.settings.bfloat16:
+            rounds = self.device.type == "cpu" and backend.has_bfloat16()
+            parts["gradients"] = "bfloat16" if rounds else "float32, as this device has no kernel"
         return "; ".join(f"{name}: {how}" for name, how in parts.items())
 
     def save(self, path: str | os.PathLike[str]) -> None:

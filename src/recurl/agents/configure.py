@@ -318,7 +318,7 @@ def _warn_of_overruled(asked: Settings, settled: Settings, given: Mapping[str, A
         )
 
 
-def _tell_reading(spaces: Spaces, settings: Settings, given: Collection[str]) -> None:
+def _tell_reading(spaces: Spaces, settings: Settings, given: Mapping[str, Any]) -> None:
     """Logs how each input is read, and warns of the guesses that no `given` setting has settled."""
     readings = {leaf.name: _reading(leaf, spaces, settings) for leaf in spaces.leaves}
     logger.info("Inputs: %s", "; ".join(f"{name} as {how}" for name, how in readings.items()))

@@ -28,6 +28,7 @@ from recurl.networks.network import Network, SideBySide, make_network
 from recurl.networks.normalization import Pool, RewardScale
 from recurl.networks.preprocessing import Preprocessor, Tensors
 from recurl.networks.roles import actor_role, critic_role, needed_to_act
+from recurl.ops.backend import bfloat16_gradients
 from recurl.ops.means import Loss, added, mean_loss
 from recurl.settings import Settings
 from recurl.settings.on_policy import PolicyGradientSettings
@@ -279,7 +280,8 @@ class Learner(nn.Module):
         if holds_weights:
             self.store_only(learned)
         elif steps:
-            with self._training(learned), guarding(self, learned):
+            rounding = bfloat16_gradients(self.settings.bfloat16)
+            with self._training(learned), guarding(self, learned), rounding:
                 self.update(learned)
         # Only now, so that the learner saw the observations exactly as the actor did.
         self.update_statistics(rollout, pool)

@@ -1,6 +1,7 @@
 """Whether kernels may stand in for PyTorch's operators, and which ones on each device."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import pkgutil
@@ -10,6 +11,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+from recurl.ops import cpu
 
 _PLAIN, _FLOAT, _STRIDED = (Tensor, nn.Parameter), torch.float32, torch.strided
 
@@ -21,6 +24,8 @@ KERNELS: dict[str, dict[str, str]] = {}
 
 The module raises ImportError where it cannot run. The CPU's kernels run a whole `Program` instead.
 """
+
+rounds_gradients = contextvars.ContextVar("rounds_gradients", default=False)
 
 
 class Operator(Generic[Arguments, Result]):
@@ -71,9 +76,22 @@ def description() -> dict[str, Any]:
     """What decides how the kernels round: the compiler's version, and the CPU's vectors."""
     if not available():
         return {"llvmlite": None, "vector_bits": None}
-    from recurl.ops.cpu import jit
+    return {"llvmlite": cpu.jit.llvmlite.__version__, "vector_bits": cpu.jit.VECTOR_BITS}
 
-    return {"llvmlite": jit.llvmlite.__version__, "vector_bits": jit.VECTOR_BITS}
+
+def has_bfloat16() -> bool:
+    """Whether the CPU's kernels can multiply in that format."""
+    return available() and cpu.jit.HAS_BFLOAT16
+
+
+@contextlib.contextmanager
+def bfloat16_gradients(is_wanted: bool) -> Iterator[None]:
+    """In here, if the CPU can, backward kernels round the factors of their larger products."""
+    token = rounds_gradients.set(is_wanted and has_bfloat16())
+    try:
+        yield
+    finally:
+        rounds_gradients.reset(token)
 
 
 def is_traced() -> bool:

@@ -125,6 +125,9 @@ class Settings:
         None, "steps that schedules span; none: each call of learn", least=1
     )
     max_grad_norm: float | None = setting(0.5, "gradients are clipped to this norm", above=0)
+    bfloat16: bool = setting(
+        False, "work out gradients with bfloat16 products, if the CPU has them", when_absent=False
+    )
     seed: int | None = setting(
         None, "none: draw one, and record it", least=0, most=2**32 - 1, fixed="agent"
     )

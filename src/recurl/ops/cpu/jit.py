@@ -36,6 +36,7 @@ if "NUMBA_CPU_FEATURES" not in os.environ and _CPU != "generic":
 VECTOR_BITS = next(
     (n for f, n in [("+avx512f", 512), ("+avx", 256)] if f in _FEATURES.split(",")), 128
 )
+HAS_BFLOAT16 = VECTOR_BITS == 512 and "+avx512bf16" in _FEATURES.split(",")
 
 _waiting = defaultdict[str, list["Kernel"]](list)  # by module: the kernels that are not loaded
 _loading = threading.RLock()

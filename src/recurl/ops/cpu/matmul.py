@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from recurl.ops.cpu import simd
 from recurl.ops.cpu.jit import VECTOR_BITS, Kernel, address_of, inline
-from recurl.ops.cpu.pointers import Floats, Integers, Record, emitted, local, offset, on_stack
+from recurl.ops.cpu.pointers import Floats, Integers, Record, call, emitted, local, offset, on_stack
 from recurl.ops.cpu.simd import (
     FLOATS,
     LANES,
@@ -66,6 +66,7 @@ class Product(Record):
     add: bool
     row_places: Integers
     depth_places: Integers
+    kernel: int  # the address of one that stands in for `multiply_part`, or 0
 
 
 class _Cut(Record):
@@ -79,8 +80,14 @@ class _Cut(Record):
 new_product, _new_cut = on_stack(Product), on_stack(_Cut)
 
 
-def _emit_tile(
-    builder: Any, product: Any, rows: Any, wide: Any, depth: Any, by_tables: bool
+def emit_tile(
+    builder: Any,
+    product: Any,
+    rows: Any,
+    wide: Any,
+    depth: Any,
+    by_tables: bool = False,
+    multiply_add: Any = fma,
 ) -> None:
     """The product for `rows` x `wide` vectors of c, one of `_TILES`, with its sums in registers.
 
@@ -132,7 +139,7 @@ def _emit_tile(
                 a = at("a", starts[m], along)
                 a = builder.load(builder.bitcast(a, ir.FloatType().as_pointer()))
                 a = simd.broadcast(builder, a)
-            builder.store(fma(builder, a, bs[v], builder.load(sums[m, v])), sums[m, v])
+            builder.store(multiply_add(builder, a, bs[v], builder.load(sums[m, v])), sums[m, v])
         builder.store(k := builder.add(k, word(1)), counter)
         builder.cbranch(builder.icmp_signed("<", k, depth), loop, end)
         builder.position_at_end(end)
@@ -150,7 +157,7 @@ def _emit_tile(
 
 
 _tile, _tile_by_tables = (
-    emitted(None, Product, int, int, int)(functools.partial(_emit_tile, by_tables=by_tables))
+    emitted(None, Product, int, int, int)(functools.partial(emit_tile, by_tables=by_tables))
     for by_tables in (False, True)
 )
 
@@ -194,6 +201,9 @@ def multiply_part(
     product: Product, top: int, bottom: int, depth: int, start: int, stop: int
 ) -> None:
     """The rows `top:bottom` and the vectors `start:stop` of c."""
+    if product.kernel:
+        call(product.kernel, (product, top, bottom, depth, start, stop))
+        return
     if _is_sparse(product, top, bottom, depth):
         for row in range(top, bottom):
             _multiply_sparse(product, row, depth, start, stop)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from recurl.errors import RecurlError
+from recurl.ops import backend, cpu
 from recurl.ops.cpu import passes, tuning
 from recurl.ops.cpu.jit import Kernel
 from recurl.ops.cpu.layout import Layout
@@ -87,6 +88,7 @@ def backward(
     job, table = new_job(layout, T, B, 2), _addresses(inputs)
     _place(job, tape, table, first)
     gradients = _add_backward(job, layout, shapes, needs, d_results)
+    job.rounding = _rounding()
     share_out(passes.backward, job, job.groups, job.work)
     share_out(passes.add_up, job, job.shares)
     return gradients
@@ -161,12 +163,16 @@ class LossPass:
 
     def run(self, kernel: Kernel, loss: Record) -> None:
         job = self.job
-        job.shares = min(job.template.shares, tuning.thread_count())
+        job.shares, job.rounding = min(job.template.shares, tuning.thread_count()), _rounding()
         for gradient in self._sums:
             gradient.zero_()
         share_out(passes.pack, job, job.shares)
         share_out(kernel, loss, job.groups, job.work)
         share_out(passes.add_up, job, job.shares)
+
+
+def _rounding() -> int:
+    return cpu.bfloat16.multiply_part.address if backend.rounds_gradients.get() else 0
 
 
 def columns_first(x: Tensor) -> Tensor:

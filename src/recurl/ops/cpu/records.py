@@ -110,6 +110,7 @@ class Job(Record):
     scratch_size: int
     sums: Floats  # each group's gradients of the weights
     sums_size: int
+    rounding: int  # the `Product.kernel` for backward's larger products
 
 
 class Shard(Record):
@@ -164,6 +165,12 @@ def affine(
         multiply_unpacked(product, rows, x.width, y.width)
 
 
+@inline
+def _rounding(shard: Shard, rows: int, depth: int) -> int:
+    """In a smaller product, rounding the factors takes as long as it saves."""
+    return shard.job.rounding if rows >= 16 and depth >= 32 else 0
+
+
 @Kernel
 def affine_backward(
     shard: Shard, weights: Weight, x: Slot, y: Slot, first_row: int, rows: int, add: bool
@@ -174,7 +181,7 @@ def affine_backward(
     product.b, product.a_depth = shard.job.packed + weights.backward, 1
     product.b_depth, product.b_vector = LANES, panel_size(y.width)
     product.c, product.c_row = gradients(shard, x) + first_row * x.pitch, x.pitch
-    product.add = add
+    product.add, product.kernel = add, _rounding(shard, rows, y.width)
     multiply(product, rows, y.width, x.width)
 
 
@@ -185,6 +192,7 @@ def affine_gradients(shard: Shard, weights: Weight, x: Slot, y: Slot) -> None:
     product.a, product.a_row, product.a_depth = d_y, 1, y.pitch
     product.b, product.b_depth, product.b_vector = values(shard, x), x.pitch, LANES
     product.c, product.c_row, product.add = shard.sums + weights.gradient, weights.pitch, True
+    product.kernel = _rounding(shard, y.width, shard.rows)
     multiply(product, y.width, shard.rows, x.width)
     d_bias = shard.sums + (weights + 1).gradient
     for first_row in range(0, shard.rows, 32):
