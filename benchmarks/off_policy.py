@@ -1,6 +1,6 @@
 """What the presets and defaults of the Q-learners learn, on fresh episodes.
 
-python benchmarks/off_policy.py [cue] [cartpole] [mailing] [memory] [others]
+python benchmarks/off_policy.py [cue] [cartpole] [mailing] [others]
 
 Each figure is the deterministic policy at the end of the run; no checkpoint is picked.
 """
@@ -17,7 +17,6 @@ from recurl.settings.presets import preset
 from recurl.tasks.mailing import myopic_action
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from benchmarks.probe_tasks import PROBES
 from tests.envs import CueRecall
 
 Q_LEARNERS = (recurl.DRQN, recurl.R2D2, recurl.HybridDQN)
@@ -50,16 +49,6 @@ def cartpole():
     for algorithm in (recurl.DRQN, recurl.R2D2):
         report(algorithm, "recurl/CartPoleNoVel-v0", episodes=50)
         report(algorithm, "recurl/CartPoleNoVel-v0", episodes=50, core="none")
-
-
-def memory():
-    """The defaults and preset="memory" on probes, on one seed: 0 is chance and 1 the best."""
-    for task in "pairs", "slow-pairs", "copy", "12-back", "bandit":
-        probe, algorithm = PROBES[task], recurl.DRQN
-        for name in None, "memory":
-            agent = algorithm(probe.make, seed=0, preset=name).learn(40_000)
-            score = probe.score(recurl.evaluate(agent, episodes=500, seed=0).mean)
-            print(f"{task}, {algorithm.__name__}, {name or 'defaults'}: {score:.2f}", flush=True)
 
 
 def mailing():
@@ -95,7 +84,7 @@ def others():
 
 
 if __name__ == "__main__":
-    every = cue, cartpole, mailing, memory, others
+    every = cue, cartpole, mailing, others
     parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         print(parts[name].__doc__)

@@ -1,4 +1,4 @@
-"""PPO's defaults, its memory preset and their ablations, on small tasks of unlike kinds.
+"""PPO's defaults, their ablations and the Q-learners, on small tasks of unlike kinds.
 
 python -m benchmarks.probes [SETUP ...] [--tasks TASK ...] [--steps 1000000]
 
@@ -30,12 +30,15 @@ SETUPS = {
     "without-value-scale": dict(scale_value_loss=False),
     "without-growth": dict(rollout_growth="none"),
     "constant-rate": dict(learning_rate_schedule="constant"),
+    "bfloat16": dict(bfloat16=True),
+    "drqn": dict(algorithm=recurl.DRQN),
+    "r2d2": dict(algorithm=recurl.R2D2),
 }
 INTERVAL, SOLVED, EPISODES = 50_000, 0.97, 500
 
 
-def train(probe, settings, steps, seed):
-    agent = recurl.PPO(probe.make, seed=seed, **settings)
+def train(probe, steps, seed, algorithm=recurl.PPO, **settings):
+    agent = algorithm(probe.make, seed=seed, **settings)
 
     def score(episodes, seed, deterministic=True):
         played = recurl.evaluate(agent, episodes=episodes, seed=seed, deterministic=deterministic)
@@ -71,7 +74,7 @@ def main():
         scores = {}
         for task in args.tasks:
             plan = f"{task}, {setup}, {args.steps}"
-            run = functools.partial(train, PROBES[task], SETUPS[setup], args.steps)
+            run = functools.partial(train, PROBES[task], args.steps, **SETUPS[setup])
             results.complete(plan, args, run)
             if runs := results.of(plan).values():
                 cells = [", ".join(f"{x[key]:.2f}" for x in runs) for key in ("greedy", "sampled")]

@@ -97,13 +97,18 @@ def n_step_returns(
         raise RecurlError(f"n must be at least 1, not {n}.")
     terminated, truncated, valid = (flag.bool() for flag in flags.values())
     returns = one_step = reward + torch.where(terminated, 0, gamma * next_value)
-    if n > 1:
-        goes_on = valid.roll(-1, 0) & ~(terminated | truncated)
-        goes_on[-1:] = False
-        for _ in range(min(n, len(reward)) - 1):
-            longer = reward + gamma * returns.roll(-1, 0)
-            longer = longer if trace is None else one_step.lerp(longer, trace.roll(-1, 0))
-            returns = torch.where(goes_on, longer, one_step)
+    if n == 1:
+        return torch.where(valid, returns, 0)
+    goes_on = valid.roll(-1, 0) & ~(terminated | truncated)
+    goes_on[-1:] = False
+    if trace is not None and n >= len(reward):  # no sum is cut short, so one pass gives them all
+        share = torch.where(goes_on, trace.roll(-1, 0), 0).to(one_step)
+        terms = torch.where(goes_on, one_step.lerp(reward.to(one_step), share), one_step)
+        return torch.where(valid, discounted_sum(terms, gamma * share), 0)
+    for _ in range(min(n, len(reward)) - 1):
+        longer = reward + gamma * returns.roll(-1, 0)
+        longer = longer if trace is None else one_step.lerp(longer, trace.roll(-1, 0))
+        returns = torch.where(goes_on, longer, one_step)
     return torch.where(valid, returns, 0)
 
 

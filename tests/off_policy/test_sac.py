@@ -27,6 +27,15 @@ def test_a_trace_mixes_the_next_value_with_the_next_return():
     assert returns == [1 + 0.5 * (0.75 * 10 + 0.25 * second), second, last]
 
 
+def test_a_trace_over_a_whole_window_gives_what_a_long_sum_gives():
+    reward, value, trace = torch.rand(3, 9, 40, dtype=torch.float64)
+    terminated, truncated, gap = torch.rand(3, 9, 40) < 0.15
+    gap[-1] = True  # so no sum has more than 8 rewards
+    value[terminated] = reward[gap] = math.nan
+    steps = reward, value, terminated, truncated, 0.9
+    torch.testing.assert_close(*(n_step_returns(*steps, n, ~gap, trace) for n in (8, 9)))
+
+
 @pytest.mark.parametrize(
     ("noise", "share"), [(0, 0.8), (1, 0.8), (2, 0.8 * math.exp(-1.5)), (9, 0)]
 )

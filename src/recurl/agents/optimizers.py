@@ -10,8 +10,8 @@ from recurl.agents.optim import Adam, Muon, Optimizer
 from recurl.errors import RecurlError
 from recurl.networks.network import Network
 from recurl.settings import ALGORITHMS, Settings
+from recurl.settings.common import OptimizerSettings
 from recurl.settings.fields import describe
-from recurl.settings.on_policy import PolicyGradientSettings
 
 _RATES = "learning_rate", "_lr"  # how the name of a learning rate ends
 _OTHERS = {"core_learning_rate"} | {  # the built-in settings that are no optimiser's option
@@ -125,7 +125,7 @@ def _ratio(group: dict[str, Any], option: str, value: float) -> float | None:
 
 
 def _wants_muon(settings: Settings) -> bool:
-    return isinstance(settings, PolicyGradientSettings) and settings.optimizer == "muon"
+    return isinstance(settings, OptimizerSettings) and settings.optimizer == "muon"
 
 
 def _rejoin(groups: list[dict[str, Any]]) -> None:

@@ -3,7 +3,7 @@
 import math
 
 from recurl.errors import RecurlError
-from recurl.settings import DRQNSettings, Settings
+from recurl.settings import EpsilonSettings, Settings
 
 _OVERSHOOT = 0.1  # of `schedule_steps`, since each call of `learn` is rounded up to a whole update
 _LAST_PROGRESS = 0.95
@@ -17,7 +17,7 @@ class Schedule:
     """
 
     def __init__(self, settings: Settings, steps: int, end: int, since: int | None) -> None:
-        usual = 0 if isinstance(settings, DRQNSettings) else steps
+        usual = 0 if isinstance(settings, EpsilonSettings) else steps
         self._start, self._end = usual if since is None else since, end
         span = settings.schedule_steps
         if span and _ends_learning(settings) and end > max(steps, span * (1 + _OVERSHOOT)):

@@ -7,6 +7,7 @@ from recurl.settings.fields import setting
 from recurl.settings.imitation import BCSettings, IQLSettings, OfflineSettings
 from recurl.settings.off_policy import (
     DRQNSettings,
+    EpsilonSettings,
     HybridDQNSettings,
     OffPolicySettings,
     QLearningSettings,
@@ -50,6 +51,7 @@ __all__ = [
     "ActorCriticSettings",
     "BCSettings",
     "DRQNSettings",
+    "EpsilonSettings",
     "HybridDQNSettings",
     "IQLSettings",
     "OffPolicySettings",

@@ -6,6 +6,7 @@ from typing import Any
 from recurl.errors import RecurlError
 from recurl.settings.common import Settings
 from recurl.settings.fields import fixed_with
+from recurl.settings.off_policy import QLambdaSettings
 from recurl.settings.on_policy import LENGTHS, ActorCriticSettings, PPOSettings, giving_way
 
 
@@ -34,6 +35,8 @@ def check(old: Settings, new: Settings, fixed: Collection[str], when: str) -> No
 def implied(old: Settings, new: Settings) -> dict[str, Any]:
     """What gives way to the settings that change, as it does to those given at the start."""
     names = set(between(old, new))
+    if isinstance(new, QLambdaSettings) and names & {"n_step", "trace_lambda"} == {"n_step"}:
+        return {"trace_lambda": None}
     if not isinstance(new, ActorCriticSettings):
         return {}
     changes: dict[str, Any] = {"rollout_growth": "none"} if names & LENGTHS else {}

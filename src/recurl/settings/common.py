@@ -167,6 +167,17 @@ class PresetSettings(Settings):
     )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Settings):
+    optimizer: str = setting(
+        "adam",
+        "muon steps the larger weight matrices",
+        choices=("adam", "muon"),
+        fixed="weights",
+        when_absent="adam",
+    )
+
+
 _NOT_SETTINGS = dict.fromkeys(
     ("steps", "n_timesteps", "total_timesteps"), "Pass the number of steps to learn."
 )
@@ -199,7 +210,7 @@ SYNONYMS = {
     "noise_type": "Exploration adds no action noise, so leave it out.",
     "normalize": "There are normalize_observations and normalize_rewards; both are on by default.",
     "obs_groups": "Name each role's keys, as actor_inputs and critic_inputs.",
-    "optimizer": "PPO, A2C and REINFORCE have a choice of optimiser.",
+    "optimizer": "PPO, A2C, REINFORCE, DRQN and R2D2 have a choice of optimiser.",
     "policy": "The network follows from the spaces; core chooses its memory.",
     "policy_kwargs": "Give hidden_size, head_sizes and encoder_sizes as settings of their own.",
     "preset": "There is one for PPO, DRQN, R2D2, HybridDQN and SAC.",

@@ -1,8 +1,10 @@
 """Settings of the algorithms that learn from replay."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from recurl.settings.common import PresetSettings
+from recurl.settings.common import OptimizerSettings, PresetSettings
 from recurl.settings.fields import setting
 from recurl.settings.imitation import DataSettings
 from recurl.settings.roles import RoleSettings
@@ -68,7 +70,21 @@ class QLearningSettings(OffPolicySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DRQNSettings(QLearningSettings):
+class QLambdaSettings(QLearningSettings, OptimizerSettings):
+    """The defaults of DRQN and R2D2 were chosen together. `presets.implied` has the exceptions."""
+
+    core: str | Callable[..., Any] = "mixed"
+    prev_action: bool = True
+    optimizer: str = "muon"
+    batch_size: int = 8
+    bptt_length: int | None = 64
+    train_every: int = 32
+    n_step: int = 128
+    trace_lambda: float | None = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpsilonSettings(QLearningSettings):
     epsilon_start: float = setting(1.0, "first chance of a random action", least=0, most=1)
     epsilon_end: float = setting(0.02, "last chance of a random action", least=0, most=1)
     epsilon_fraction: float = setting(
@@ -81,10 +97,14 @@ class DRQNSettings(QLearningSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class R2D2Settings(QLearningSettings):
-    bptt_length: int = setting(32, "steps of a sequence that are learned from", least=1)
+class DRQNSettings(QLambdaSettings, EpsilonSettings):  # of two bases, the first gives the defaults
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class R2D2Settings(QLambdaSettings):
+    bptt_length: int = setting(64, "steps of a sequence that are learned from", least=1)
     burn_in: int = 8
-    n_step: int = 3
     stored_state: bool = True
 
     dueling: bool = setting(
@@ -101,7 +121,7 @@ class R2D2Settings(QLearningSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HybridDQNSettings(DRQNSettings):
+class HybridDQNSettings(EpsilonSettings):
     learning_rate: float = setting(1e-2, "step size of the Q-network's Adamax", least=0)
     stored_state: bool = True
 
@@ -110,7 +130,7 @@ class HybridDQNSettings(DRQNSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACSettings(OffPolicySettings, RoleSettings):  # of two bases, the first gives the defaults
+class SACSettings(OffPolicySettings, RoleSettings):
     head_sizes: tuple[int, ...] = (128, 128)
     prev_action: bool = True
     observation_change: bool = True

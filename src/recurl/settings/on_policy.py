@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recurl.errors import RecurlError
-from recurl.settings.common import SCHEDULES, PresetSettings
+from recurl.settings.common import SCHEDULES, OptimizerSettings, PresetSettings
 from recurl.settings.fields import setting
 from recurl.settings.roles import FineTuningSettings, RoleSettings
 
@@ -13,7 +13,7 @@ LENGTHS = {"rollout_length", "bptt_length"}  # a user who chooses one turns roll
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyGradientSettings(FineTuningSettings):
+class PolicyGradientSettings(FineTuningSettings, OptimizerSettings):
     bptt_length: int | None = setting(
         None, "steps that gradient flows back at most; none: the whole rollout", least=1
     )
@@ -24,13 +24,6 @@ class PolicyGradientSettings(FineTuningSettings):
         "initial standard deviation of continuous actions, with the bounds scaled to -1 and 1",
         above=0,
         fixed="weights",
-    )
-    optimizer: str = setting(
-        "adam",
-        "muon steps the larger weight matrices",
-        choices=("adam", "muon"),
-        fixed="weights",
-        when_absent="adam",
     )
 
 

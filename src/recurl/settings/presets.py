@@ -4,7 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from recurl.settings import BY_ALGORITHM, OffPolicySettings, PPOSettings, SACSettings, Settings
+from recurl.settings import (
+    BY_ALGORITHM,
+    DRQNSettings,
+    OffPolicySettings,
+    PPOSettings,
+    R2D2Settings,
+    SACSettings,
+    Settings,
+)
 from recurl.settings.common import PresetSettings
 from recurl.settings.fields import convert, describe
 from recurl.settings.on_policy import LENGTHS, giving_way
@@ -19,6 +27,7 @@ _CARTPOLE_ROLLOUTS = dict(
     hidden_size=32, head_sizes=(), learning_rate=5e-3, learning_rate_schedule="linear"
 )
 _CARTPOLE_REPLAY = dict(
+    core="gru",
     hidden_size=32,
     prev_action=True,
     num_envs=16,
@@ -32,7 +41,7 @@ _CARTPOLE_REPLAY = dict(
     learning_rate=3e-3,
     learning_rate_schedule="linear",
 )
-_MAILING_REPLAY = dict(gamma=0.9, train_every=32, learning_rate_schedule="linear")
+_MAILING_REPLAY = dict(core="gru", gamma=0.9, train_every=32, learning_rate_schedule="linear")
 
 _PRESETS: dict[tuple[str, str], Preset] = {
     ("recurl/CartPoleNoVel-v0", "ppo"): Preset(
@@ -125,15 +134,17 @@ _PRESETS: dict[tuple[str, str], Preset] = {
     ),
 }
 for _name in ("drqn", "r2d2", "hybriddqn"):
-    _PRESETS["recurl/Counter-v0", _name] = Preset(5_000, dict(gamma=0.5, n_step=1))
-    _PRESETS["recurl/TMaze-v0", _name] = Preset(20_000, dict(learning_rate_schedule="linear"))
+    _PRESETS["recurl/Counter-v0", _name] = Preset(5_000, dict(core="gru", gamma=0.5, n_step=1))
+    _PRESETS["recurl/TMaze-v0", _name] = Preset(
+        20_000, dict(core="gru", learning_rate_schedule="linear")
+    )
 
 
 _MEMORY_REPLAY = dict(core="mixed", prev_action=True)
 _SEEN_BY = "core", "encoder_sizes"
 _PRESENT_ONLY = dict(prev_action=False, observation_change=False)
 _MEMORY_PPO = dict(rollout_growth="always", entropy_coef=0.05)
-# For any core but PPO's own. Muon's cost grows with the cube of the width, and with the previous
+# For any core but "mixed". Muon's cost grows with the cube of the width, and with the previous
 # action even core="none" would have a memory.
 _PLAIN_PPO = dict(
     prev_action=False,
@@ -144,6 +155,20 @@ _PLAIN_PPO = dict(
     epochs=4,
     scale_value_loss=False,
 )
+_PLAIN_DRQN = dict(
+    prev_action=False,
+    optimizer="adam",
+    batch_size=16,
+    bptt_length=32,
+    train_every=16,
+    n_step=1,
+    trace_lambda=None,
+)
+_PLAIN: dict[type[Settings], dict[str, Any]] = {
+    PPOSettings: _PLAIN_PPO,
+    DRQNSettings: _PLAIN_DRQN,
+    R2D2Settings: _PLAIN_DRQN | {"n_step": 3},
+}
 
 
 def family(agent_class: Any) -> str:
@@ -176,30 +201,37 @@ def under(
         tuned = (_PRESENT_ONLY if core == "none" or layers == () else {}) | tuned
     if issubclass(settings_class, SACSettings):
         tuned = _for_sac(given, settings_class) | tuned
-    if not is_ppo:
+    if (base := _base_of(settings_class)) is None:
         return tuned
     # A subclass's own defaults count as given, and are never overruled.
     own = {
         field.name: field.default
         for field in dataclasses.fields(settings_class)
-        if field.default != getattr(PPOSettings, field.name, field.default)
+        if field.default != getattr(base, field.name, field.default)
     }
     follows = implied(own | tuned | dict(given), settings_class)
     tuned = {name: value for name, value in follows.items() if name not in own} | tuned
-    if LENGTHS & {*given, *tuned}:
+    if is_ppo and LENGTHS & {*given, *tuned}:
         tuned = tuned | {"rollout_growth": "none"}
     return tuned
 
 
 def implied(chosen: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
-    """The defaults of PPO that give way to the `chosen` settings."""
+    """The defaults of PPO, DRQN or R2D2 that give way to the `chosen` settings."""
     changes: dict[str, Any] = {}
+    base = _base_of(settings_class)
     is_plain = _read("core", chosen, settings_class) != "mixed" or chosen.get("warm_start")
-    if is_plain and not _read("preset", chosen, settings_class):
-        changes |= _PLAIN_PPO
+    if base and is_plain and not _read("preset", chosen, settings_class):
+        changes |= _PLAIN[base]
+    if base is not PPOSettings:  # who names a number of steps expects plain n-step targets
+        return changes | ({"trace_lambda": None} if "n_step" in chosen else {})
     if chosen.get("warm_start"):  # that policy is to be kept
         changes["exploration_bonus"] = 0.0
     return changes | giving_way(chosen, _read("normalize_rewards", chosen, settings_class))
+
+
+def _base_of(settings_class: type[Settings]) -> type[Settings] | None:
+    return next((base for base in _PLAIN if issubclass(settings_class, base)), None)
 
 
 def _for_sac(given: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:

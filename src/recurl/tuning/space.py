@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from recurl.errors import RecurlError, unknown
 from recurl.settings import (
     ActorCriticSettings,
-    DRQNSettings,
+    EpsilonSettings,
     OffPolicySettings,
     PPOSettings,
     R2D2Settings,
@@ -68,9 +68,11 @@ def default_space(defaults: Settings, steps: int, fixed: Collection[str]) -> Spa
         space["n_step"] = [1, 2, 3, 5, 8]
         space["train_every"] = sizes("train_every", 0.5, 2, 4)
         space["target_rate"] = Range(0.005, 0.2, log=True)
+        if defaults.trace_lambda is not None:
+            space["trace_lambda"] = [0.5, 0.8, 0.9]
         if defaults.bptt_length:
             space["bptt_length"] = sizes("bptt_length", 0.5, 2)
-    if isinstance(defaults, DRQNSettings):
+    if isinstance(defaults, EpsilonSettings):
         space["epsilon_fraction"] = [0.1, 0.25, 0.5]
     if isinstance(defaults, R2D2Settings):
         space["epsilon_base"] = [0.2, 0.4, 0.6]
