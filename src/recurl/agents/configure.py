@@ -318,7 +318,7 @@ def _warn_of_overruled(asked: Settings, settled: Settings, given: Mapping[str, A
         )
 
 
-def _tell_reading(spaces: Spaces, settings: Settings, given: Mapping[str, Any]) -> None:
+def _tell_reading(spaces: Spaces, settings: Settings, given: Collection[str]) -> None:
     """Logs how each input is read, and warns of the guesses that no `given` setting has settled."""
     readings = {leaf.name: _reading(leaf, spaces, settings) for leaf in spaces.leaves}
     logger.info("Inputs: %s", "; ".join(f"{name} as {how}" for name, how in readings.items()))
@@ -330,7 +330,7 @@ def _tell_reading(spaces: Spaces, settings: Settings, given: Mapping[str, Any]) 
             logger.warning("%s is read as %s. %s", leaf.name, readings[leaf.name], advice)
     if "action_masks" not in given and settings.action_masks and not spaces.mask_leaves:
         _warn_of_masks(spaces)
-    if not _is_saved(given):
+    if "space_rules" not in given:
         _warn_of_bounds(spaces)
 
 

@@ -107,7 +107,8 @@ _PRESETS: dict[tuple[str, str], Preset] = {
             gamma=0.97,
             optimizer="muon",
             learning_rate=3e-3,
-            entropy_coef=0.02,  # with less, it may settle for shots that seldom score
+            entropy_coef=0.05,  # with less, it may settle for shots that seldom score
+            value_coef=0.2,
         ),
     ),
     ("recurl/CartPoleNoVel-v0", "drqn"): Preset(100_000, dict(_CARTPOLE_REPLAY, burn_in=8)),
