@@ -79,8 +79,9 @@ class ActorCritic(Agent):
             target = V + GAE(lambda);   advantage = (1 - w) GAE(lambda) + w GAE(1)
 
         A low lambda has little noise. The share w, `monte_carlo_weight`, still credits an action
-        with a late reward that the critic does not foresee. The normalised rewards get the
-        rollout's extra "exploration_bonus", if it has one. In self-play the advantage then loses
+        with a late reward that the critic does not foresee. With `bootstrap_steps`, the target's
+        lambda comes down from 1. The normalised rewards get the rollout's extra
+        "exploration_bonus", if it has one. In self-play the advantage then loses
         self_play_kl log(pi / magnet), whose policy gradient is that of the KL from the magnet.
         """
         settings, valid = self.settings, rollout.valid
@@ -99,6 +100,9 @@ class ActorCritic(Agent):
         has_critic = not self.is_warming_up  # a new one is no guide
         advantage = gae_at(settings.gae_lambda if has_critic else 1.0)
         target = advantage + value
+        if settings.bootstrap_steps and has_critic:  # a new one would pass on its own errors
+            doubt = 1 / (1 + self.steps / settings.bootstrap_steps)
+            target = value + gae_at(settings.gae_lambda + doubt * (1 - settings.gae_lambda))
         if settings.monte_carlo_weight and has_critic:
             advantage = advantage.lerp(gae_at(1.0), settings.monte_carlo_weight)
         error, targets, advantages, rewards = self.ranks.moments(

@@ -24,7 +24,7 @@ from recurl.ops.categorical import FORBIDDEN
 from recurl.ops.fusion import NotFusable, fusable, require, why_changed, why_hooked, why_not_fusable
 from recurl.ops.program import Program
 from recurl.ops.state import reset
-from recurl.settings import Settings
+from recurl.settings import ActorCriticSettings, Settings
 
 
 @fusable("forward", "step", "remember", "read", "as_layers")
@@ -359,7 +359,7 @@ def make_network(
             sizes = preprocessor.shapes[selected][1], made.memory_size, size
             made.heads[name] = Pointer(selected, *sizes, settings.activation)
             continue
-        gain = 0.01 if name == "action" else 1.0  # a policy starts out close to uniform
+        gain = _output_gain(name, settings)
         made.heads[name] = MLP(
             made.memory_size, settings.head_sizes, size, gain, settings.activation
         )
@@ -387,3 +387,10 @@ def _check_float32(settings: Settings) -> None:
             f"Agents train in float32, not {others.pop()}. Call .float() on your modules, and "
             "leave torch's default dtype as it is."
         )
+
+
+def _output_gain(head: str, settings: Settings) -> float:
+    """A policy starts out close to uniform. A critic's random values would pass for rewards."""
+    if head == "value" and isinstance(settings, ActorCriticSettings) and settings.bootstrap_steps:
+        return 0.05
+    return 0.01 if head == "action" else 1.0

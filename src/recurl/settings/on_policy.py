@@ -40,6 +40,13 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
         most=1,
         when_absent=0.0,
     )
+    bootstrap_steps: int = setting(
+        0,
+        "a new critic starts near 0, and learns plain returns; after so many steps its lambda is "
+        "half-way to gae_lambda. 0 if you give gae_lambda",
+        least=0,
+        when_absent=0,
+    )
     normalize_advantages: bool = setting(True, "standardise each rollout's advantages")
     advantage_floor: float = setting(
         0.0,
@@ -104,6 +111,7 @@ class PPOSettings(ActorCriticSettings, PresetSettings):
     exploration_bonus: float = 1.0
     gae_lambda: float = 0.8
     monte_carlo_weight: float = 0.1
+    bootstrap_steps: int = 20_000
     rollout_growth: str = "sparse"
     epochs: int = setting(2, "passes over each rollout", least=1)
     minibatches: int = setting(4, "groups of whole sequences in each pass", least=1)
@@ -139,7 +147,7 @@ def giving_way(chosen: Collection[str], normalizes_rewards: bool) -> dict[str, A
     if "value_coef" in chosen:
         changes["scale_value_loss"] = False
     if "gae_lambda" in chosen:  # who names a lambda expects plain GAE
-        changes["monte_carlo_weight"] = 0.0
+        changes |= {"monte_carlo_weight": 0.0, "bootstrap_steps": 0}
     if not normalizes_rewards:  # these are in the units of the normalised return
         changes |= {"exploration_bonus": 0.0, "advantage_floor": 0.0}
     return changes

@@ -155,6 +155,7 @@ _PLAIN_PPO = dict(
     adam_epsilon=1e-5,
     epochs=4,
     scale_value_loss=False,
+    bootstrap_steps=0,
 )
 _PLAIN_DRQN = dict(
     prev_action=False,
