@@ -179,6 +179,22 @@ def test_the_monte_carlo_share_enters_the_advantages_and_not_the_targets(algorit
 
 
 @actor_critics
+@pytest.mark.parametrize(("steps", "targets"), [(0, [8, 8, 8]), (40, [4.5, 6, 8])])
+def test_a_new_critics_lambda_comes_down_from_one(algorithm, steps, targets):
+    given = dict(gamma=1, gae_lambda=0.5, bootstrap_steps=40, rollout_length=4, num_envs=1)
+    agent = summing_agent(algorithm, lambda: Scripted([0, 0, 0], rewards=[[0, 0, 8]]), **given)
+    agent.steps = steps
+    batch = batches_of(agent)[0]
+    assert real(batch.extras["target"], batch)[0] == targets
+    assert real(batch.extras["advantage"], batch)[0] == [2, 4, 8]
+
+
+def test_ppos_critic_starts_near_zero():
+    agent = recurl.PPO("Pendulum-v1", seed=0)
+    assert agent.collect(agent.collector).extras["value"].abs().max() < 0.3
+
+
+@actor_critics
 @pytest.mark.parametrize("make", [lambda f: f(), lambda f: vector(MODES[0], f)])
 def test_autoreset_rows_are_not_samples(algorithm, make):
     agent = summing_agent(algorithm, make(lambda: Scripted([1, 2, 3])), rollout_length=8)

@@ -12,7 +12,6 @@ from tests.probes import summing_agent
 Q_LEARNERS = [recurl.DRQN, recurl.R2D2, recurl.HybridDQN]
 OFF_POLICY = [*Q_LEARNERS, recurl.SAC]
 QUICK = {"learning_starts": 0, "batch_size": 4, "bptt_length": 4, "hidden_size": 11, "seed": 0}
-QUICK["train_every"] = 16
 
 off_policy = pytest.mark.parametrize("algorithm", OFF_POLICY)
 q_learners = pytest.mark.parametrize("algorithm", Q_LEARNERS)

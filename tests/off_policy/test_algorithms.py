@@ -75,7 +75,7 @@ def test_every_core_trains(algorithm, core):
 )
 def test_every_space_trains(algorithm, form):
     task = cue_task(algorithm, **FORMS[form])
-    agent = algorithm(task, num_envs=2, prev_action=True, **QUICK).learn(1)
+    agent = algorithm(task, num_envs=2, prev_action=True, train_every=16, **QUICK).learn(1)
     assert agent.gradient_steps > 0
     env = task()
     assert env.action_space.contains(agent.predict(env.reset(seed=0)[0])[0])

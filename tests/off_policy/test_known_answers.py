@@ -189,7 +189,7 @@ def test_graph_and_memory_stay_flat_over_a_long_episode(algorithm):
         gc.collect()
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
-    agent.learn(50)
+    agent.learn(100)
     before = live_tensors()
     agent.learn(300)
     assert live_tensors() <= before

@@ -157,7 +157,7 @@ def test_windows_are_drawn_by_priority_and_new_ones_get_the_highest():
 
 def test_observations_are_stored_once_and_states_only_at_window_starts():
     task = cue_task(recurl.R2D2, **FORMS["channels last"])
-    agent = recurl.R2D2(task, buffer_size=800, learning_starts=10**9).learn(1000)
+    agent = recurl.R2D2(task, core="gru", buffer_size=800, learning_starts=10**9).learn(1000)
     saved = agent.replay.state_dict()
     assert saved["ring"]["arrays"]["obs"].nbytes == (800 + 8) * 16 * 12 * 3
     assert saved["states"]["h"].shape[:2].numel() < 800 / 10
@@ -167,7 +167,7 @@ def test_observations_are_stored_once_and_states_only_at_window_starts():
 @pytest.mark.parametrize("buffer_size", [60, 10_000])
 def test_training_goes_on_exactly_from_a_saved_replay(algorithm, buffer_size, tmp_path):
     def trained():
-        options = QUICK | {"num_envs": 2, "buffer_size": buffer_size, "burn_in": 2}
+        options = QUICK | {"core": "gru", "num_envs": 2, "buffer_size": buffer_size, "burn_in": 2}
         return algorithm(cue_task(algorithm), **options).learn(100)
 
     alone, restored = trained(), trained()

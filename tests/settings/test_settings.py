@@ -1,5 +1,6 @@
 """Settings that adapt, that do not apply, or that name the user's code."""
 
+import dataclasses
 import sys
 
 import gymnasium as gym
@@ -28,12 +29,29 @@ from tests.probes import MODES, batches_of, collect, vector
         (recurl.PPO, {"num_envs": 1, "rollout_length": 300}, (300, None)),
         (recurl.A2C, {"num_envs": 2}, (256, 32)),
         (recurl.REINFORCE, {"num_envs": 1}, (256, 1024)),
-        (recurl.DRQN, {"num_envs": 1}, (16, 32)),
+        (recurl.DRQN, {"num_envs": 1}, (16, 64)),
     ],
 )
 def test_unset_sizes_suit_the_number_of_envs(algorithm, given, sizes):
     settings = algorithm(CueRecall, **given).settings
     assert (settings.rollout_length, settings.bptt_length) == sizes
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "given", "found"),
+    [
+        (recurl.DRQN, {}, ("muon", 128, 0.8)),
+        (recurl.DRQN, {"core": "none"}, ("adam", 1, None)),
+        (recurl.R2D2, {"core": "lstm"}, ("adam", 3, None)),
+        (recurl.R2D2, {"n_step": 5}, ("muon", 5, None)),
+        (recurl.R2D2, {"n_step": 5, "trace_lambda": 0.5}, ("muon", 5, 0.5)),
+    ],
+)
+def test_the_q_learners_defaults_give_way(algorithm, given, found):
+    agent = algorithm(CueRecall, **given)
+    assert (agent.settings.optimizer, agent.settings.n_step, agent.settings.trace_lambda) == found
+    agent.settings = dataclasses.replace(agent.settings, n_step=2)
+    assert agent.settings.trace_lambda is None
 
 
 def test_one_env_gives_minibatches_of_several_sequences(tmp_path):
