@@ -109,6 +109,20 @@ def losses(args):
     subprocess.run([sys.executable, HERE / "own_loss.py", f"--rounds={args.rounds}"], check=True)
 
 
+def bfloat16(args):
+    """Steps a second with bfloat16=True, as a share of those without, on one thread"""
+    for name, case in ({"defaults": {}} | {k: {"shape": v} for k, v in WORKLOADS.items()}).items():
+        rates = in_turns(
+            {b: [recurl_on(CORES[:1], bfloat16=b, **case)] for b in (False, True)}, args
+        )
+        print(f"{name}: {rates[True] / rates[False]:.0%}", flush=True)
+
+
+def earlier(args):
+    """Steps a second beside the earlier commit, on the same settings"""
+    compare({k: (v, None) for k, v in (WORKLOADS | WIDE).items()}, args, [], args.earlier_python)
+
+
 def images(args):
     """Steps a second on images, by side and number of cores"""
     cases = {"x".join(map(str, image)): (IMAGE_SHAPE, image) for image in IMAGES[: args.cases]}
@@ -154,9 +168,8 @@ def threads(args):
 
 
 def main():
-    parts = {
-        part.__name__: part for part in (jax, cores, losses, images, workers, start_up, threads)
-    }
+    every = jax, cores, losses, bfloat16, earlier, images, workers, start_up, threads
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jax-python", default=sys.executable, help="one that has JAX and optax")
     parser.add_argument("--earlier-python")
