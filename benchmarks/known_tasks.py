@@ -11,11 +11,20 @@ import argparse
 import functools
 import statistics
 
+import gymnasium as gym
 import torch
 
 import recurl
 from benchmarks import stored
 from benchmarks.probes import PROBES
+
+
+def door_key_in_pixels():
+    """56 x 56 x 3."""
+    from minigrid.wrappers import ImgObsWrapper, RGBImgPartialObsWrapper
+
+    return ImgObsWrapper(RGBImgPartialObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0")))
+
 
 TASKS = {  # the env, the steps, and the episodes that are scored
     "Acrobot": ("Acrobot-v1", 500_000, 100),
@@ -26,12 +35,13 @@ TASKS = {  # the env, the steps, and the episodes that are scored
     "DoorKey": ("minigrid:MiniGrid-DoorKey-8x8-v0", 500_000, 50),
     "KeyCorridor": ("minigrid:MiniGrid-KeyCorridorS3R2-v0", 2_000_000, 50),
     "MultiRoom": ("minigrid:MiniGrid-MultiRoom-N4-S5-v0", 2_000_000, 50),
+    "pixels": (door_key_in_pixels, 40_000, 50),
 }
 STAYING = {f"staying/{name}": PROBES[name] for name in ("cartpole", "heaven-hell")}
 
 
-def train(env, steps, episodes, seed):
-    agent = recurl.PPO(env, seed=seed, workers=0).learn(steps)
+def train(env, steps, episodes, seed, **settings):
+    agent = recurl.PPO(env, seed=seed, workers=0, **settings).learn(steps)
     return {"score": round(recurl.evaluate(agent, episodes=episodes, seed=seed).mean, 3)}
 
 
@@ -47,6 +57,7 @@ def stay(probe, seed):
 
 def main():
     runs = {name: functools.partial(train, *task) for name, task in TASKS.items()}
+    runs["pixels/large-cnn"] = functools.partial(runs["pixels"], space_rules=3)
     runs |= {name: functools.partial(stay, probe) for name, probe in STAYING.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(runs), help=" ".join(runs))

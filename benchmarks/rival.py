@@ -43,7 +43,8 @@ def make_agent(shape=None, image=None, env_rounds=None, **settings):
     """Without a `shape`, PPO's defaults: the env is a function, so it brings no settings."""
     env = functools.partial(gym.make, CARTPOLE)
     if image:
-        env, settings = functools.partial(Pictures, tuple(image)), settings | {"cnn": True}
+        env = functools.partial(Pictures, tuple(image))
+        settings |= {"cnn": True, "space_rules": 2}  # the same CNN on every commit
     elif env_rounds:
         env = functools.partial(Slow, functools.partial(compute, env_rounds))
     settings = {"workers": 0} | settings

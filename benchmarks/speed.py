@@ -3,7 +3,7 @@
 python benchmarks/speed.py [--jax-python PYTHON] [--earlier-python PYTHON] [--only PART ...]
 
 The earlier Python has another commit of recurl to compare with. Rivals take turns, each at its
-better number of cores. It needs Linux and a quiet machine, and takes about 9 minutes on two cores.
+better number of cores. It needs Linux and a quiet machine, and takes about 15 minutes on two cores.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def compare(cases, args, forms, earlier=None):
             for side, python in {"recurl": sys.executable, "earlier": earlier}.items():
                 if python:
                     rivals[side, len(cores)] = [recurl_on(cores, python, shape=shape, image=image)]
-            for form in forms:
+            for form in forms if args.jax_python else ():
                 flags = *shape, *form, *(("--image", *image) if image else ())
                 peer = process(args.jax_python, "jax_peer.py", *flags, cores=cores)
                 rivals["JAX", len(cores), *form] = [peer]
@@ -171,7 +171,7 @@ def main():
     every = jax, cores, losses, bfloat16, earlier, images, workers, start_up, threads
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jax-python", default=sys.executable, help="one that has JAX and optax")
+    parser.add_argument("--jax-python", help="one that has JAX and optax")
     parser.add_argument("--earlier-python")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)

@@ -14,7 +14,7 @@ import recurl
 from recurl import RecurlError
 from recurl.networks.encoders import CNN
 from tests.envs import CueRecall, Scripted
-from tests.forms import FORMS
+from tests.forms import FORMS, image
 from tests.probes import MODES, collect, real, summing_agent, vector
 
 
@@ -88,10 +88,22 @@ def test_each_channel_has_its_own_scale(shape, axis):
 
 
 @pytest.mark.parametrize("shape", [(1, 42, 64), (84, 84, 1), (9, 17, 2)])
-def test_the_cnn_sees_every_pixel(shape):
-    image = torch.randn(4, *shape, requires_grad=True)
-    CNN(shape)(image).sum().backward()
-    assert image.grad.abs().sum(0).all()
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_cnn_sees_every_pixel(shape, is_large):
+    pixels = torch.randn(4, *shape, requires_grad=True)
+    CNN(shape, is_large=is_large)(pixels).sum().backward()
+    assert pixels.grad.abs().sum(0).all()
+
+
+@pytest.mark.parametrize(
+    ("side", "rules", "channels"), [(56, 4, [16, 32]), (56, 3, [32, 64, 64]), (64, 4, [32, 64, 64])]
+)
+def test_the_cnn_suits_the_image_and_an_older_agent_keeps_its_own(side, rules, channels):
+    env = CueRecall(**image((side, side, 3), 0))
+    agent = recurl.PPO(env, space_rules=rules, rollout_length=4).learn(1)
+    layers = agent.network.encoder.cnns[0].layers
+    assert [x.out_channels for x in layers if isinstance(x, torch.nn.Conv2d)] == channels
+    assert "network: compiled" in agent.backend
 
 
 def timed_out(length):

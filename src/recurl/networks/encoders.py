@@ -45,7 +45,8 @@ class Encoder(nn.Module):
         self.change_size = sum(self.widths.values()) * has_change
         self.widths |= {"history": preprocessor.history_size} if preprocessor.history else {}
         self.vectors = list(self.widths)[len(self.images + self.lists) :]
-        cnns = [CNN(shapes[name], preprocessor.images[name].channel_axis) for name in self.images]
+        read = ((shapes[name], preprocessor.images[name]) for name in self.images)
+        cnns = [CNN(shape, image.channel_axis, image.is_large) for shape, image in read]
         sets = [SetEncoder(shapes[name][1]) for name in self.lists]
         self.cnns, self.sets = nn.ModuleList(cnns), nn.ModuleList(sets)
         self.joined_size = sum(self.widths.values())
@@ -144,18 +145,25 @@ def is_frozen(module: nn.Module) -> bool:
 
 @fusable("forward", "_channels_first", "from_columns")
 class CNN(nn.Module):
-    """Mnih et al. 2015's three convolutions; for images under 36 pixels a side, two small ones."""
+    """Mnih et al. 2015's three convolutions if the image `is_large`, or else the two of 2013.
 
-    def __init__(self, shape: tuple[int, ...], channel_axis: int | None = None) -> None:
+    Under 36 pixels a side, it has two of 3 x 3.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], channel_axis: int | None = None, is_large: bool = True
+    ) -> None:
         super().__init__()
         self.shape = shape
         self.channel_axis = images.channel_axis(shape) if channel_axis is None else channel_axis
         image = self._channels_first(torch.zeros(1, *shape))
         channels, *sides = image.shape[1:]
-        if min(sides) >= 36:
+        if min(sides) < 36:
+            plan = [(16, 3, 2 if min(sides) >= 16 else 1, 1), (32, 3, 2, 1)]
+        elif is_large:
             plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
         else:
-            plan = [(16, 3, 2 if min(sides) >= 16 else 1, 1), (32, 3, 2, 1)]
+            plan = [(16, 8, 4, 0), (32, 4, 2, 0)]
         self.layers = nn.Sequential()
         if min(sides) >= 36 and any(spare := [(36 - side) % 8 for side in sides]):
             self.layers.append(nn.ZeroPad2d((0, spare[1], 0, spare[0])))  # or the edges go unseen

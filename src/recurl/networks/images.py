@@ -11,6 +11,7 @@ from recurl.envs.leaves import Entities, Leaf
 class Image(NamedTuple):
     channel_axis: int | None
     pooled: tuple[int, ...]  # the axes along which entries share their statistics
+    is_large: bool  # enough for the CNN with three layers
 
 
 def as_image(leaf: Leaf, rules: int) -> Image | None:
@@ -21,7 +22,8 @@ def as_image(leaf: Leaf, rules: int) -> Image | None:
     axes = tuple(other for other in range(len(shape)) if other != axis)
     side = min(shape[other] for other in axes[-2:])
     may_be_table = side < (64 if rules > 1 and not _has_pixel_bounds(leaf) else 16)
-    return Image(axis, () if may_be_table and leaf.dtype.itemsize > 1 else axes)
+    pooled = () if may_be_table and leaf.dtype.itemsize > 1 else axes
+    return Image(axis, pooled, is_large=side >= (64 if rules > 3 else 36))
 
 
 def is_in_doubt(leaf: Leaf) -> bool:
@@ -48,9 +50,9 @@ def channel_axis(shape: tuple[int, ...], rules: int = 2) -> int | None:
 
 
 def _has_image_shape(leaf: Leaf) -> bool:
+    """A Box [C, H, W] or [H, W, C] of at least 8 x 8, [H, W], or [frames, H, W, C]."""
     if isinstance(leaf.space, Entities):
         return False
-    """A Box [C, H, W] or [H, W, C] of at least 8 x 8, [H, W], or [frames, H, W, C]."""
     shape = leaf.shape if isinstance(leaf.space, Box) else ()
     if len(shape) == 3:
         return min(shape[0], shape[2]) <= 32 and min(shape[1], max(shape[0], shape[2])) >= 8
