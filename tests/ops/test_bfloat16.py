@@ -49,7 +49,7 @@ def gradient_of_one_step(threads=1, **given):
 def test_the_setting_changes_gradients_a_little_and_alike_on_any_threads():
     (exact, _), (near, told) = gradient_of_one_step(), gradient_of_one_step(bfloat16=True)
     assert 0 < (near - exact).norm() < 0.01 * exact.norm()
-    assert "gradients: bfloat16" in told
+    assert "gradients: bfloat16 in kernels" in told
     assert torch.equal(near, gradient_of_one_step(3, bfloat16=True)[0])
 
 

@@ -78,8 +78,11 @@ def test_a_study_is_reported_and_its_winner_opens(tmp_path):
     assert (
         cli.main(["train", "--config", str(study / "best.json"), "--out", f"{tmp_path}/run"]) == 0
     )
-    best = json.loads((study / "best.json").read_text())
-    assert recurl.load(tmp_path / "run").settings.gamma == best["gamma"]
+    best, settings = (
+        json.loads((study / "best.json").read_text()),
+        recurl.load(tmp_path / "run").settings,
+    )
+    assert (settings.gamma, settings.exploration_bonus) == (best["gamma"], 0)
 
 
 @pytest.mark.slow
@@ -89,7 +92,11 @@ def test_a_study_keeps_its_trials_and_goes_on(tmp_path):
     (winner,) = recurl.tune(out=study, trials=3, **STUDY).runs
     observe.assert_as_recorded(study, "played", observe.played(recurl.load(winner)))
 
-    recurl.tune(out=study, trials=4, **STUDY)
+    recurl.tune(out=study, trials=4, **STUDY | {"reruns": 2, "space": None})
+    old, added = (
+        vars(recurl.load(study / f"runs/trial-0/seed-{n}").settings) for n in (9999, 9998)
+    )
+    assert added == old | {"seed": 9998}
     *kept, new = json.loads((study / "trials.json").read_text())
     assert new["state"] in ("complete", "pruned")
     for old, now in zip(before, kept, strict=True):

@@ -43,6 +43,8 @@ def test_unset_sizes_suit_the_number_of_envs(algorithm, given, sizes):
         (recurl.DRQN, {}, ("muon", 128, 0.8)),
         (recurl.DRQN, {"core": "none"}, ("adam", 1, None)),
         (recurl.R2D2, {"core": "lstm"}, ("adam", 3, None)),
+        (recurl.R2D2, {"trace_lambda": None}, ("muon", 3, None)),
+        (recurl.DRQN, {"core": "gru", "trace_lambda": 0.9}, ("adam", 128, 0.9)),
         (recurl.R2D2, {"n_step": 5}, ("muon", 5, None)),
         (recurl.R2D2, {"n_step": 5, "trace_lambda": 0.5}, ("muon", 5, 0.5)),
     ],
@@ -52,6 +54,17 @@ def test_the_q_learners_defaults_give_way(algorithm, given, found):
     assert (agent.settings.optimizer, agent.settings.n_step, agent.settings.trace_lambda) == found
     agent.settings = dataclasses.replace(agent.settings, n_step=2)
     assert agent.settings.trace_lambda is None
+
+
+def test_a_subclass_keeps_the_defaults_that_it_declares():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Own(recurl.DRQN.settings_class):
+        core: str = "lstm"
+        batch_size: int = 8  # as DRQN's, which would give way to that core
+        optimizer: str = "rmsprop"
+
+    settings = type("Mine", (recurl.DRQN,), {"settings_class": Own})(CueRecall).settings
+    assert (settings.batch_size, settings.optimizer, settings.n_step) == (8, "rmsprop", 1)
 
 
 def test_one_env_gives_minibatches_of_several_sequences(tmp_path):

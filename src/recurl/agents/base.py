@@ -224,7 +224,9 @@ class Agent(Learner):
         }
         if self.settings.bfloat16:
             rounds = self.device.type == "cpu" and backend.has_bfloat16()
-            parts["gradients"] = "bfloat16" if rounds else "float32, as this device has no kernel"
+            parts["gradients"] = (
+                "bfloat16 in kernels" if rounds else "float32, as this device has no kernel"
+            )
         return "; ".join(f"{name}: {how}" for name, how in parts.items())
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -15,7 +15,9 @@ class DRQN(QLearning):
 
     With h the network's memory and h' the target network's own, a step's loss is
 
-        huber(Q(h[t], a[t]) - r[t] - gamma Q'(h'[t + 1], argmax Q(h[t + 1], .)))
+        huber(Q(h[t], a[t]) - G[t]),   G[t] = r[t] + gamma ((1 - c) V[t + 1] + c G[t + 1])
+
+    where V[t] = Q'(h'[t], argmax Q(h[t], .)), and c is `trace_lambda`, for `n_step` rewards.
     """
 
     settings_class = DRQNSettings

@@ -18,9 +18,10 @@ from recurl.settings import R2D2Settings
 class R2D2(QLearning):
     """Prioritised windows that start from the actor's stored state and burn in.
 
-    With f the value rescaling and a* = argmax Q(h[t + n], .), a step's error is
+    With f the value rescaling, and G DRQN's return on V[t] = f^-1(Q'(h'[t], argmax Q(h[t], .))),
+    a step's error is
 
-        d = f(r[t] + ... + gamma^(n - 1) r[t + n - 1] + gamma^n f^-1(Q'(h'[t + n], a*))) - Q
+        d = f(G[t]) - Q(h[t], a[t])
 
     its loss w d^2 / 2 for importance weight w, and a window's priority a mix of max and mean |d|.
     """

@@ -11,7 +11,7 @@ from recurl import algorithms
 from recurl.cli.flags import Parser
 from recurl.envs.registry import import_module, trusted
 from recurl.errors import RecurlError, unknown
-from recurl.runs import folder
+from recurl.runs import folder, migrations
 from recurl.runs.plan import ENV_ARGUMENTS, require_credentials
 from recurl.settings import BY_ALGORITHM, OfflineSettings, Settings
 from recurl.settings.common import SYNONYMS
@@ -63,6 +63,9 @@ def parse(
     config = _config(first.config)
     algorithm = first.algo or _text(config, "algo") or "ppo"
     settings_class = _settings_class(algorithm, is_typed=bool(first.algo))
+
+    if first.config and _was_written(first.config):
+        config = migrations.config(config, settings_class)
 
     parser = _with_choices(new_parser())
     parser.usage = "%(prog)s ENV [options]"
@@ -127,6 +130,13 @@ def _config(path: Path | None) -> dict[str, Any]:
 
         return with_saved_arguments(config, run)
     return config
+
+
+def _was_written(path: Path) -> bool:
+    """Whether a run or a study wrote this config, and so meant it to hold every setting."""
+    if path.name == folder.BEST_CONFIG:
+        return folder.is_study(path.parent)
+    return path.is_dir() or (path.name == folder.CONFIG and bool(folder.checkpoints(path.parent)))
 
 
 def _text(config: dict[str, Any], key: str) -> str | None:

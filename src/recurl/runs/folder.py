@@ -15,6 +15,7 @@ from recurl.storage.locks import exclusive
 
 CONFIG = "config.json"
 ENV_MADE = "env_made"  # the key in there that tells apart envs which have no id
+PINNED = "pinned"  # in a study: the defaults that it began with, if those were others
 VERSIONS = "versions.json"
 CHANGES = "changes.json"
 METRICS = "metrics.jsonl"

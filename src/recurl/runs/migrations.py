@@ -11,6 +11,10 @@ import numpy as np
 
 from recurl import credentials
 from recurl.runs import folder, sheets
+from recurl.runs.config import read_config
+from recurl.settings import Settings
+from recurl.settings.fields import describe, when_absent
+from recurl.settings.on_policy import LENGTHS
 
 Tree = dict[str, Any]
 
@@ -50,7 +54,28 @@ def training(saved: Tree) -> Tree:
 def study(definition: Tree) -> Tree:
     """Of study.json. A checksum that is a number cannot be compared with today's."""
     made = definition.get(folder.ENV_MADE)
-    return definition | {folder.ENV_MADE: made if isinstance(made, list) else None}
+    made = made if isinstance(made, list) else None
+    return {folder.PINNED: None} | definition | {folder.ENV_MADE: made}
+
+
+def config(written: Tree, settings_class: type[Settings]) -> Tree:
+    """Of a run's config.json or a study's best.json, with the settings that came after it."""
+    is_older = written.get("space_rules") in (None, 1, 2)
+    return when_absent(settings_class) | written if is_older else written
+
+
+def pinned(path: Path, defaults: Tree, settings_class: type[Settings]) -> Tree:
+    """The settings that an older study's trainings took by default, as its reruns tell them.
+
+    `defaults` are those of what it searches. Without a rerun there is none to be compared with.
+    """
+    written = sorted((path / folder.STUDY_RUNS).glob(f"*/seed-*/{folder.CONFIG}"))
+    found = config(read_config(written[0]) if written else {"space_rules": 2}, settings_class)
+    apart = {"seed", "device", "workers", "env_kwargs", "encoder"}
+    apart |= {"monte_carlo_weight"} if "gae_lambda" in defaults else set()  # these gave way
+    apart |= {"rollout_growth"} if LENGTHS & defaults.keys() else set()
+    names = describe(settings_class).keys() - apart
+    return {name: value for name, value in found.items() if name in names} | defaults
 
 
 def metrics(run: Path) -> list[dict[str, float]]:

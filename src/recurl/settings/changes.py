@@ -35,11 +35,13 @@ def check(old: Settings, new: Settings, fixed: Collection[str], when: str) -> No
 def implied(old: Settings, new: Settings) -> dict[str, Any]:
     """What gives way to the settings that change, as it does to those given at the start."""
     names = set(between(old, new))
-    if isinstance(new, QLambdaSettings) and names & {"n_step", "trace_lambda"} == {"n_step"}:
-        return {"trace_lambda": None}
-    if not isinstance(new, ActorCriticSettings):
-        return {}
-    changes: dict[str, Any] = {"rollout_growth": "none"} if names & LENGTHS else {}
+    changes: dict[str, Any] = {}
+    if isinstance(new, QLambdaSettings) and isinstance(old, QLambdaSettings):
+        is_switched = (old.trace_lambda is None) != (new.trace_lambda is None)
+        chosen = names if is_switched else names - {"trace_lambda"}
+        changes |= new.giving_way(chosen, new.trace_lambda is not None)
+    if isinstance(new, ActorCriticSettings) and names & LENGTHS:
+        changes["rollout_growth"] = "none"
     if isinstance(new, PPOSettings):
         changes |= giving_way(names, new.normalize_rewards or "normalize_rewards" not in names)
         if new.learning_rate_schedule != "auto":

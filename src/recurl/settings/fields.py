@@ -87,6 +87,10 @@ def _described(settings_class: Any) -> dict[str, tuple[Any, Rule]]:
                 rules[field.name] = rule.overriding(rules.get(field.name, rule))
     hints = typing.get_type_hints(settings_class)
     fields = dataclasses.fields(settings_class)
+    for field in fields:  # a subclass may have given the name a meaning of its own
+        rule = rules.get(field.name, Rule())
+        if rule.choices and not rule.importable and field.default not in (None, *rule.choices):
+            rules[field.name] = dataclasses.replace(rule, choices=())
     return {field.name: (hints[field.name], rules.get(field.name, Rule())) for field in fields}
 
 

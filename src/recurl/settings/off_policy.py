@@ -1,8 +1,8 @@
 """Settings of the algorithms that learn from replay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from recurl.settings.common import OptimizerSettings, PresetSettings
 from recurl.settings.fields import setting
@@ -82,6 +82,15 @@ class QLambdaSettings(QLearningSettings, OptimizerSettings):
     n_step: int = 128
     trace_lambda: float | None = 0.8
 
+    plain_steps: ClassVar[int] = 1  # `n_step` without a trace
+
+    @classmethod
+    def giving_way(cls, chosen: Collection[str], has_trace: bool) -> dict[str, Any]:
+        """Who names `n_step` alone expects plain targets. A trace needs steps to run over."""
+        if "trace_lambda" not in chosen:
+            return {"trace_lambda": None} if "n_step" in chosen else {}
+        return {"n_step": QLambdaSettings.n_step if has_trace else cls.plain_steps}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EpsilonSettings(QLearningSettings):
@@ -104,6 +113,7 @@ class DRQNSettings(QLambdaSettings, EpsilonSettings):  # of two bases, the first
 @dataclass(frozen=True, kw_only=True)
 class R2D2Settings(QLambdaSettings):
     bptt_length: int = setting(64, "steps of a sequence that are learned from", least=1)
+    plain_steps: ClassVar[int] = 3
     burn_in: int = 8
     stored_state: bool = True
 

@@ -1,6 +1,6 @@
 """The built-in tasks' settings, and `preset="memory"`. Keywords and flags override them."""
 
-import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from recurl.settings import (
 )
 from recurl.settings.common import PresetSettings
 from recurl.settings.fields import convert, describe
+from recurl.settings.off_policy import QLambdaSettings
 from recurl.settings.on_policy import LENGTHS, giving_way
 
 
@@ -157,19 +158,18 @@ _PLAIN_PPO = dict(
     scale_value_loss=False,
     bootstrap_steps=0,
 )
-_PLAIN_DRQN = dict(
+_PLAIN_Q = dict(
     prev_action=False,
     optimizer="adam",
     batch_size=16,
     bptt_length=32,
     train_every=16,
-    n_step=1,
     trace_lambda=None,
 )
 _PLAIN: dict[type[Settings], dict[str, Any]] = {
     PPOSettings: _PLAIN_PPO,
-    DRQNSettings: _PLAIN_DRQN,
-    R2D2Settings: _PLAIN_DRQN | {"n_step": 3},
+    DRQNSettings: _PLAIN_Q | {"n_step": DRQNSettings.plain_steps},
+    R2D2Settings: _PLAIN_Q | {"n_step": R2D2Settings.plain_steps},
 }
 
 
@@ -206,11 +206,9 @@ def under(
     if (base := _base_of(settings_class)) is None:
         return tuned
     # A subclass's own defaults count as given, and are never overruled.
-    own = {
-        field.name: field.default
-        for field in dataclasses.fields(settings_class)
-        if field.default != getattr(base, field.name, field.default)
-    }
+    subclasses = (cls for cls in settings_class.__mro__ if cls not in base.__mro__)
+    declared = (name for cls in subclasses for name in inspect.get_annotations(cls))
+    own = {name: getattr(settings_class, name) for name in declared if hasattr(base, name)}
     follows = implied(own | tuned | dict(given), settings_class)
     tuned = {name: value for name, value in follows.items() if name not in own} | tuned
     if is_ppo and LENGTHS & {*given, *tuned}:
@@ -225,8 +223,9 @@ def implied(chosen: Mapping[str, Any], settings_class: type[Settings]) -> dict[s
     is_plain = _read("core", chosen, settings_class) != "mixed" or chosen.get("warm_start")
     if base and is_plain and not _read("preset", chosen, settings_class):
         changes |= _PLAIN[base]
-    if base is not PPOSettings:  # who names a number of steps expects plain n-step targets
-        return changes | ({"trace_lambda": None} if "n_step" in chosen else {})
+    if issubclass(settings_class, QLambdaSettings):
+        has_trace = _read("trace_lambda", chosen, settings_class) is not None
+        return changes | settings_class.giving_way(chosen, has_trace)
     if chosen.get("warm_start"):  # that policy is to be kept
         changes["exploration_bonus"] = 0.0
     return changes | giving_way(chosen, _read("normalize_rewards", chosen, settings_class))

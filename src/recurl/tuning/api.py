@@ -84,6 +84,7 @@ def tune(
     planned.setdefault("steps", preset(env, family(agent_class)).steps)
     plan = StudyPlan(**planned)
     recipe = _recipe(agent_class, env, keywords, plan, eval_env, allow_import)
+    space = opening.older_space(path) if space is None else space
     searched = None if space is None else read_space(space, agent_class.settings_class)
     recipe, searched, defaults, env_made, opens_once = _tried(recipe, searched, bool(ray))
     jobs = plan.jobs or (1 if opens_once and not ray else None)
@@ -103,7 +104,7 @@ def tune(
 
     with (
         contextlib.closing(_pool(recipe, jobs, ray, searched)) as pool,
-        opening.opened(path, definition) as study,
+        opening.opened(path, definition, agent_class.settings_class) as study,
     ):
         say(wording.of_start(study, pool.size))
         search = Search(study, recipe, searched, defaults, say)

@@ -11,8 +11,9 @@ from recurl import credentials
 from recurl.agents.env_description import EnvDescription
 from recurl.envs.registry import trusted
 from recurl.errors import RecurlError
-from recurl.runs import folder
+from recurl.runs import folder, migrations
 from recurl.runs.plan import ENV_ARGUMENTS, require_credentials
+from recurl.settings import Settings
 from recurl.settings.fields import Rule, convert
 from recurl.settings.trust import require_imported_cores
 from recurl.storage import trees, values
@@ -41,9 +42,11 @@ def definition_of(
 
 
 @contextlib.contextmanager
-def opened(path: Path, definition: dict[str, Any]) -> Iterator[Study]:
+def opened(
+    path: Path, definition: dict[str, Any], settings_class: type[Settings]
+) -> Iterator[Study]:
     """The study in `path`, locked. One that has no result to lose starts anew."""
-    study = Study(path, definition)
+    study, definition[folder.PINNED] = Study(path, definition), {}
     seed = definition["settings"].get("seed")
     definition["settings"]["seed"] = secrets.randbelow(10**5) if seed is None else seed
     if not folder.is_study(path):
@@ -56,13 +59,29 @@ def opened(path: Path, definition: dict[str, Any]) -> Iterator[Study]:
                 definition["settings"]["seed"] = old.definition["settings"]["seed"]
             with trees.well_formed(path / folder.STUDY):
                 _require_same(path, credentials.masked(old.definition), definition)
-            study.trials = old.trials
+            study.trials, pinned = old.trials, old.definition[folder.PINNED]
+            if pinned is None:
+                found = migrations.pinned(path, old.trials[0].settings, settings_class)
+                pinned = {k: v for k, v in found.items() if k not in definition["settings"]}
+            require_imported_cores(pinned)
+            definition[folder.PINNED] = pinned
         else:
             (path / TRIALS).unlink(missing_ok=True)
         study.write_definition()
         for leftover in path.glob("*.json.*.partial"):
             leftover.unlink()
         yield study
+
+
+def older_space(path: Path) -> dict[str, Any] | None:
+    """That of a study from before today's defaults, round which an algorithm's own space lies."""
+    if not folder.is_study(path):
+        return None
+    saved = Study.read(path).definition
+    if saved[folder.PINNED] == {} or _has_objects(saved["space"]):
+        return None
+    require_imported_cores(saved["space"])
+    return saved["space"]
 
 
 def saved_keywords(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -70,12 +70,13 @@ class Search:
         return study.standings[0]
 
     def keywords(self, trial: Trial) -> dict[str, Any]:
-        """Its searched settings, as an agent takes them."""
-        if not trial.number:
+        """Its searched settings, as an agent takes them, and the defaults that are pinned."""
+        pinned = self._study.definition[folder.PINNED]
+        if not (trial.number or pinned):
             return {}
-        recorded, found = self._study.space, dict(trial.settings)
+        recorded, found = self._study.space, pinned | trial.settings
         for name, dimension in self._space.items():
-            if not isinstance(dimension, Range):
+            if not isinstance(dimension, Range) and found[name] in recorded[name]:
                 found[name] = dimension[recorded[name].index(found[name])]
         return found
 
