@@ -12,7 +12,7 @@ import time
 import gymnasium as gym
 import numpy as np
 import torch
-from workers import Slow, compute
+from slow_env import Slow, compute
 from workloads import recurl_agent
 
 import recurl

@@ -19,7 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from workers import rounds_for
+from slow_env import rounds_for
 from workloads import WIDE, WORKLOADS
 
 from recurl.settings.common import CORES as MEMORIES

@@ -41,7 +41,7 @@ HARMLESS = {
     ),
     "a ReLU before the head that is mostly dead": (
         "ppo_padded_chunks",
-        {"self.head(memory)": "self.head((memory - memory.mean(-1, keepdim=True) - 0.3).relu())"},
+        {"self.head(memory)": "self.head((memory - memory.quantile(0.9, -1, True)).relu())"},
     ),
     "a normaliser that moves between acting and learning": (
         "critic_with_actions",
