@@ -64,6 +64,7 @@ PLANTED = {
         "episode-leak",
         'net["gru"](',
         {"    whole &= (episodes[index] == episodes[index[0]]).all(0)\n": ""},
+        also=("terminal-bootstrapped",),
     ),
     "only the value is reset": Planted(
         "batched_by_hand",

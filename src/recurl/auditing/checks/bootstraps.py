@@ -27,7 +27,9 @@ PAST_END_FIX = "Reset the env after `terminated or truncated`."
 class Bootstraps:
     def __init__(self, table: CreditTable, credits: list[Credit]) -> None:
         self._table, self._lab, self._credits = table, table.experiments, credits
-        self._isolated = [credit for credit in credits if is_isolated(credit)]
+        # In `total -= term`, the running sum is no target, though it moves with other steps' heads.
+        self._targeted = [c for c in credits if c.pairs.operation.has_clear_target or c.bootstraps]
+        self._isolated = [credit for credit in self._targeted if is_isolated(credit)]
         self._shows_finals = any(step.final for step in self._lab.played)
 
     def fault(self, knows_starts: bool) -> Finding | None:
@@ -38,7 +40,7 @@ class Bootstraps:
             found = self._by_value(finals, self._isolated, lambda credit: credit.pairs.own)
         else:
             finals = lab.observations(lab.following(lab.last_steps("terminated"), 1))
-            found = self._by_value(finals, self._credits, None)
+            found = self._by_value(finals, self._targeted, None)
         if found is not None:
             message = "The value of the observation that terminated an episode enters its targets."
             return at("terminal-bootstrapped", found.pairs.operation, message, _TERMINAL_FIX)
@@ -49,7 +51,6 @@ class Bootstraps:
         reached = [
             credit
             for credit in self._isolated
-            if credit.pairs.operation.has_clear_target or credit.bootstraps
             if _any(credit.pairs.response(marked, credit.pairs.own)[credit.pairs.foreign])
         ]
         if not reached:
