@@ -119,7 +119,7 @@ def test_an_algorithm_takes_a_space_or_names_those_that_do(algorithm, name, othe
         with pytest.raises(RecurlError, match=others):
             algorithm(Picky(ACTIONS[name]))
     else:
-        agent = algorithm(Picky(ACTIONS[name]), prev_action=True, rollout_length=40, **replay)
+        agent = algorithm(Picky(ACTIONS[name]), prev_action=True, rollout_length=80, **replay)
         assert next(agent.updates(1))["gradient_norm"] > 0
 
 
