@@ -75,7 +75,7 @@ def draw_play(steps=400):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pictures", action="store_true")
-    stored.add_flags(parser, seeds=(1, 2, 3))
+    stored.add_flags(parser, seeds=(11, 12, 13))
     args, results = parser.parse_args(), stored.Stored("pong")
     torch.set_num_threads(1)
     results.complete("preset", args, train)
