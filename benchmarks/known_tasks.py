@@ -35,6 +35,7 @@ TASKS = {  # the env, the steps, and the episodes that are scored
     "DoorKey": ("minigrid:MiniGrid-DoorKey-8x8-v0", 500_000, 50),
     "KeyCorridor": ("minigrid:MiniGrid-KeyCorridorS3R2-v0", 2_000_000, 50),
     "MultiRoom": ("minigrid:MiniGrid-MultiRoom-N4-S5-v0", 2_000_000, 50),
+    "pixels/light-cnn": (door_key_in_pixels, 120_000, 50),
 }
 STAYING = {f"staying/{name}": PROBES[name] for name in ("cartpole", "heaven-hell")}
 
@@ -56,8 +57,6 @@ def stay(probe, seed):
 
 def main():
     runs = {name: functools.partial(train, *task) for name, task in TASKS.items()}
-    plain = dict(core="gru", rollout_length=64, exploration_bonus=0)  # many updates from few steps
-    runs["pixels/light-cnn"] = functools.partial(train, door_key_in_pixels, 60_000, 50, **plain)
     runs["pixels/large-cnn"] = functools.partial(runs["pixels/light-cnn"], space_rules=3)
     runs |= {name: functools.partial(stay, probe) for name, probe in STAYING.items()}
     parser = argparse.ArgumentParser(description=__doc__)
