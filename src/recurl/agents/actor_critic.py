@@ -1,13 +1,14 @@
 """The networks and targets that on-policy actor-critics share."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from recurl.agents.base import Agent
+from recurl.agents.credit import Credit
 from recurl.agents.exploration import BonusFade, NoveltyBonus
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Metrics
@@ -21,7 +22,7 @@ from recurl.errors import RecurlError
 from recurl.experience.source import Source
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.distributions import policy_distribution
-from recurl.networks.network import SideBySide
+from recurl.networks.network import SideBySide, own_state
 from recurl.returns import gae
 from recurl.settings import ActorCriticSettings, PPOSettings, Settings, changes
 
@@ -35,7 +36,7 @@ class ActorCritic(Agent):
     def __init__(self, env: EnvLike | Spaces, *stray: object, **settings: Any) -> None:
         super().__init__(env, *stray, **settings)
         self.novelty_bonus, self.bonus_fade = NoveltyBonus(self.settings.gamma), BonusFade()
-        self.pace, self.magnet = Pace(), Magnet()
+        self.credit, self.pace, self.magnet = Credit(), Pace(), Magnet()
 
     def build(self) -> None:
         distribution = policy_distribution(self.spaces, self.settings.initial_std)
@@ -67,6 +68,13 @@ class ActorCritic(Agent):
         is_scaled = settings.scale_value_loss and settings.normalize_advantages
         return settings.value_coef / (self.pace.scale if is_scaled else 1.0)
 
+    @property
+    def entropy_weight(self) -> float:
+        """`entropy_coef`, or up to `myopic_entropy_coef` while only immediate rewards count."""
+        settings = self.settings
+        more = max(0.0, settings.myopic_entropy_coef - settings.entropy_coef)
+        return settings.entropy_coef + more * self.credit.myopia
+
     def evaluate_actions(self, batch: Trajectory) -> Unroll:
         """Log-probability, entropy and value, each [T, B], recomputed through time."""
         unroll = Unroll(self.network, self.distribution, self.features(batch), batch)
@@ -79,10 +87,11 @@ class ActorCritic(Agent):
             target = V + GAE(lambda);   advantage = (1 - w) GAE(lambda) + w GAE(1)
 
         A low lambda has little noise. The share w, `monte_carlo_weight`, still credits an action
-        with a late reward that the critic does not foresee. With `bootstrap_steps`, the target's
-        lambda comes down from 1. The normalised rewards get the rollout's extra
-        "exploration_bonus", if it has one. In self-play the advantage then loses
-        self_play_kl log(pi / magnet), whose policy gradient is that of the KL from the magnet.
+        with a late reward that the critic does not foresee; with `adaptive_credit`, `Credit` moves
+        these weights. With `bootstrap_steps`, the target's lambda comes down from 1. The normalised
+        rewards get the rollout's extra "exploration_bonus", if it has one. In self-play the
+        advantage then loses self_play_kl log(pi / magnet), whose policy gradient is that of the KL
+        from the magnet.
         """
         settings, valid = self.settings, rollout.valid
         value = rollout.extras["value"].squeeze(-1)
@@ -113,6 +122,9 @@ class ActorCritic(Agent):
         share = self.pace.measure(
             rollout, advantages, rewards, settings.advantage_floor, self.ranks
         )
+        if settings.adaptive_credit and has_critic:
+            advantage = self._credited(rollout, reward, gae_at)
+            (advantages,) = self.ranks.moments([advantage], valid)
         if settings.normalize_advantages and advantages.count > 1:
             scale = share / (max(advantages.deviation, 1e-8) + 1e-8)
             advantage = torch.where(valid, (advantage - advantages.mean) * scale, 0)
@@ -181,14 +193,33 @@ class ActorCritic(Agent):
 
     def rate_fraction(self) -> float | None:
         if self.settings.learning_rate_schedule == "auto":
-            return self.pace.rate(self.steps)
+            return self.pace.rate(self.steps - self.credit.myopic_steps)
         return super().rate_fraction()
 
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         super().apply_settings(old, new, names)
         self.novelty_bonus.scale.gamma = new.gamma
+        if not new.adaptive_credit:
+            self.credit.myopia = 0.0
         if "rollout_growth" in changes.between(old, new):
             self.rollout_lengths.set_span(0)
+
+    def _credited(
+        self, rollout: Trajectory, reward: Tensor, gae_at: Callable[[float], Tensor]
+    ) -> Tensor:
+        settings, credit = self.settings, self.credit
+        prefix, actor = next(x for x in self.network.parts.items() if x[1] is self.policy_network)
+        with torch.no_grad():
+            state = own_state(rollout.state, prefix)
+            memory, _ = actor.remember(self.features(rollout), state, rollout.first)
+        parameters = rollout.extras[ACTION_PARAMETERS].detach().requires_grad_()
+        with torch.enable_grad():
+            log_prob, _ = self.distribution.score(parameters, rollout.action)
+            (score,) = torch.autograd.grad(log_prob.sum(), parameters)
+        reach = settings.gae_lambda, settings.monte_carlo_weight
+        advantage = credit(reward, gae_at, *reach, memory, score, rollout.valid, self.ranks)
+        self.tracker.add(myopia=credit.myopia, late_credit=(1 - credit.myopia) * credit.weights[0])
+        return advantage
 
     def _after_rollout(self, rollout: Trajectory) -> None:
         settings, lengths = self.settings, self.rollout_lengths

@@ -41,7 +41,7 @@ class Pace:
         self.signal += _SMOOTHING * (share**2 - self.signal)
         return share
 
-    def rate(self, steps: int) -> float:
+    def rate(self, steps: float) -> float:
         """The share of the learning rate on the "auto" schedule, after so many `steps`."""
         return self.signal / (1 + steps / _SETTLING_STEPS) ** 0.5
 

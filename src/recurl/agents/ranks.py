@@ -39,6 +39,10 @@ class Ranks:
         """All ranks' `valid` steps."""
         return int(valid.sum())
 
+    def sum(self, values: Tensor) -> Tensor:
+        """Over the ranks. It may write into `values`."""
+        return values
+
     def moments(self, values: list[Tensor], valid: Tensor) -> list[Spread]:
         """Of each of `values` [T, B], over all ranks' `valid` steps."""
         return masked_moments(values, valid)

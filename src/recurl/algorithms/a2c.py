@@ -27,6 +27,6 @@ class A2C(ActorCritic):
         terms = {
             "policy": -batch.extras["advantage"] * log_prob,
             "value": self.value_weight * (value - batch.extras["target"]).square(),
-            "entropy": -self.settings.entropy_coef * entropy,
+            "entropy": -self.entropy_weight * entropy,
         }
         return Losses(terms, unroll=unroll)

@@ -38,7 +38,7 @@ class PPO(ActorCritic):
     def losses(self, batch: Trajectory) -> Losses:
         settings = self.settings
         clip = scheduled(settings.clip_range, settings.clip_range_schedule, self.progress)
-        bonus = scheduled(settings.entropy_coef, settings.entropy_coef_schedule, self.progress)
+        bonus = scheduled(self.entropy_weight, settings.entropy_coef_schedule, self.progress)
         scores = self.evaluate_actions(batch)
         losses = ppo_loss(scores, batch, clip, self.value_weight, bonus, self.tracker)
         if settings.self_play_kl:

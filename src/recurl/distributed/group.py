@@ -141,10 +141,10 @@ class _Group(Ranks):
         return values.tolist()
 
     def sum(self, values: Tensor) -> Tensor:
-        """In place."""
+        """In place, if they are on the CPU."""
         with _connected():
-            dist.all_reduce(values)
-        return values
+            dist.all_reduce(total := values.cpu())
+        return total.to(values.device)
 
     def of_each(self, number: int) -> list[int]:
         numbers = torch.zeros(self.size, dtype=torch.int64)

@@ -40,6 +40,18 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
         most=1,
         when_absent=0.0,
     )
+    adaptive_credit: bool = setting(
+        False,
+        "measure how long actions affect rewards, and credit them with as much; off if you give "
+        "gae_lambda or monte_carlo_weight",
+        when_absent=False,
+    )
+    myopic_entropy_coef: float = setting(
+        0.0,
+        "entropy_coef rises to this while only immediate rewards count; 0 if you give that",
+        least=0,
+        when_absent=0.0,
+    )
     bootstrap_steps: int = setting(
         0,
         "a new critic starts near 0, and learns plain returns; after so many steps its lambda is "
@@ -111,6 +123,8 @@ class PPOSettings(ActorCriticSettings, PresetSettings):
     exploration_bonus: float = 1.0
     gae_lambda: float = 0.8
     monte_carlo_weight: float = 0.1
+    adaptive_credit: bool = True
+    myopic_entropy_coef: float = 0.05
     bootstrap_steps: int = 20_000
     rollout_growth: str = "sparse"
     epochs: int = setting(2, "passes over each rollout", least=1)
@@ -148,6 +162,10 @@ def giving_way(chosen: Collection[str], normalizes_rewards: bool) -> dict[str, A
         changes["scale_value_loss"] = False
     if "gae_lambda" in chosen:  # who names a lambda expects plain GAE
         changes |= {"monte_carlo_weight": 0.0, "bootstrap_steps": 0}
+    if "gae_lambda" in chosen or "monte_carlo_weight" in chosen:
+        changes["adaptive_credit"] = False
+    if "entropy_coef" in chosen:
+        changes["myopic_entropy_coef"] = 0.0
     if not normalizes_rewards:  # these are in the units of the normalised return
         changes |= {"exploration_bonus": 0.0, "advantage_floor": 0.0}
     return changes

@@ -156,6 +156,7 @@ _PLAIN_PPO = dict(
     adam_epsilon=1e-5,
     epochs=4,
     scale_value_loss=False,
+    adaptive_credit=False,
     bootstrap_steps=0,
 )
 _PLAIN_Q = dict(
