@@ -26,6 +26,7 @@ SETUPS = {
     "gru": dict(core="gru"),
     "adam": dict(optimizer="adam"),
     "without-bonus": dict(exploration_bonus=0),
+    "without-credit": dict(adaptive_credit=False),
     "without-floor": dict(advantage_floor=0),
     "without-value-scale": dict(scale_value_loss=False),
     "without-growth": dict(rollout_growth="none"),

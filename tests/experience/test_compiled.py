@@ -101,6 +101,6 @@ def test_the_trained_weights_do_not_depend_on_the_thread_count():
     for count in (1, 3):
         agent = recurl.PPO(CARTPOLE, hidden_size=64, num_envs=100, seed=0)
         torch.set_num_threads(count)
-        results.append(weights(agent.learn(5000)))
+        results.append(weights(agent.learn(30_000)))
         torch.set_num_threads(1)
     assert same(*results)

@@ -61,6 +61,7 @@ def on_ranks(tmp_path_factory, monkeypatch):
     [
         ("ppo", CARTPOLE, {"num_envs": 5, "epochs": 2, "bptt_length": 4, "prev_reward": True}),
         ("ppo", CARTPOLE, {"minibatches": 3, "epochs": 9, "target_kl": 1e-4}),  # one column each
+        ("ppo", CARTPOLE, {"num_envs": 5, "adaptive_credit": True}),
         ("a2c", "Pendulum-v1", {"shared_core": False, "core": "lstm"}),
         ("a2c", CARTPOLE, {"rollout_length": 20, "max_kl": 1e-6}),
         ("a2c", CARTPOLE, {"num_envs": 60, "rollout_length": 40}),  # more episodes than are sent

@@ -199,7 +199,7 @@ class ActorCritic(Agent):
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         super().apply_settings(old, new, names)
         self.novelty_bonus.scale.gamma = new.gamma
-        if not new.adaptive_credit:
+        if isinstance(new, ActorCriticSettings) and not new.adaptive_credit:
             self.credit.myopia = 0.0
         if "rollout_growth" in changes.between(old, new):
             self.rollout_lengths.set_span(0)
