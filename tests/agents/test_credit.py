@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import recurl
-from recurl.agents import credit
+from recurl.agents import credit, state
 from recurl.agents.credit import Credit
 from recurl.agents.ranks import Ranks
 from recurl.returns import gae
@@ -28,6 +28,7 @@ def credited(pay, measure=None, value=lambda right: None, rollouts=10):
         right = score[..., 0] * memory[..., 0].sign()
         reward = pay(right)
         gae_at = gae_of(reward, value(right))
+        measure.is_due = True
         advantage = measure(reward, gae_at, 0.8, 0.1, memory, score, VALID, Ranks())
     return measure, advantage, reward, gae_at
 
@@ -45,7 +46,6 @@ def test_an_answer_that_is_paid_at_once_gets_only_that_pay():
     measure, advantage, reward, _ = credited(after(0))
     assert measure.myopia > 0.9
     assert (advantage - reward).std() < 0.15
-    assert measure.myopic_steps > 8 * T * B
 
 
 def test_myopia_outlasts_its_evidence_and_ends_when_a_later_effect_shows():
@@ -121,16 +121,42 @@ class Quiz(gym.Env):
 
 
 @pytest.mark.parametrize("shared_core", [True, False])
-def test_ppo_turns_myopic_on_a_quiz_and_a_saved_agent_stays_so(tmp_path, shared_core):
+def test_ppo_turns_myopic_on_a_quiz_and_its_rate_then_holds(shared_core):
     agent = recurl.PPO(Quiz, seed=0, shared_core=shared_core)
     (metrics,) = agent.updates(1)
     assert metrics["myopia"] == pytest.approx(0.99)
     assert agent.entropy_weight == pytest.approx(0.01 + 0.99 * 0.04)
+    assert agent.optimizer.param_groups[0]["lr"] == pytest.approx(2e-3 * agent.pace.signal)
     assert agent.rate_fraction() == pytest.approx(agent.pace.signal, rel=1e-3)
+
+
+def test_a_checkpoint_keeps_the_evidence_and_an_agent_that_may_change_envs_does_not(tmp_path):
+    agent = recurl.PPO(Quiz, seed=0).learn(1)
+    resumed = recurl.PPO(Quiz)
+    state.restore(resumed, state.capture(agent, full=True))
+    torch.testing.assert_close(resumed.credit.state_dict(), agent.credit.state_dict())
     agent.save(tmp_path)
-    loaded = recurl.load(tmp_path)
-    torch.testing.assert_close(loaded.credit.state_dict(), agent.credit.state_dict())
-    assert recurl.load(tmp_path, adaptive_credit=False).entropy_weight == 0.01
+    for other in recurl.load(tmp_path), agent.clone(Quiz):
+        assert other.credit.myopia == 0
+        assert other.rate_fraction() == agent.rate_fraction()
+
+
+def test_a_rollout_is_evidence_only_once():
+    class Twice(recurl.PPO):
+        def update(self, rollout):
+            self.sequences_with_targets(rollout)
+            super().update(rollout)
+
+    once, twice = (kind(Quiz, seed=0).learn(1).credit.state_dict() for kind in (recurl.PPO, Twice))
+    torch.testing.assert_close(once, twice)
+
+
+def test_large_inputs_are_read_a_few_columns_at_a_time(monkeypatch):
+    agent = recurl.PPO(Quiz, seed=0, shared_core=False).learn(1)
+    given = agent.network, agent.collect(agent.collector), agent.features
+    whole = credit.memory_of(*given)
+    monkeypatch.setattr(credit, "_NUMBERS_AT_ONCE", 2000)
+    torch.testing.assert_close(credit.memory_of(*given), whole)
 
 
 def test_ppo_does_not_if_the_pay_comes_later():
@@ -150,5 +176,8 @@ def test_ppo_does_not_if_the_pay_comes_later():
     ],
 )
 def test_it_gives_way_to_what_is_given(given, adapts, entropy):
-    settings = recurl.PPO(Quiz, **given).settings
-    assert (settings.adaptive_credit, settings.myopic_entropy_coef) == (adapts, entropy)
+    agents = [recurl.PPO(Quiz, **given)]
+    agents += [] if "core" in given else [recurl.PPO(Quiz).clone(Quiz, **given)]
+    for agent in agents:
+        found = agent.settings.adaptive_credit, agent.settings.myopic_entropy_coef
+        assert found == (adapts, entropy)

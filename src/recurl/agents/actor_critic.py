@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recurl.agents.base import Agent
-from recurl.agents.credit import Credit
+from recurl.agents.credit import Credit, memory_of
 from recurl.agents.exploration import BonusFade, NoveltyBonus
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Metrics
@@ -22,7 +22,7 @@ from recurl.errors import RecurlError
 from recurl.experience.source import Source
 from recurl.experience.trajectory import ACTION_PARAMETERS, Trajectory
 from recurl.networks.distributions import policy_distribution
-from recurl.networks.network import SideBySide, own_state
+from recurl.networks.network import SideBySide
 from recurl.returns import gae
 from recurl.settings import ActorCriticSettings, PPOSettings, Settings, changes
 
@@ -122,7 +122,7 @@ class ActorCritic(Agent):
         share = self.pace.measure(
             rollout, advantages, rewards, settings.advantage_floor, self.ranks
         )
-        if settings.adaptive_credit and has_critic:
+        if settings.adaptive_credit and has_critic:  # the pace stays that of the critic's errors
             advantage = self._credited(rollout, reward, gae_at)
             (advantages,) = self.ranks.moments([advantage], valid)
         if settings.normalize_advantages and advantages.count > 1:
@@ -185,22 +185,26 @@ class ActorCritic(Agent):
             rollout = rollout.with_extras(**rollout.extras, exploration_bonus=bonus)
         else:
             self.novelty_bonus.forget()
-        return super().train_step(rollout, holds_weights)
+        before, self.credit.is_due = self.steps, True
+        metrics = super().train_step(rollout, holds_weights)
+        self.pace.uncounted_steps += self.credit.myopia * (self.steps - before)
+        return metrics
 
     def forget_episodes(self) -> None:
         super().forget_episodes()
+        self.credit = Credit()
         self.novelty_bonus.forget()
 
     def rate_fraction(self) -> float | None:
         if self.settings.learning_rate_schedule == "auto":
-            return self.pace.rate(self.steps - self.credit.myopic_steps)
+            return self.pace.rate(self.steps)
         return super().rate_fraction()
 
     def apply_settings(self, old: Settings, new: Settings, names: Collection[str]) -> None:
         super().apply_settings(old, new, names)
         self.novelty_bonus.scale.gamma = new.gamma
         if isinstance(new, ActorCriticSettings) and not new.adaptive_credit:
-            self.credit.myopia = 0.0
+            self.credit = Credit()
         if "rollout_growth" in changes.between(old, new):
             self.rollout_lengths.set_span(0)
 
@@ -208,10 +212,7 @@ class ActorCritic(Agent):
         self, rollout: Trajectory, reward: Tensor, gae_at: Callable[[float], Tensor]
     ) -> Tensor:
         settings, credit = self.settings, self.credit
-        prefix, actor = next(x for x in self.network.parts.items() if x[1] is self.policy_network)
-        with torch.no_grad():
-            state = own_state(rollout.state, prefix)
-            memory, _ = actor.remember(self.features(rollout), state, rollout.first)
+        memory = memory_of(self.network, rollout, self.features)
         parameters = rollout.extras[ACTION_PARAMETERS].detach().requires_grad_()
         with torch.enable_grad():
             log_prob, _ = self.distribution.score(parameters, rollout.action)

@@ -21,8 +21,11 @@ import torch
 from torch import Tensor
 
 from recurl.agents.ranks import Ranks
+from recurl.experience.trajectory import Trajectory
+from recurl.networks.network import Network, SideBySide, own_state
+from recurl.networks.preprocessing import Tensors
 
-_WIDTH = 128  # of the memory that is read
+WIDTH = 128  # of the memory that is read
 _NUMBERS_AT_ONCE = 2**22
 _RIDGE = 0.1
 _DOUBTFUL, _CERTAIN = 1.75, 3.0  # a gradient's power, where noise alone has 1
@@ -66,9 +69,11 @@ class Credit:
     w >= w' rise as their parts show a gradient, or one that is against that of GAE(lambda).
     """
 
+    checkpoint_only = True  # a saved agent may meet another env
+
     def __init__(self) -> None:
         self.myopia = 0.0
-        self.myopic_steps = 0.0
+        self.is_due = True  # False once it has seen this rollout, which is evidence only once
         self.weights = 0.0, 0.0
         self._apart, self._together = Evidence(0.9), Evidence(0.8)  # in own units, and in common
 
@@ -86,14 +91,15 @@ class Credit:
     ) -> Tensor:
         """The advantage [T, B]. `score` [T, B, K] is d log pi / d(the policy's parameters)."""
         count = max(1, ranks.count(valid))
-        x = whitened(memory[..., :_WIDTH], valid, count, ranks)
+        x = whitened(memory, valid, count, ranks)
         now = unforeseen(reward, x, valid, count, ranks)
         reaches = gae_lambda, 1 - (1 - gae_lambda) / 4, 1.0
         parts = torch.stack([now, *map(gae_at, reaches)]).diff(dim=0, prepend=0 * now[None])
-        centred = _centred(parts.permute(1, 2, 0), valid, count, ranks)
-        score = torch.where(valid[..., None], score, 0)
-        self.weigh(*gradients(centred, score, x, ranks), least_weight)
-        self.myopic_steps += self.myopia * count
+        if self.is_due:
+            centred = _centred(parts.permute(1, 2, 0), valid, count, ranks)
+            score = torch.where(valid[..., None], score, 0)
+            self.weigh(*gradients(centred, score, x, ranks), least_weight)
+            self.is_due = False
         future = parts[1] + self.weights[0] * parts[2] + self.weights[1] * parts[3]
         return now + (1 - self.myopia) * future
 
@@ -109,12 +115,27 @@ class Credit:
         self.weights = min(1.0, max(far, _signal(later), 2 * by_later)), min(1.0, far)
 
     def state_dict(self) -> dict[str, Any]:
-        myopia = {"myopia": self.myopia, "myopic_steps": self.myopic_steps}
-        return myopia | {"apart": asdict(self._apart), "together": asdict(self._together)}
+        evidence = {"apart": asdict(self._apart), "together": asdict(self._together)}
+        return {"myopia": self.myopia, **evidence}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.myopia, self.myopic_steps = float(saved["myopia"]), float(saved["myopic_steps"])
+        self.myopia = float(saved["myopia"])
         self._apart, self._together = Evidence(**saved["apart"]), Evidence(**saved["together"])
+
+
+@torch.no_grad()
+def memory_of(
+    network: Network | SideBySide, rollout: Trajectory, features: Callable[[Trajectory], Tensors]
+) -> Tensor:
+    """The actor's [T, B, at most WIDTH], for a few columns at a time if the inputs are large."""
+    prefix, actor = next(x for x in network.parts.items() if "action" in x[1].heads)
+    size = sum(value[:, 0].numel() for value in rollout.inputs.values())
+    groups = torch.arange(rollout.first.shape[1]).split(max(1, _NUMBERS_AT_ONCE // size))
+    pieces = []
+    for part in map(rollout.columns, groups) if groups[1:] else [rollout]:
+        memory, _ = actor.remember(features(part), own_state(part.state, prefix), part.first)
+        pieces.append(memory[..., :WIDTH])
+    return torch.cat(pieces, 1)
 
 
 def whitened(memory: Tensor, valid: Tensor, count: int, ranks: Ranks) -> Tensor:

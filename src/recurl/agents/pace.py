@@ -26,6 +26,7 @@ class Pace:
     def __init__(self) -> None:
         self.scale = 1.0  # of the latest advantages
         self.signal = 1.0  # averaged over the last few rollouts
+        self.uncounted_steps = 0.0  # in which the rate did not decay
 
     def measure(
         self, rollout: Trajectory, advantages: Spread, rewards: Spread, floor: float, ranks: Ranks
@@ -41,12 +42,13 @@ class Pace:
         self.signal += _SMOOTHING * (share**2 - self.signal)
         return share
 
-    def rate(self, steps: float) -> float:
+    def rate(self, steps: int) -> float:
         """The share of the learning rate on the "auto" schedule, after so many `steps`."""
-        return self.signal / (1 + steps / _SETTLING_STEPS) ** 0.5
+        return self.signal / (1 + max(0, steps - self.uncounted_steps) / _SETTLING_STEPS) ** 0.5
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "signal": self.signal}
+        return {"scale": self.scale, "signal": self.signal, "uncounted_steps": self.uncounted_steps}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.scale, self.signal = float(saved["scale"]), float(saved["signal"])
+        self.uncounted_steps = float(saved.get("uncounted_steps", 0))

@@ -26,7 +26,7 @@ S = TypeVar("S", bound=Settings)
 _DEFAULTS = dict(
     self_play_kl=0.5,
     exploration_bonus=0.0,  # it would make a zero-sum game a cooperative one
-    adaptive_credit=False,  # what the opponent's moves cause changes as it learns
+    adaptive_credit=False,  # what a move causes changes as the opponent learns
     entropy_coef=0.1,
     entropy_coef_schedule="harmonic",  # at 0 it would stop mixing its moves, and be exploited
     learning_rate=6e-3,  # the pull keeps the policy's steps small, while its features learn

@@ -147,6 +147,10 @@ def clone(agent: A, env: EnvLike, settings: dict[str, Any]) -> A:
     keywords |= {k: copy.deepcopy(v) for k, v in keywords.items() if isinstance(v, nn.Module)}
     keywords["opponent"] = agent.envs.opponent
     twin = type(agent)(env, **keywords | settings)
+    implied = changes.implied(agent.settings, twin.settings)
+    if implied := {name: value for name, value in implied.items() if name not in settings}:
+        vars(twin)["settings"] = dataclasses.replace(twin.settings, **implied)
+        settings = implied | settings
     changed = [name for name in changes.between(agent.settings, twin.settings) if name in settings]
     fixed = fixed_with(type(agent.settings), "weights") & settings.keys() | {"device"}
     ours, theirs = vars(agent), vars(twin)

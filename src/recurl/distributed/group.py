@@ -88,6 +88,7 @@ class _Group(Ranks):
         agent.ranks, agent.tracker, agent.reward_scale.returns = self, SharedTracker(self.sum), None
         agent.collector = OwnEnvs(self, collector, own_envs.start, agent.tracker)
         state.restore(agent, first)
+        agent.credit.load_state_dict(self.gather(agent.credit.state_dict())[0])
 
     def shard(self, sequences: Trajectory) -> Trajectory:
         return _Sharded(**vars(sequences))

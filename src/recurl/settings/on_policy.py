@@ -42,13 +42,14 @@ class ActorCriticSettings(RoleSettings, PolicyGradientSettings):
     )
     adaptive_credit: bool = setting(
         False,
-        "measure how long actions affect rewards, and credit them with as much; off if you give "
-        "gae_lambda or monte_carlo_weight",
+        "measure how long actions affect rewards, and credit them with as much; PPO's default "
+        "gives way to gae_lambda and monte_carlo_weight",
         when_absent=False,
     )
     myopic_entropy_coef: float = setting(
         0.0,
-        "entropy_coef rises to this while only immediate rewards count; 0 if you give that",
+        "the entropy's weight while only immediate rewards count, if more than entropy_coef; PPO's "
+        "default gives way to entropy_coef",
         least=0,
         when_absent=0.0,
     )

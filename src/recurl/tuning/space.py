@@ -64,6 +64,7 @@ def default_space(defaults: Settings, steps: int, fixed: Collection[str]) -> Spa
         space["monte_carlo_weight"] = [0.0, 0.1]
     if isinstance(defaults, PPOSettings):
         space["epochs"] = [2, 4, 8]
+        space["adaptive_credit"] = [False, True]  # or a searched gae_lambda would always end it
     if isinstance(defaults, OffPolicySettings):
         space["n_step"] = [1, 2, 3, 5, 8]
         space["train_every"] = sizes("train_every", 0.5, 2, 4)
