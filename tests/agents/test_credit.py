@@ -29,7 +29,7 @@ def credited(pay, measure=None, value=lambda right: None, rollouts=10):
         reward = pay(right)
         gae_at = gae_of(reward, value(right))
         measure.is_due = True
-        advantage = measure(reward, gae_at, 0.8, 0.1, memory, score, VALID, Ranks())
+        advantage = measure(reward, 1.0, gae_at, 0.8, 0.1, memory, score, VALID, Ranks())
     return measure, advantage, reward, gae_at
 
 
@@ -159,7 +159,19 @@ def test_large_inputs_are_read_a_few_columns_at_a_time(monkeypatch):
     torch.testing.assert_close(credit.memory_of(*given), whole)
 
 
-def test_ppo_does_not_if_the_pay_comes_later():
+def test_a_rare_reward_never_brings_myopia():
+    """Only its last step would be learned, and not the way there."""
+
+    class Seldom(Quiz):
+        def step(self, action):
+            symbol, reward, *rest = super().step(action)
+            return symbol, reward * (self.np_random.random() < 0.15), *rest
+
+    agent = recurl.PPO(Seldom, seed=0, exploration_bonus=0)
+    assert max(metrics["myopia"] for metrics in agent.updates(12_000)) == 0
+
+
+def test_pay_that_comes_later_brings_no_myopia():
     agent = recurl.PPO(functools.partial(Quiz, 2), seed=0)
     assert np.max([metrics["myopia"] for metrics in agent.updates(12_000)]) == 0
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recurl.agents.base import Agent
 from recurl.agents.credit import Credit, memory_of
-from recurl.agents.exploration import BonusFade, NoveltyBonus
+from recurl.agents.exploration import BonusFade, NoveltyBonus, density_in
 from recurl.agents.learner import Losses
 from recurl.agents.metrics import Metrics
 from recurl.agents.optim import Optimizer, follow_kl
@@ -211,14 +211,16 @@ class ActorCritic(Agent):
     def _credited(
         self, rollout: Trajectory, reward: Tensor, gae_at: Callable[[float], Tensor]
     ) -> Tensor:
-        settings, credit = self.settings, self.credit
+        settings, credit, valid = self.settings, self.credit, rollout.valid
+        own = density_in(rollout, valid, self.spaces)
+        density = self.ranks.mean(torch.full_like(reward, own), valid)
         memory = memory_of(self.network, rollout, self.features)
         parameters = rollout.extras[ACTION_PARAMETERS].detach().requires_grad_()
         with torch.enable_grad():
             log_prob, _ = self.distribution.score(parameters, rollout.action)
             (score,) = torch.autograd.grad(log_prob.sum(), parameters)
         reach = settings.gae_lambda, settings.monte_carlo_weight
-        advantage = credit(reward, gae_at, *reach, memory, score, rollout.valid, self.ranks)
+        advantage = credit(reward, density, gae_at, *reach, memory, score, valid, self.ranks)
         self.tracker.add(myopia=credit.myopia, late_credit=(1 - credit.myopia) * credit.weights[0])
         return advantage
 

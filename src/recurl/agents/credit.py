@@ -30,6 +30,7 @@ _NUMBERS_AT_ONCE = 2**22
 _RIDGE = 0.1
 _DOUBTFUL, _CERTAIN = 1.75, 3.0  # a gradient's power, where noise alone has 1
 _NOISE = 1.25  # with a margin, as that 1 is itself noisy
+_DENSE = 0.4  # the share of the steps whose reward tells something
 _MOST_MYOPIA = 0.99  # so that something is left to learn from once all answers are right
 
 
@@ -65,7 +66,8 @@ class Evidence:
 class Credit:
     """advantage = now + (1 - myopia) (soon + w later + w' last). It is `Stateful`.
 
-    Myopia sets in when only `now` has a gradient, and lasts until another part has one. The weights
+    Myopia sets in when rewards are dense and only `now` has a gradient, and lasts until another
+    part has one. Of a rare reward the last step would show long before the way to it. The weights
     w >= w' rise as their parts show a gradient, or one that is against that of GAE(lambda).
     """
 
@@ -81,6 +83,7 @@ class Credit:
     def __call__(
         self,
         reward: Tensor,
+        density: float,
         gae_at: Callable[[float], Tensor],
         gae_lambda: float,
         least_weight: float,
@@ -98,17 +101,17 @@ class Credit:
         if self.is_due:
             centred = _centred(parts.permute(1, 2, 0), valid, count, ranks)
             score = torch.where(valid[..., None], score, 0)
-            self.weigh(*gradients(centred, score, x, ranks), least_weight)
+            self.weigh(*gradients(centred, score, x, ranks), least_weight, density >= _DENSE)
             self.is_due = False
         future = parts[1] + self.weights[0] * parts[2] + self.weights[1] * parts[3]
         return now + (1 - self.myopia) * future
 
-    def weigh(self, sums: Tensor, noise: Tensor, least: float) -> None:
+    def weigh(self, sums: Tensor, noise: Tensor, least: float, is_dense: bool) -> None:
         """Takes in a rollout's `gradients`. Each rollout counts alike, whatever its rewards."""
         self._apart.add(sums, noise, noise.diag())
         self._together.add(sums, noise, noise[:2, :2].sum().expand(4))
         now, soon, later, last = self._apart.powers()
-        self.myopia += (_MOST_MYOPIA - self.myopia) * _certainty(now)
+        self.myopia += (_MOST_MYOPIA - self.myopia) * _certainty(now) * is_dense
         self.myopia *= 1 - _certainty(max(soon, later, last))
         by_later, by_last = self._together.undone()
         far = max(least, _signal(last), 2 * min(by_last, by_later + by_last))

@@ -103,10 +103,7 @@ class BonusFade:
             return 0.0
         valid, reward = rollout.valid, rollout.reward
         ends = valid & (rollout.terminated | rollout.truncated)
-        inner, whole = (
-            reward_density(reward[rows], _action_features(rollout.action[rows], spaces))
-            for rows in (valid & ~ends, valid)
-        )
+        inner, whole = (density_in(rollout, rows, spaces) for rows in (valid & ~ends, valid))
         phase = (self.steps_with_news - _OUTCOMES_FROM) / (_OUTCOMES_BY - _OUTCOMES_FROM)
         own = inner + min(1, max(0, phase)) * (whole - inner)
         density = ranks.mean(torch.full_like(reward, own), valid)
@@ -126,6 +123,11 @@ class BonusFade:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.evidence = float(saved["evidence"])
         self.steps_with_news = int(saved["steps_with_news"])
+
+
+def density_in(rollout: Trajectory, rows: Tensor, spaces: Spaces) -> float:
+    """The `reward_density` of these `rows` [T, B]."""
+    return reward_density(rollout.reward[rows], _action_features(rollout.action[rows], spaces))
 
 
 def reward_density(reward: Tensor, actions: Tensor) -> float:
