@@ -237,10 +237,28 @@ def test_what_cannot_be_divided_is_refused(tmp_path, on_ranks, options, message,
     assert not any(tmp_path.iterdir())
 
 
-def test_torchrun_starts_the_command(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = ["-m", "recurl", "train", CARTPOLE, "--steps=50", f"--out={tmp_path}", *flags()]
-    done = subprocess.run([*torchrun, *command], capture_output=True, text=True, timeout=300)
+def torchrun(*command):
+    start = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    start += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*start, *command], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_torchrun_starts_the_command(tmp_path):
+    torchrun("-m", "recurl", "train", CARTPOLE, "--steps=50", f"--out={tmp_path}", *flags())
     assert '"ranks": 2' in (tmp_path / folder.VERSIONS).read_text()
+
+
+def test_the_group_ends_before_python_does_also_if_the_user_ends_it(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import atexit, sys\n"
+        "import torch.distributed as dist\n"
+        "from recurl.distributed.group import launched\n"
+        "sys.stderr = sys.stdout\n"
+        "atexit.register(lambda: print(dist.is_initialized()))  # which runs last\n"
+        "if launched().gather(0) and dist.get_rank() == 1:\n"
+        "    dist.destroy_process_group()\n"
+    )
+    assert "".join(torchrun(str(script)).split()) == "FalseFalse"

@@ -1,5 +1,6 @@
 """The ranks of a process group, and what they exchange."""
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -35,7 +36,14 @@ def launched() -> Ranks:
             return Ranks()
         with _connected(), _patient_threads():
             dist.init_process_group("gloo", timeout=TIMEOUT)
+        atexit.register(_leave)
     return _Group()
+
+
+def _leave() -> None:
+    """A thread of gloo's that frees a tensor while Python shuts down would abort the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class _Sharded(Trajectory):
