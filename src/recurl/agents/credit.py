@@ -157,7 +157,7 @@ def whitened(memory: Tensor, valid: Tensor, count: int, ranks: Ranks) -> Tensor:
 def unforeseen(reward: Tensor, x: Tensor, valid: Tensor, count: int, ranks: Ranks) -> Tensor:
     """The rewards [T, B], less their linear fit on the `whitened` x; 0 if they do not vary."""
     (spread,) = ranks.moments([reward], valid)
-    if spread.deviation <= 1e-5 * abs(spread.mean):
+    if not spread.varies:
         return torch.zeros_like(reward)
     rest = torch.where(valid, reward - spread.mean, 0)
     return rest - x @ ranks.sum(rest.flatten() @ x.flatten(0, 1)) / count

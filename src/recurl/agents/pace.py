@@ -32,11 +32,11 @@ class Pace:
         self, rollout: Trajectory, advantages: Spread, rewards: Spread, floor: float, ranks: Ranks
     ) -> float:
         """Takes in its advantages and normalised rewards on all ranks; returns d / scale."""
-        deviation, (_, mean, spread) = advantages.deviation, rewards
-        if spread > 1e-5 * abs(mean):
-            floor = min(floor, 0.3 * spread)
-        elif mean < 0 and ranks.count(rollout.terminated):
-            floor = min(floor, 0.3 * -mean)
+        deviation = advantages.deviation
+        if rewards.varies:
+            floor = min(floor, 0.3 * rewards.deviation)
+        elif rewards.mean < 0 and ranks.count(rollout.terminated):
+            floor = min(floor, 0.3 * -rewards.mean)
         self.scale = max(deviation, floor) or 1.0
         share = deviation / self.scale if floor else 1.0
         self.signal += _SMOOTHING * (share**2 - self.signal)
@@ -51,4 +51,4 @@ class Pace:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.scale, self.signal = float(saved["scale"]), float(saved["signal"])
-        self.uncounted_steps = float(saved.get("uncounted_steps", 0))
+        self.uncounted_steps = float(saved["uncounted_steps"])

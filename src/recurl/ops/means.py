@@ -72,6 +72,11 @@ class Spread(NamedTuple):
     mean: float
     deviation: float
 
+    @property
+    def varies(self) -> bool:
+        """By more than the rounding of float32."""
+        return self.deviation > 1e-5 * abs(self.mean)
+
 
 def masked_moments(values: Sequence[Tensor], valid: Tensor) -> list[Spread]:
     """Of each of `values` [T, B] over the `valid` steps, in float64; 0 if there are none."""

@@ -26,6 +26,8 @@ def agent(saved: Tree) -> Tree:
     """Of agent.json."""
     unknown = dict.fromkeys(("sequence_length", "after_checkpoints", "evaluated_on"))
     saved = unknown | {"other_weights": {}} | saved
+    if isinstance(pace := saved["parts"].get("pace"), dict):
+        pace.setdefault("uncounted_steps", 0)
     for part in saved["parts"].values():
         groups = part.get("groups", part.get("param_groups")) if isinstance(part, dict) else None
         for group in groups if isinstance(groups, list) else ():
