@@ -1,6 +1,6 @@
 """PPO's defaults on well-known tasks, and whether a task that is solved stays solved.
 
-python -m benchmarks.known_tasks [TASK ...] [--seeds 0 1 2 3 4]
+python -m benchmarks.known_tasks [TASK ...] [--setup NAME] [--seeds 0 1 2 3 4]
 
 A run trains to the end, and its score is the final agent's greedy return. "staying/" runs go on for
 ten times as long as it took to first score 0.95 in training, and give the share of those later
@@ -16,7 +16,7 @@ import torch
 
 import recurl
 from benchmarks import stored
-from benchmarks.probes import PROBES
+from benchmarks.probes import PROBES, SETUPS
 
 
 def door_key_in_pixels():
@@ -45,8 +45,8 @@ def train(env, steps, episodes, seed, **settings):
     return {"score": round(recurl.evaluate(agent, episodes=episodes, seed=seed).mean, 3)}
 
 
-def stay(probe, seed):
-    agent = recurl.PPO(probe.make, seed=seed)
+def stay(probe, seed, **settings):
+    agent = recurl.PPO(probe.make, seed=seed, **settings)
     for metrics in agent.updates(1_000_000):
         if "return" in metrics and probe.score(metrics["return"]) >= 0.95:
             break
@@ -61,13 +61,16 @@ def main():
     runs |= {name: functools.partial(stay, probe) for name, probe in STAYING.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(runs), help=" ".join(runs))
+    setups = [name for name, settings in SETUPS.items() if "algorithm" not in settings]
+    parser.add_argument("--setup", choices=setups, default="defaults")
     stored.add_flags(parser, seeds=range(5))
     args, results = parser.parse_args(), stored.Stored("known_tasks")
     torch.set_num_threads(1)
     for task in args.tasks:
-        results.complete(task, args, runs[task])
-        scores = ", ".join(f"{run['score']:.3g}" for run in results.of(task).values())
-        print(f"| {task} | {scores} |", flush=True)
+        plan = task if args.setup == "defaults" else f"{task}, {args.setup}"
+        results.complete(plan, args, functools.partial(runs[task], **SETUPS[args.setup]))
+        scores = ", ".join(f"{run['score']:.3g}" for run in results.of(plan).values())
+        print(f"| {plan} | {scores} |", flush=True)
 
 
 if __name__ == "__main__":

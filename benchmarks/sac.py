@@ -64,6 +64,9 @@ SETUPS = {
     "without-norm": dict(critic_layer_norm=False),
     "separate-cores": dict(shared_core=False),
     "long-windows": dict(long_interval=1),
+    "short-burn-in": dict(short_length=4, burn_in=2),
+    "with-entropy": dict(backup_entropy=True),
+    "without-average": dict(averaging_steps=0),
     "one-step": dict(n_step=1),
     "uncorrected": dict(trace_lambda=None, n_step=5),
 }

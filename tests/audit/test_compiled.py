@@ -24,7 +24,9 @@ def test_a_wrong_compiled_ppo_loss_is_a_fault(monkeypatch):
 def test_a_wrong_compiled_sac_loss_is_a_fault(monkeypatch):
     agent, run = recurl.SAC("Pendulum-v1", **REPLAY).learn(128), sac_loss.run
     assert check_compiled(agent) == []
-    monkeypatch.setattr(sac_loss, "run", lambda *given: run(*given[:-2], 0.0, given[-1]))
+    monkeypatch.setattr(
+        sac_loss, "run", lambda *given: run(*given[:-1], given[-1]._replace(gamma=0))
+    )
     assert ["gradient" in finding.message for finding in check_compiled(agent)] == [True]
 
 

@@ -37,7 +37,7 @@ class Arm(CueRecall):
         {
             "trace_lambda": st.sampled_from([0.8, None]),
             "short_length": st.sampled_from([2, None]),
-            **dict.fromkeys(("shared_core", "critic_layer_norm"), st.booleans()),
+            **dict.fromkeys(("shared_core", "critic_layer_norm", "backup_entropy"), st.booleans()),
             **dict.fromkeys(("skip_connection", "observation_change"), st.booleans()),
         }
     ),

@@ -113,5 +113,5 @@ def test_defaults_give_way_to_a_learning_rate_and_to_workers():
         groups = recurl.SAC(CUE, **settings).critic_optimizer.param_groups
         return [group["lr"] for group in groups]
 
-    assert (rates(), rates(learning_rate=0.01)) == ([1e-3, 3e-4], [0.01])
+    assert (rates(), rates(learning_rate=0.01)) == ([2e-3, 1e-3], [0.01])
     assert under({"workers": "6"}, CUE, "sac", SACSettings) == {"num_envs": 6}

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from recurl.agents.averaging import WeightAverage
 from recurl.agents.fine_tuning import frozen
 from recurl.agents.learner import Losses
 from recurl.agents.off_policy import OffPolicy, Target
@@ -22,15 +23,16 @@ MOST_STORED = 2048  # floats of a core's state; a transformer's would swamp the 
 class SAC(OffPolicy):
     """An actor and twin critics on a memory h, and a learned temperature alpha.
 
-    With a' drawn from the policy, and G the return on V = min Q'(h, a') - alpha log pi(a') that
-    follows stored actions as far as the policy would still take them, a step's losses are
+    With a' drawn from the policy, and G the return on V = min Q'(h, a') that follows stored actions
+    as far as the policy would still take them, a step's losses are
 
         critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
     and each reaches only its own weights. The memory is the critic's, and the actor only reads it.
-    Without `shared_core`, each has its own (Ni et al. 2022).
+    Without `shared_core`, each has its own (Ni et al. 2022). The agent acts with a running
+    average of the actor's weights.
     """
 
     settings_class = SACSettings
@@ -59,7 +61,7 @@ class SAC(OffPolicy):
         layers = settings.critic_sizes, settings.activation, settings.critic_layer_norm
         self.critic = Critic(read, size, *layers, is_shared=read is actor).to(self.device)
         self.state_size = sum(part.numel() for part in actor.core.initial_state(1).values())
-        self.target = Target(self.critic)
+        self.target, self.average = Target(self.critic), WeightAverage()
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
@@ -105,6 +107,11 @@ class SAC(OffPolicy):
     def actor_parameters(self) -> list[Tensor]:
         return [*super().actor_parameters(), self.log_alpha]
 
+    def update(self, rollout: Trajectory) -> None:
+        steps = int(rollout.valid.sum()), self.steps, self.settings.averaging_steps
+        with self.average.training(self.network, *steps):
+            super().update(rollout)
+
     def learn_from(self, batch: Trajectory) -> None:
         steps = {  # the actor first: its graph holds the critic's present weights
             "actor": self.optimizer,
@@ -126,5 +133,5 @@ class SAC(OffPolicy):
     def losses(self, batch: Trajectory) -> Losses:
         networks = self.network, self.critic, self.target.module
         model = SoftModel(*networks, self.distribution, self.log_alpha)
-        given = self.remember, self.returns, self.settings.target_entropy, self.tracker
+        given = self.remember, self.returns, self.settings, self.tracker
         return sac_loss(model, self.features(batch), batch, *given)

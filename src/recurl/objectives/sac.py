@@ -24,6 +24,7 @@ from recurl.ops.fusion import NotFusable, require, why_changed, why_not_fusable
 from recurl.ops.means import Gradient
 from recurl.ops.noise import normal_like
 from recurl.ops.program import Program
+from recurl.settings import SACSettings
 
 
 class SoftModel(NamedTuple):
@@ -40,23 +41,23 @@ def sac_loss(
     batch: Trajectory,
     remember: Remember,
     returns: Returns,
-    target_entropy: float,
+    settings: SACSettings,
     tracker: Tracker | None = None,
 ) -> Losses:
-    """With a' drawn from the policy and V = min Q'(h', a') - alpha log pi(a'), the terms [T, B]
+    """With a' drawn from the policy and V = min Q'(h', a'), the terms [T, B]
 
         critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
     Each reaches only its own weights; a shared memory is the critic's. `remember` and `returns` are
-    as an `OffPolicy` agent has them, and `target_entropy` is for each entry of the action.
+    as an `OffPolicy` agent has them. With `backup_entropy`, V loses alpha log pi(a').
 
     G is the n-step return on V. With a `trace_lambda`, it goes on through a stored action only as
     far as today's policy would take that action: by the share lambda min(1, exp((K - |z|^2) / 2)),
     where z [K] is the noise that would draw it. The policy's own draws have |z|^2 near K.
     """
-    return Losses(_Loss(model, features, batch, remember, returns, target_entropy, tracker))
+    return Losses(_Loss(model, features, batch, remember, returns, settings, tracker))
 
 
 class _Loss(FusedLoss):
@@ -69,13 +70,13 @@ class _Loss(FusedLoss):
         batch: Trajectory,
         remember: Remember,
         returns: Returns,
-        target_entropy: float,
+        settings: SACSettings,
         tracker: Tracker | None,
     ) -> None:
         super().__init__(batch.valid, tracker)
         self.model, self.features, self.batch = model, features, batch
-        self.remember, self.returns = remember, returns
-        self.wanted = target_entropy * model.distribution.entries
+        self.remember, self.returns, self.settings = remember, returns, settings
+        self.wanted = settings.target_entropy * model.distribution.entries
 
     def definition(self) -> dict[str, Tensor]:
         (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
@@ -91,7 +92,8 @@ class _Loss(FusedLoss):
             excess = (_noise(policy, batch.action).square() - 1).sum(-1).clamp(min=0)
             batch = batch.with_extras(**batch.extras | {ON_POLICY: (-excess / 2).exp()})
             own = self.remember(target.network, batch, features) if target.network else memory
-            returns = self.returns(batch, target(own, action).amin(0), bonus=-alpha * log_prob)
+            bonus = -alpha * log_prob * self.settings.backup_entropy
+            returns = self.returns(batch, target(own, action).amin(0), bonus=bonus)
         q = critic(memory, batch.action)
         fixed = {k: v.detach() for k, v in critic.twins.named_parameters("twins")}
         policy_q = functional_call(critic, fixed, (memory.detach(), action)).amin(0)
@@ -129,10 +131,12 @@ class _Loss(FusedLoss):
         x = torch.cat([features, normal_like(batch.action), batch.action], -1)
         steps = returns.scale(batch.reward), batch.terminated, batch.truncated, batch.valid
         alpha = math.exp(log_value := log_alpha.item())
+        backed_up = alpha * self.settings.backup_entropy
         terms, (critic_loss, actor_loss, entropy, q), d_actor, d_critic, release = op.run(
             *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
             op.Steps(*(part[burn_in:] for part in steps)),
-            *(returns.n_step, returns.trace_lambda, returns.gamma, alpha),
+            returns.n_step,
+            op.Weights(returns.gamma, returns.trace_lambda, alpha, backed_up),
         )
         terms[2].sub_(self.wanted).mul_(log_value)
         excess = entropy - self.wanted if batch.valid.any() else 0.0

@@ -34,6 +34,15 @@ class Steps(NamedTuple):
     valid: Tensor
 
 
+class Weights(NamedTuple):
+    """The numbers in the losses."""
+
+    gamma: float
+    trace_lambda: float | None
+    alpha: float
+    backed_up: float  # the entropy's weight in the targets: alpha, or 0
+
+
 def describe(
     program: Program,
     entries: int,
@@ -85,9 +94,7 @@ def run(
     first: Tensor,
     steps: Steps,
     n_step: int,
-    trace_lambda: float | None,
-    gamma: float,
-    alpha: float,
+    weights: Weights,
 ) -> tuple[Tensor, list[float], Gradient, Gradient, Callable[[], None]]:
     """The critic's loss, the actor's and the entropy [3, T, B]; their means, and the first twin's
     value's; the gradients of the actor's loss and of the critic's; and what releases their memory.
@@ -107,7 +114,7 @@ def run(
         (x.shape, needs), lambda: cpu.sac_loss.Pass(compiled.layout, inputs, needs, x.shape[1])
     )
     work.bind(inputs, first)
-    terms, means = work(steps, n_step, trace_lambda, gamma, alpha)
+    terms, means = work(steps, n_step, weights)
     actor, critic = (
         Gradient(
             [(inputs[i], gradient) for i, gradient in work.pairs if owners[i].startswith(side)]

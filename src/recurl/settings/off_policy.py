@@ -147,21 +147,20 @@ class SACSettings(OffPolicySettings, RoleSettings):
     skip_connection: bool = True
     num_envs: int = 2  # more would all be in the same few episodes for a long time
     rollout_length: int = 64
-    learning_rate: float = 1e-3
     core_learning_rate: float | None = setting(
-        3e-4,
+        1e-3,
         "step size for the core's weights; none, or if you give learning_rate: as for the rest",
         least=0,
         when_absent=None,
     )
     buffer_size: int = 1_000_000
     batch_size: int = 8
-    burn_in: int = 2
-    train_every: int = 4
+    burn_in: int = 8
+    train_every: int = 3
     learning_starts: int = 1_000
     n_step: int = 8
     trace_lambda: float | None = 0.9
-    target_rate: float = 0.02
+    target_rate: float = 0.05
 
     shared_core: bool = setting(
         True,
@@ -170,7 +169,7 @@ class SACSettings(OffPolicySettings, RoleSettings):
         when_absent=False,
     )
     short_length: int | None = setting(
-        4,
+        8,
         "steps of a short window, which starts from the actor's state; none: only long ones",
         least=1,
         fixed="replay",
@@ -185,6 +184,12 @@ class SACSettings(OffPolicySettings, RoleSettings):
     )
     critic_layer_norm: bool = setting(
         True, "normalise those layers", fixed="weights", when_absent=False
+    )
+    backup_entropy: bool = setting(
+        False, "the critics' targets count the policy's entropy", when_absent=True
+    )
+    averaging_steps: int = setting(
+        4_000, "the most steps over which the acting weights are averaged", least=0, when_absent=0
     )
     adam_epsilon: float = setting(
         1e-8, "Adam's; the actor's gradients are small", above=0, when_absent=1e-5

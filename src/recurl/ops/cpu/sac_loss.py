@@ -31,7 +31,7 @@ from recurl.ops.cpu.simd import (
     total,
     vector,
 )
-from recurl.ops.sac_loss import EDGE, LOG_STD, Steps
+from recurl.ops.sac_loss import EDGE, LOG_STD, Steps, Weights
 
 # The outputs. Each value has its twin next.
 POLICY, NOISE, ACTION, TAKEN, DRAWN, TARGET = 0, 1, 2, 3, 5, 7
@@ -50,6 +50,7 @@ class Loss(Record):
     trace_lambda: float  # under 0: the returns are not corrected
     gamma: float
     alpha: float
+    backed_up: float
     weight: float  # of a valid step in the mean
     sums: Doubles  # [groups, SUMS], over the valid steps
 
@@ -147,7 +148,7 @@ def _value(loss: Loss, shard: Shard, output: int, row: int) -> float:
 
 @inline
 def _returns(loss: Loss, shard: Shard, t: int, b: int, notes: Floats) -> float:
-    """The n-step return from step t, with the entropy's bonus for each row that is reached.
+    """The n-step return from step t, with any entropy bonus of each row that is reached.
 
     A row's `notes` are its drawn action's log-probability, and its trace.
     """
@@ -158,7 +159,7 @@ def _returns(loss: Loss, shard: Shard, t: int, b: int, notes: Floats) -> float:
         if loss.terminated[at]:
             break
         discount *= loss.gamma
-        result -= discount * loss.alpha * notes[after * LANES]
+        result -= discount * loss.backed_up * notes[after * LANES]
         value = min(_value(loss, shard, TARGET, after), _value(loss, shard, TARGET + 1, after))
         t += 1
         if (
@@ -235,14 +236,13 @@ class Pass(network.LossPass):
         outputs = Slot.array([*network.output_slots(self.layout).values()])
         return Loss.of(job=self.job, outputs=outputs, sums=np.zeros((self.job.groups, SUMS)))
 
-    def __call__(
-        self, steps: Steps, n_step: int, trace_lambda: float | None, gamma: float, alpha: float
-    ) -> tuple[Tensor, list[float]]:
+    def __call__(self, steps: Steps, n_step: int, weights: Weights) -> tuple[Tensor, list[float]]:
         loss, terms = self._loss, network.floats(Q, *steps.valid.shape)
         given = [terms, *(part.contiguous() for part in steps)]
         addresses = map(Tensor.data_ptr, given)
         loss.terms, loss.reward, loss.terminated, loss.truncated, loss.valid = addresses
-        loss.n_step, loss.gamma, loss.alpha = n_step, gamma, alpha
+        loss.n_step = n_step
+        loss.gamma, trace_lambda, loss.alpha, loss.backed_up = weights
         loss.trace_lambda = -1.0 if trace_lambda is None else trace_lambda
         loss.weight = 1 / max(1, int(np.count_nonzero(steps.valid.numpy())))
         (sums := loss.owned["sums"]).fill(0)
