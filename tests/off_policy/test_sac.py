@@ -1,5 +1,6 @@
 """What SAC does beyond the other algorithms that learn from replay."""
 
+import dataclasses
 import math
 
 import gymnasium as gym
@@ -115,3 +116,15 @@ def test_defaults_give_way_to_a_learning_rate_and_to_workers():
 
     assert (rates(), rates(learning_rate=0.01)) == ([2e-3, 1e-3], [0.01])
     assert under({"workers": "6"}, CUE, "sac", SACSettings) == {"num_envs": 6}
+
+
+def test_the_rate_falls_with_the_root_of_the_steps_unless_it_is_given():
+    def rates(agent):
+        agent.steps = 30_000
+        return [group["lr"] for group in agent.learn(1).critic_optimizer.param_groups]
+
+    agent = recurl.SAC(CUE, **QUICK)
+    assert rates(agent) == pytest.approx([1e-3, 5e-4])
+    assert rates(recurl.SAC(CUE, **QUICK, learning_rate=0.01)) == [0.01]
+    agent.settings = dataclasses.replace(agent.settings, learning_rate=0.01)
+    assert rates(agent)[0] == 0.01

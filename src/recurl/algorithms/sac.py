@@ -18,6 +18,7 @@ from recurl.objectives.sac import SoftModel, sac_loss
 from recurl.settings import SACSettings
 
 MOST_STORED = 2048  # floats of a core's state; a transformer's would swamp the replay
+SETTLING_STEPS = 10_000
 
 
 class SAC(OffPolicy):
@@ -106,6 +107,11 @@ class SAC(OffPolicy):
 
     def actor_parameters(self) -> list[Tensor]:
         return [*super().actor_parameters(), self.log_alpha]
+
+    def rate_fraction(self) -> float | None:
+        if self.settings.learning_rate_schedule == "auto":
+            return 1 / math.sqrt(1 + self.steps / SETTLING_STEPS)
+        return super().rate_fraction()
 
     def update(self, rollout: Trajectory) -> None:
         steps = int(rollout.valid.sum()), self.steps, self.settings.averaging_steps

@@ -6,7 +6,7 @@ from typing import Any
 from recurl.errors import RecurlError
 from recurl.settings.common import Settings
 from recurl.settings.fields import fixed_with
-from recurl.settings.off_policy import QLambdaSettings
+from recurl.settings.off_policy import QLambdaSettings, SACSettings
 from recurl.settings.on_policy import LENGTHS, ActorCriticSettings, PPOSettings, giving_way
 
 
@@ -44,6 +44,8 @@ def implied(old: Settings, new: Settings) -> dict[str, Any]:
         changes["rollout_growth"] = "none"
     if isinstance(new, PPOSettings):
         changes |= giving_way(names, new.normalize_rewards or "normalize_rewards" not in names)
-        if new.learning_rate_schedule != "auto":
-            changes.pop("learning_rate_schedule", None)
+    if isinstance(new, SACSettings) and "learning_rate" in names:
+        changes["learning_rate_schedule"] = "constant"
+    if new.learning_rate_schedule != "auto":
+        changes.pop("learning_rate_schedule", None)
     return {name: value for name, value in changes.items() if name not in names}

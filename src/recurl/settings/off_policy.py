@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from recurl.settings.common import OptimizerSettings, PresetSettings
+from recurl.settings.common import SCHEDULES, OptimizerSettings, PresetSettings
 from recurl.settings.fields import setting
 from recurl.settings.imitation import DataSettings
 from recurl.settings.roles import RoleSettings
@@ -153,6 +153,11 @@ class SACSettings(OffPolicySettings, RoleSettings):
         least=0,
         when_absent=None,
     )
+    learning_rate_schedule: str = setting(
+        "auto",
+        "auto: 1 / sqrt(1 + steps / 10,000) of it; constant if you give the rate",
+        choices=(*SCHEDULES, "auto"),
+    )
     buffer_size: int = 1_000_000
     batch_size: int = 8
     burn_in: int = 8
@@ -197,7 +202,7 @@ class SACSettings(OffPolicySettings, RoleSettings):
     initial_temperature: float = setting(
         0.01, "first weight of the entropy", above=0, fixed="weights"
     )
-    temperature_learning_rate: float = setting(1e-3, "step size of its logarithm", least=0)
+    temperature_learning_rate: float = setting(1.5e-3, "step size of its logarithm", least=0)
     target_entropy: float = setting(
         -0.5, "for each entry of the action, with the bounds scaled to -1 and 1", most=0.69
     )

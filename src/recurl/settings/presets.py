@@ -237,8 +237,10 @@ def _base_of(settings_class: type[Settings]) -> type[Settings] | None:
 
 
 def _for_sac(given: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
-    """Its defaults that give way: a given rate is for all weights, and each worker needs an env."""
-    changes: dict[str, Any] = {"core_learning_rate": None} if "learning_rate" in given else {}
+    """Its defaults that give way: a given rate is taken as it is, and each worker needs an env."""
+    changes: dict[str, Any] = {}
+    if "learning_rate" in given:
+        changes |= {"core_learning_rate": None, "learning_rate_schedule": "constant"}
     workers = _read("workers", given, settings_class)
     if isinstance(workers, int) and workers > settings_class.num_envs:
         changes["num_envs"] = workers
