@@ -189,6 +189,7 @@ def test_graph_and_memory_stay_flat_over_a_long_episode(algorithm):
         gc.collect()
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
+    agent.steps = 1_000  # by when SAC averages its weights
     agent.learn(100)
     before = live_tensors()
     agent.learn(300)
