@@ -1,10 +1,12 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import recurl
 from recurl.agents.averaging import WeightAverage
-from tests.off_policy.helpers import QUICK, cue_task
+from tests.off_policy.helpers import QUICK, cue_task, off_policy
 from tests.probes import same, weights
 
 
@@ -37,9 +39,9 @@ def test_an_edit_between_updates_stays_and_a_frozen_weight_stands_still():
     average, network = WeightAverage(), one_weight()
     add(average, network, 16)
     network["w"].data += 100
-    assert add(average, network, 0) == (116, 107)
+    assert add(average, network, 16) == (104, 108)
     network.requires_grad_(False)
-    assert add(average, network, 0) == (107, 107)
+    assert add(average, network, 0) == (108, 108)
 
 
 def test_an_interrupted_update_leaves_the_average_and_a_checkpoint_goes_on():
@@ -65,3 +67,25 @@ def test_sac_acts_with_the_average_of_what_it_would_have_learned():
     share = (plain.steps - 10**6) / 4000
     expected = [x.lerp(y, share) for x, y in zip(before, plain.network.parameters(), strict=True)]
     torch.testing.assert_close([*averaged.network.parameters()], expected, atol=1e-7, rtol=1e-6)
+
+
+@off_policy
+def test_loading_a_state_undoes_all_training(algorithm):
+    agent = algorithm(cue_task(algorithm), **QUICK, averaging_steps=4000)
+    agent.steps = 10**6
+    state, before = copy.deepcopy(agent.state()), weights(agent.network)
+    agent.learn(1).load_state(state)
+    agent.learn_from = lambda batch: None
+    agent.learn(1)
+    assert all(torch.equal(x, before[name]) for name, x in agent.network.named_parameters())
+
+
+def test_max_kl_holds_back_the_trained_weights():
+    agents = [
+        recurl.SAC(cue_task(recurl.SAC), **QUICK, max_kl=1e-4, averaging_steps=span)
+        for span in (0, 4000)
+    ]
+    for agent in agents:
+        agent.steps = 10**6
+        agent.learn(200)
+    assert same(*map(weights, agents))

@@ -128,3 +128,12 @@ def test_the_rate_falls_with_the_root_of_the_steps_unless_it_is_given():
     assert rates(recurl.SAC(CUE, **QUICK, learning_rate=0.01)) == [0.01]
     agent.settings = dataclasses.replace(agent.settings, learning_rate=0.01)
     assert rates(agent)[0] == 0.01
+
+
+def test_a_subclasss_own_rate_counts_as_given():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Slower(SACSettings):
+        learning_rate: float = 3e-4
+
+    plain = {"core_learning_rate": None, "learning_rate_schedule": "constant"}
+    assert under({}, CUE, "sac", Slower) == plain

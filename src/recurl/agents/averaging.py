@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 _SHARE_OF_THE_PAST = 1 / 30  # the most that an average spans, or it would slow early learning
@@ -11,14 +12,14 @@ _SHARE_OF_THE_PAST = 1 / 30  # the most that an average spans, or it would slow 
 class WeightAverage:
     """Between updates a network holds the average, which is thus what acts, is saved and exported.
 
-    This keeps how far the trained weights are ahead of it, so weights that you load or edit between
-    updates stay as you set them. It is `Stateful`.
+    This keeps the trained weights meanwhile. Where a weight was loaded or edited since, training
+    goes on from that instead. It is `Stateful`.
     """
 
     checkpoint_only = True  # a saved agent trains on from its average
 
     def __init__(self) -> None:
-        self._leads: dict[str, Tensor] = {}
+        self._kept: dict[str, Tensor] = {}  # each [2, ...]: the average, and the trained weight
 
     @contextlib.contextmanager
     def training(self, network: nn.Module, fresh: int, steps: int, span: int) -> Iterator[None]:
@@ -29,19 +30,21 @@ class WeightAverage:
         span = min(span, round(steps * _SHARE_OF_THE_PAST))
         weights = {k: v.detach() for k, v in network.named_parameters() if v.requires_grad}
         averages = {name: weight.clone() for name, weight in weights.items() if fresh < span}
-        for name, lead in self._leads.items():
-            if name in weights and weights[name].shape == lead.shape:
-                weights[name] += lead.to(weights[name].device)
-        self._leads = {}
+        for name in weights.keys() & self._kept.keys():
+            average, trained = self._kept[name].to(weights[name].device)
+            if torch.equal(weights[name], average):
+                weights[name].copy_(trained)
+        self._kept = {}
         try:
             yield
         finally:
             for name, average in averages.items():
-                self._leads[name] = weights[name] - average.lerp_(weights[name], fresh / span)
+                average.lerp_(weights[name], fresh / span)
+                self._kept[name] = torch.stack([average, weights[name]])
                 weights[name].copy_(average)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self._leads)
+        return dict(self._kept)
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
-        self._leads = {name: lead.clone() for name, lead in saved.items()}
+        self._kept = {name: pair.clone() for name, pair in saved.items()}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recurl.agents import references
+from recurl.agents.averaging import WeightAverage
 from recurl.agents.base import Agent
 from recurl.agents.methods import MethodObject
 from recurl.agents.metrics import Metrics
@@ -25,6 +26,7 @@ from recurl.networks.preprocessing import Tensors
 from recurl.settings import OffPolicySettings
 from recurl.settings.fields import Recorded
 from recurl.settings.ram import require_memory
+from recurl.settings.roles import FineTuningSettings
 
 _MOST_BYTES, _LEAST_STEPS = 2**31, 100_000  # of a replay whose size was not given
 
@@ -67,7 +69,7 @@ class OffPolicy(Agent):
         super().__init__(env, **settings)
         with torch.inference_mode(False):
             self.register_buffer("gradient_steps", torch.zeros((), dtype=torch.int64))
-        self.replay = self.make_replay()
+        self.replay, self.weight_average = self.make_replay(), WeightAverage()
         if "buffer_size" not in settings:
             self._shrink_replay()
         if self.envs.maker is not None:
@@ -87,11 +89,15 @@ class OffPolicy(Agent):
         replay.add(self._for_replay(rollout))
         if replay.transitions < settings.learning_starts:
             return
-        for _ in range(before, replay.transitions // settings.train_every):
-            self.learn_from(self.next_batch().to(self.device))
-            self.gradient_steps.add_(1)
-            if self.gradient_steps.item() % settings.target_interval == 0:
-                self.target.follow(settings.target_rate)
+        # `max_kl` must see the trained weights' whole step.
+        is_guarded = isinstance(settings, FineTuningSettings) and settings.max_kl
+        fresh, span = int(rollout.valid.sum()), 0 if is_guarded else settings.averaging_steps
+        with self.weight_average.training(self.network, fresh, self.steps, span):
+            for _ in range(before, replay.transitions // settings.train_every):
+                self.learn_from(self.next_batch().to(self.device))
+                self.gradient_steps.add_(1)
+                if self.gradient_steps.item() % settings.target_interval == 0:
+                    self.target.follow(settings.target_rate)
 
     def store_only(self, rollout: Trajectory) -> None:
         self.replay.add(self._for_replay(rollout))  # or a later call would find a gap in the stream

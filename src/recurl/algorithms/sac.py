@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from recurl.agents.averaging import WeightAverage
 from recurl.agents.fine_tuning import frozen
 from recurl.agents.learner import Losses
 from recurl.agents.off_policy import OffPolicy, Target
@@ -62,7 +61,7 @@ class SAC(OffPolicy):
         layers = settings.critic_sizes, settings.activation, settings.critic_layer_norm
         self.critic = Critic(read, size, *layers, is_shared=read is actor).to(self.device)
         self.state_size = sum(part.numel() for part in actor.core.initial_state(1).values())
-        self.target, self.average = Target(self.critic), WeightAverage()
+        self.target = Target(self.critic)
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
@@ -112,11 +111,6 @@ class SAC(OffPolicy):
         if self.settings.learning_rate_schedule == "auto":
             return 1 / math.sqrt(1 + self.steps / SETTLING_STEPS)
         return super().rate_fraction()
-
-    def update(self, rollout: Trajectory) -> None:
-        steps = int(rollout.valid.sum()), self.steps, self.settings.averaging_steps
-        with self.average.training(self.network, *steps):
-            super().update(rollout)
 
     def learn_from(self, batch: Trajectory) -> None:
         steps = {  # the actor first: its graph holds the critic's present weights

@@ -45,6 +45,9 @@ class OffPolicySettings(PresetSettings, DataSettings):
     )
     target_interval: int = setting(1, "gradient steps between moves of the target", least=1)
     target_rate: float = setting(0.05, "how far the target moves; 1: a copy", above=0, most=1)
+    averaging_steps: int = setting(
+        0, "the most steps over which the acting weights are averaged", least=0, when_absent=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +168,7 @@ class SACSettings(OffPolicySettings, RoleSettings):
     learning_starts: int = 1_000
     n_step: int = 8
     trace_lambda: float | None = 0.9
-    target_rate: float = 0.05
+    averaging_steps: int = 4_000
 
     shared_core: bool = setting(
         True,
@@ -192,9 +195,6 @@ class SACSettings(OffPolicySettings, RoleSettings):
     )
     backup_entropy: bool = setting(
         False, "the critics' targets count the policy's entropy", when_absent=True
-    )
-    averaging_steps: int = setting(
-        4_000, "the most steps over which the acting weights are averaged", least=0, when_absent=0
     )
     adam_epsilon: float = setting(
         1e-8, "Adam's; the actor's gradients are small", above=0, when_absent=1e-5

@@ -207,9 +207,7 @@ def under(
     if (base := _base_of(settings_class)) is None:
         return tuned
     # A subclass's own defaults count as given, and are never overruled.
-    subclasses = (cls for cls in settings_class.__mro__ if cls not in base.__mro__)
-    declared = (name for cls in subclasses for name in inspect.get_annotations(cls))
-    own = {name: getattr(settings_class, name) for name in declared if hasattr(base, name)}
+    own = _own_defaults(settings_class, base)
     follows = implied(own | tuned | dict(given), settings_class)
     tuned = {name: value for name, value in follows.items() if name not in own} | tuned
     if is_ppo and LENGTHS & {*given, *tuned}:
@@ -236,11 +234,20 @@ def _base_of(settings_class: type[Settings]) -> type[Settings] | None:
     return next((base for base in _PLAIN if issubclass(settings_class, base)), None)
 
 
+def _own_defaults(settings_class: type[Settings], base: type[Settings]) -> dict[str, Any]:
+    """Those of `base`'s settings that subclasses of it declare anew."""
+    subclasses = (cls for cls in settings_class.__mro__ if cls not in base.__mro__)
+    declared = (name for cls in subclasses for name in inspect.get_annotations(cls))
+    return {name: getattr(settings_class, name) for name in declared if hasattr(base, name)}
+
+
 def _for_sac(given: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
     """Its defaults that give way: a given rate is taken as it is, and each worker needs an env."""
     changes: dict[str, Any] = {}
-    if "learning_rate" in given:
-        changes |= {"core_learning_rate": None, "learning_rate_schedule": "constant"}
+    plain = {"core_learning_rate": None, "learning_rate_schedule": "constant"}
+    own = _own_defaults(settings_class, SACSettings)
+    if "learning_rate" in given or "learning_rate" in own:
+        changes |= {name: value for name, value in plain.items() if name not in own}
     workers = _read("workers", given, settings_class)
     if isinstance(workers, int) and workers > settings_class.num_envs:
         changes["num_envs"] = workers
