@@ -59,6 +59,9 @@ TASKS = {  # the env, the steps to learn from, and the episodes to score on
 }
 SETUPS = {
     "defaults": {},
+    "uniform": dict(recency=0),
+    "gru": dict(core="gru"),
+    "without-gain": dict(action_gain=1),
     "without-change": dict(observation_change=False),
     "without-skip": dict(skip_connection=False),
     "without-norm": dict(critic_layer_norm=False),

@@ -155,6 +155,24 @@ def test_windows_are_drawn_by_priority_and_new_ones_get_the_highest():
     torch.testing.assert_close(batch.extras["rarity"][0], 1 / mass[drawn])
 
 
+@pytest.mark.parametrize("recency", [0, 1, 3])
+@pytest.mark.parametrize("rollouts", [1, 3])  # the third has overwritten the first
+@pytest.mark.parametrize(
+    ("algorithm", "bptt_length"), [(recurl.DRQN, 2), (recurl.DRQN, None), (recurl.R2D2, 2)]
+)
+def test_recency_favours_each_envs_newest_steps(algorithm, bptt_length, rollouts, recency):
+    options = {"buffer_size": 800, "rollout_length": 400, "burn_in": 0, "recency": recency}
+    agent = labelled_agent(algorithm, [3, 1], bptt_length=bptt_length, **options)
+    for _ in range(rollouts):
+        agent.replay.add(collect(agent))
+    env, episode, _ = sample(agent, 20_000).inputs["obs"][0].T
+    for own, episodes in [(env == 0, 100), (env == 1, 200)]:
+        age = episodes * rollouts - episode[own]
+        assert age.max() >= episodes - 1
+        newest_quarter = (age <= episodes / 4).float().mean()
+        assert newest_quarter == pytest.approx(0.25 ** (1 / (1 + recency)), abs=0.025)
+
+
 def test_observations_are_stored_once_and_states_only_at_window_starts():
     task = cue_task(recurl.R2D2, **FORMS["channels last"])
     agent = recurl.R2D2(task, core="gru", buffer_size=800, learning_starts=10**9).learn(1000)

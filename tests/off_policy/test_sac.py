@@ -91,6 +91,15 @@ def test_the_actor_and_the_temperature_take_every_third_step():
     assert all(weight.requires_grad for weight in agent.network.parameters())
 
 
+def test_the_action_gain_scales_the_critics_first_weights_on_the_action_alone():
+    plain, gained = (recurl.SAC(CUE, seed=0, action_gain=gain) for gain in (1, 4))
+    expected = plain.critic.state_dict()
+    for twin in "01":
+        expected[f"twins.{twin}.0.weight"][:, -1] *= 4
+    torch.testing.assert_close(gained.critic.state_dict(), expected)
+    torch.testing.assert_close(gained.target.module.state_dict(), expected)
+
+
 def test_without_a_core_the_past_is_no_input():
     agent = recurl.SAC(CUE, core="none", **QUICK).learn(1)
     assert agent.predict(np.ones(6, np.float32))[1] == {}

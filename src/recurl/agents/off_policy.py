@@ -115,7 +115,8 @@ class OffPolicy(Agent):
     def make_replay(self) -> Replay:
         settings = self.settings
         if settings.bptt_length is None:
-            return EpisodeReplay(settings.buffer_size, settings.num_envs * self.spaces.num_agents)
+            envs = settings.num_envs * self.spaces.num_agents
+            return EpisodeReplay(settings.buffer_size, envs, recency=settings.recency)
         return WindowReplay(**self.window_layout(overlap_by_half=self.stores_state))
 
     @property
@@ -143,6 +144,7 @@ class OffPolicy(Agent):
             "burn_in": settings.burn_in,
             "spacing": -(-length // 2) if overlap_by_half else 1,
             "state": self.network.initial_state(1) if self.stores_state else None,
+            "recency": settings.recency,
         }
 
     @MethodObject

@@ -59,7 +59,9 @@ class SAC(OffPolicy):
         self.network = actor = self.make_network(action=self.distribution.size)
         read = actor if settings.shared_core else self.make_network()
         layers = settings.critic_sizes, settings.activation, settings.critic_layer_norm
-        self.critic = Critic(read, size, *layers, is_shared=read is actor).to(self.device)
+        self.critic = Critic(
+            read, size, *layers, is_shared=read is actor, action_gain=settings.action_gain
+        ).to(self.device)
         self.state_size = sum(part.numel() for part in actor.core.initial_state(1).values())
         self.target = Target(self.critic)
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)

@@ -311,6 +311,7 @@ class Critic(nn.Module):
     """Twin heads that read the memory of a `network` beside an action.
 
     If that network `is_shared`, it is the actor's, and the critic's own `network` is None.
+    An action is few inputs among many, so its weights can start `action_gain` times as large.
     """
 
     def __init__(
@@ -321,11 +322,14 @@ class Critic(nn.Module):
         activation: str = "relu",
         layer_norm: bool = False,
         is_shared: bool = False,
+        action_gain: float = 1.0,
     ) -> None:
         super().__init__()
         self.network = None if is_shared else network
         width, gain = network.memory_size + action_size, 0.1 if layer_norm else 1.0
         self.twins = Ensemble(MLP(width, sizes, 1, gain, activation, layer_norm) for _ in "12")
+        for twin in self.twins:
+            next(twin.parameters()).data[:, network.memory_size :] *= action_gain
 
     def forward(self, memory: Tensor, action: Tensor) -> Tensor:
         """[T, B, H], [T, B, K] -> both values [2, T, B]."""

@@ -33,6 +33,13 @@ class OffPolicySettings(PresetSettings, DataSettings):
     burn_in: int = setting(
         0, "steps before a window that only warm up the memory", least=0, fixed="replay"
     )
+    recency: float = setting(
+        0.0,
+        "how much the replay favours new steps; at 1, half its draws are from the newest quarter",
+        least=0,
+        fixed="agent",
+        when_absent=0.0,
+    )
     train_every: int = setting(16, "steps, over all envs, for each gradient step", least=1)
     learning_starts: int = setting(256, "steps in the replay before learning starts", least=0)
     n_step: int = setting(1, "rewards in a target before it bootstraps", least=1)
@@ -144,6 +151,7 @@ class HybridDQNSettings(EpsilonSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(OffPolicySettings, RoleSettings):
+    core: str | Callable[..., Any] = "lstm"  # some of its cells keep a cue before any training
     head_sizes: tuple[int, ...] = (128, 128)
     prev_action: bool = True
     observation_change: bool = True
@@ -164,6 +172,7 @@ class SACSettings(OffPolicySettings, RoleSettings):
     buffer_size: int = 1_000_000
     batch_size: int = 8
     burn_in: int = 8
+    recency: float = 1.0
     train_every: int = 3
     learning_starts: int = 1_000
     n_step: int = 8
@@ -192,6 +201,13 @@ class SACSettings(OffPolicySettings, RoleSettings):
     )
     critic_layer_norm: bool = setting(
         True, "normalise those layers", fixed="weights", when_absent=False
+    )
+    action_gain: float = setting(
+        3.0,
+        "the critics' first weights on the action are so many times larger",
+        above=0,
+        fixed="weights",
+        when_absent=1.0,
     )
     backup_entropy: bool = setting(
         False, "the critics' targets count the policy's entropy", when_absent=True

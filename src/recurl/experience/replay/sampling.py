@@ -19,14 +19,15 @@ class Replay:
     """Keeps about the last `capacity` rows of `envs` streams, and at least `least` of each.
 
     In a sample, `valid` marks the rows to learn from. The last row is there to bootstrap from.
+    A sequence's age, as a share of its stream, is u^(1 + `recency`) for a uniform u.
     """
 
     checkpoint_only = True  # too large for a saved agent
 
     burn_in = 0  # a sample's leading rows, which only warm up the memory
 
-    def __init__(self, capacity: int, envs: int, least: int = 1) -> None:
-        self.ring = Ring(envs, max(-(-capacity // envs), least) + 1)
+    def __init__(self, capacity: int, envs: int, least: int = 1, recency: float = 0.0) -> None:
+        self.ring, self.recency = Ring(envs, max(-(-capacity // envs), least) + 1), recency
         self.transitions = 0  # ever added
 
     def add(self, rollout: Trajectory) -> None:
@@ -48,6 +49,17 @@ class Replay:
         self.ring.load_state_dict(saved["ring"])
         self.transitions = saved["transitions"]
 
+    def _draw(
+        self, sizes: ndarray, count: int, rng: np.random.Generator
+    ) -> tuple[ndarray, ndarray]:
+        """Of `sizes` [envs] sequences: each draw's env, and how many of that env's are newer."""
+        ends = sizes.cumsum()
+        drawn = rng.integers(ends[-1], size=count)
+        env = ends.searchsorted(drawn, "right")
+        if not self.recency:
+            return env, ends[env] - drawn - 1
+        return env, (sizes[env] * rng.random(count) ** (1 + self.recency)).astype(int)
+
     def _index(self, rollout: Trajectory, start: ndarray) -> None:
         """Notes what sampling needs of a rollout whose columns begin at the rows `start`."""
 
@@ -60,12 +72,14 @@ class EpisodeReplay(Replay):
 
     def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
         env, start, length = self._episodes()
-        drawn = rng.integers(len(env), size=count)
-        env, start, length = env[drawn], start[drawn], length[drawn]
+        sizes = np.bincount(env)
+        env, age = self._draw(sizes, count, rng)
+        drawn = sizes.cumsum()[env] - 1 - age
+        start, length = start[drawn], length[drawn]
         return self.ring.read(env, start, start + length, max(length.max(), 2))
 
     def _episodes(self) -> tuple[ndarray, ndarray, ndarray]:
-        """Each episode's env, first row, and number of rows."""
+        """Each episode's env, first row, and number of rows; by env, and then oldest first."""
         ring, oldest = self.ring, self.ring.oldest
         begins = ring.arrays["first"].copy()
         begins[np.arange(ring.envs), oldest % ring.rows] = True
@@ -93,8 +107,9 @@ class WindowReplay(Replay):
         burn_in: int = 0,
         spacing: int = 1,
         state: State | None = None,
+        recency: float = 0.0,
     ) -> None:
-        super().__init__(capacity, envs, burn_in + length + spacing)
+        super().__init__(capacity, envs, burn_in + length + spacing, recency)
         self.length, self.burn_in, self.spacing = length, burn_in, spacing
         self.slots = (self.ring.rows + burn_in) // spacing + 2  # window w's is w % slots
         self._state_like = {name: value.detach().cpu() for name, value in (state or {}).items()}
@@ -106,10 +121,8 @@ class WindowReplay(Replay):
     def sample_beginnings(self, count: int, length: int, rng: np.random.Generator) -> Trajectory:
         """Windows that end early, after `length` rows to learn from."""
         low, high = self._windows()
-        ends = (high - low).cumsum()
-        drawn = rng.integers(ends[-1], size=count)
-        env = ends.searchsorted(drawn, "right")
-        return self._read(env, high[env] - (ends[env] - drawn), length)
+        env, age = self._draw(high - low, count, rng)
+        return self._read(env, high[env] - 1 - age, length)
 
     def extra_bytes(self) -> int:
         return self.ring.envs * self.slots * sum(v.nbytes for v in self._state_like.values())
@@ -171,7 +184,7 @@ class PrioritizedReplay(WindowReplay):
 
     def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
         mass = self._mass[:, : self._filled()]
-        ends = mass.cumsum()
+        ends = (mass * self._favor(mass.shape[1]) if self.recency else mass).cumsum()
         drawn = ends.searchsorted((1 - rng.random(count)) * ends[-1])
         env, slot = np.divmod(drawn, mass.shape[1])
         batch = self._read(env, self._window_in(slot, self._windows()[1][env]), self.length)
@@ -202,6 +215,13 @@ class PrioritizedReplay(WindowReplay):
     def _mass(self) -> ndarray:
         """p^exponent [envs, slots]; 0 where there is no window."""
         return np.zeros((self.ring.envs, self.slots))
+
+    def _favor(self, slots: int) -> ndarray:
+        """How much likelier `recency` makes the window in each slot, [envs, slots]."""
+        low, high = (bound[:, None] for bound in self._windows())
+        age, size = high - 1 - self._window_in(np.arange(slots), high), (high - low).clip(min=1)
+        power = 1 / (1 + self.recency)
+        return size * (((age + 1) / size) ** power - (age / size) ** power)
 
     def _window_in(self, slot: ndarray, high: ndarray) -> ndarray:
         """The latest window before `high` that has this slot."""
