@@ -75,7 +75,7 @@ def test_a_stored_state_gives_the_learner_the_actors_memory():
     rollout = agent.collect(agent.collector)
     agent.train_step(rollout)
     acted, _ = agent.network.remember(agent.features(rollout), rollout.state, rollout.first)
-    batch = agent.replay.sample_beginnings(30, 2, agent.rng)
+    batch = agent.replay.sample_windows(30, 2, agent.rng)
     learned = agent.remember(agent.network, batch, agent.features(batch))[batch.valid]
     is_row = (batch.inputs["obs"][batch.valid][:, None] == rollout.inputs["obs"][:, 0]).all(-1)
     torch.testing.assert_close(learned, acted[is_row.int().argmax(1), 0])

@@ -8,6 +8,7 @@ policy then walks at random until it fails.
 from typing import Any
 
 from recurl.agents.ranks import Ranks
+from recurl.agents.schedules import settled
 from recurl.experience.trajectory import Trajectory
 from recurl.ops.means import Spread
 
@@ -44,7 +45,7 @@ class Pace:
 
     def rate(self, steps: int) -> float:
         """The share of the learning rate on the "auto" schedule, after so many `steps`."""
-        return self.signal / (1 + max(0, steps - self.uncounted_steps) / _SETTLING_STEPS) ** 0.5
+        return self.signal * settled(max(0, steps - self.uncounted_steps), _SETTLING_STEPS)
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.scale, "signal": self.signal, "uncounted_steps": self.uncounted_steps}

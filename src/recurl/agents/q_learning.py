@@ -10,12 +10,17 @@ from torch import Tensor
 
 from recurl.agents.methods import MethodObject
 from recurl.agents.off_policy import OffPolicy
+from recurl.agents.replayed import NStepReturns, Returns
+from recurl.agents.window_growth import spanning_length
 from recurl.errors import RecurlError
+from recurl.experience.replay import WindowReplay
 from recurl.experience.trajectory import Trajectory
 from recurl.networks.distributions import EpsilonGreedy, JointEpsilonGreedy
 from recurl.networks.network import Network
 from recurl.policy.policy import Choose, Sampler
 from recurl.settings import QLearningSettings
+
+_TRACES_IN_A_WINDOW = 5  # a grown window is so many times as long as its trace, 1 / (1 - lambda)
 
 
 class QLearning(OffPolicy):
@@ -60,6 +65,29 @@ class QLearning(OffPolicy):
     def update(self, rollout: Trajectory) -> None:
         self.tracker.add(epsilon=float(np.mean(self.epsilon)))
         super().update(rollout)
+
+    @property
+    def grown_length(self) -> int:
+        """The length that `window_growth` gives the windows now; 0 if they keep `bptt_length`."""
+        if not (self.settings.window_growth and isinstance(self.replay, WindowReplay)):
+            return 0
+        length = spanning_length(self.replay.ring)
+        return length if length > self.replay.length else 0
+
+    def next_batch(self) -> Trajectory:
+        if not (length := self.grown_length):
+            return super().next_batch()
+        assert isinstance(self.replay, WindowReplay)
+        return self.replay.sample_windows(math.ceil(self.batch_rows / length), length, self.rng)
+
+    @MethodObject
+    def returns(self) -> Returns:
+        """See `OffPolicy.returns`. A trace grows with the windows, to take the reward back too."""
+        settings = self.settings
+        steps, trace = settings.n_step, settings.trace_lambda
+        if trace is not None and (length := self.grown_length):
+            steps, trace = length, max(trace, 1 - _TRACES_IN_A_WINDOW / length)
+        return NStepReturns(self.reward_scale, settings.gamma, steps, trace)
 
     def taken(self, q: Tensor, batch: Trajectory) -> Tensor:
         """The value [T, B] of each action taken; 0 where none was, as that one may be masked."""

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from recurl.agents.ranks import Ranks
+from recurl.agents.window_growth import LONGEST_WINDOW
 from recurl.experience.source import Episode
 from recurl.experience.trajectory import Trajectory
-from recurl.settings import ActorCriticSettings, BCSettings, Settings
+from recurl.settings import ActorCriticSettings, BCSettings, QLearningSettings, Settings
 
 logger = logging.getLogger("recurl")
 
@@ -86,6 +87,9 @@ class RolloutLength:
             return
         self._totals[:] = 0
         length = statistics.median_low(episode.length for episode in recent)
+        may_grow = isinstance(settings, QLearningSettings) and settings.window_growth
+        if may_grow and 2 * paid_last >= paid:  # windows do, once the ends of episodes pay
+            reach = max(reach, LONGEST_WINDOW)
         if length > reach and (news * reach < steps or 2 * paid_last > paid):
             self._has_warned = True
             logger.warning(

@@ -37,6 +37,11 @@ def _ends_learning(settings: Settings) -> bool:
     return scheduled(1.0, settings.learning_rate_schedule, 1.0) == 0
 
 
+def settled(steps: float, settling_steps: int) -> float:
+    """1 / sqrt(1 + steps / settling_steps): a decay that needs no end of training."""
+    return 1 / math.sqrt(1 + steps / settling_steps)
+
+
 def scheduled(value: float, schedule: str, progress: float) -> float:
     """`value` at `progress` 0; at 1, `value` if "constant", a fifth if "harmonic", else 0."""
     if schedule == "linear":

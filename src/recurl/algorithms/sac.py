@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from recurl.agents.fine_tuning import frozen
 from recurl.agents.learner import Losses
 from recurl.agents.off_policy import OffPolicy, Target
+from recurl.agents.schedules import settled
 from recurl.errors import RecurlError
 from recurl.experience.replay import Replay, WindowReplay
 from recurl.experience.trajectory import Trajectory
@@ -100,7 +101,7 @@ class SAC(OffPolicy):
             return super().next_batch()
         assert isinstance(self.replay, WindowReplay)
         count = self.batch_rows // self.short_length
-        return self.replay.sample_beginnings(count, self.short_length, self.rng)
+        return self.replay.sample_windows(count, self.short_length, self.rng)
 
     @property
     def _actors_own(self) -> list[Tensor]:
@@ -111,7 +112,7 @@ class SAC(OffPolicy):
 
     def rate_fraction(self) -> float | None:
         if self.settings.learning_rate_schedule == "auto":
-            return 1 / math.sqrt(1 + self.steps / SETTLING_STEPS)
+            return settled(self.steps, SETTLING_STEPS)
         return super().rate_fraction()
 
     def learn_from(self, batch: Trajectory) -> None:

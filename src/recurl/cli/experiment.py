@@ -16,6 +16,7 @@ from recurl.runs.plan import ENV_ARGUMENTS, require_credentials
 from recurl.settings import BY_ALGORITHM, OfflineSettings, Settings
 from recurl.settings.common import SYNONYMS
 from recurl.settings.fields import Rule, convert, describe
+from recurl.settings.off_policy import WINDOW_LENGTHS
 from recurl.settings.on_policy import LENGTHS
 from recurl.settings.presets import family, preset, under
 from recurl.settings.trust import require_imported_cores
@@ -88,8 +89,9 @@ def parse(
     name = family(agent_class(algorithm)) if ":" in algorithm else algorithm.lower()
     planned = {key: given.pop(key) for key in describe(plan_class) if key in given}
     plan = plan_class(**{"steps": preset(env, name).steps} | planned)
-    if LENGTHS & vars(args).keys() and not hasattr(args, "rollout_growth"):
-        given.pop("rollout_growth", None)  # the config's, which a flag beats
+    for growth, lengths in ("rollout_growth", LENGTHS), ("window_growth", WINDOW_LENGTHS):
+        if lengths & vars(args).keys() and not hasattr(args, growth):
+            given.pop(growth, None)  # the config's, which a flag beats
     tuned = under(given, env, name, settings_class)
     has_preset = getattr(settings_class.from_mapping(tuned | given), "preset", None)
     if has_preset and not config.get("preset") and tuned.keys() <= config.keys():

@@ -6,7 +6,7 @@ from typing import Any
 from recurl.errors import RecurlError
 from recurl.settings.common import Settings
 from recurl.settings.fields import fixed_with
-from recurl.settings.off_policy import QLambdaSettings, SACSettings
+from recurl.settings.off_policy import WINDOW_LENGTHS, QLambdaSettings, SACSettings
 from recurl.settings.on_policy import LENGTHS, ActorCriticSettings, PPOSettings, giving_way
 
 
@@ -40,6 +40,7 @@ def implied(old: Settings, new: Settings) -> dict[str, Any]:
         is_switched = (old.trace_lambda is None) != (new.trace_lambda is None)
         chosen = names if is_switched else names - {"trace_lambda"}
         changes |= new.giving_way(chosen, new.trace_lambda is not None)
+        changes |= {"window_growth": False} if names & WINDOW_LENGTHS else {}
     if isinstance(new, ActorCriticSettings) and names & LENGTHS:
         changes["rollout_growth"] = "none"
     if isinstance(new, PPOSettings):

@@ -9,6 +9,8 @@ from recurl.settings.fields import setting
 from recurl.settings.imitation import DataSettings
 from recurl.settings.roles import RoleSettings
 
+WINDOW_LENGTHS = {"bptt_length", "n_step", "trace_lambda"}  # choosing one turns window_growth off
+
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(PresetSettings, DataSettings):
@@ -62,6 +64,11 @@ class QLearningSettings(OffPolicySettings):
     stored_state: bool = setting(
         False, "start windows from the actor's state, not the initial", fixed="replay"
     )
+    window_growth: bool = setting(
+        False,
+        "windows and traces lengthen to span episodes that pay at the end; off if you give either",
+        when_absent=False,
+    )
     joint_actions: int = setting(
         256,
         "up to so many combinations of an action's entries get a value each",
@@ -91,15 +98,26 @@ class QLambdaSettings(QLearningSettings, OptimizerSettings):
     train_every: int = 32
     n_step: int = 128
     trace_lambda: float | None = 0.8
+    window_growth: bool = True
+    recency: float = 1.0
+    averaging_steps: int = 4_000
 
     plain_steps: ClassVar[int] = 1  # `n_step` without a trace
 
     @classmethod
     def giving_way(cls, chosen: Collection[str], has_trace: bool) -> dict[str, Any]:
-        """Who names `n_step` alone expects plain targets. A trace needs steps to run over."""
-        if "trace_lambda" not in chosen:
-            return {"trace_lambda": None} if "n_step" in chosen else {}
-        return {"n_step": QLambdaSettings.n_step if has_trace else cls.plain_steps}
+        """Who names `n_step` alone expects plain targets. A trace needs steps to run over.
+
+        Windows and traces keep the lengths that are named.
+        """
+        changes: dict[str, Any] = {}
+        if "trace_lambda" in chosen:
+            changes["n_step"] = QLambdaSettings.n_step if has_trace else cls.plain_steps
+        elif "n_step" in chosen:
+            changes["trace_lambda"] = None
+        if WINDOW_LENGTHS.intersection(chosen):
+            changes["window_growth"] = False
+        return changes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -166,6 +166,9 @@ _PLAIN_Q = dict(
     bptt_length=32,
     train_every=16,
     trace_lambda=None,
+    window_growth=False,
+    recency=0.0,
+    averaging_steps=0,
 )
 _PLAIN: dict[type[Settings], dict[str, Any]] = {
     PPOSettings: _PLAIN_PPO,

@@ -11,6 +11,7 @@ from recurl.settings import (
     EpsilonSettings,
     OffPolicySettings,
     PPOSettings,
+    QLearningSettings,
     R2D2Settings,
     SACSettings,
     Settings,
@@ -73,6 +74,8 @@ def default_space(defaults: Settings, steps: int, fixed: Collection[str]) -> Spa
             space["trace_lambda"] = [0.5, 0.8, 0.9]
         if defaults.bptt_length:
             space["bptt_length"] = sizes("bptt_length", 0.5, 2)
+    if isinstance(defaults, QLearningSettings) and defaults.window_growth:
+        space["window_growth"] = [False, True]  # or a searched length would always end it
     if isinstance(defaults, EpsilonSettings):
         space["epsilon_fraction"] = [0.1, 0.25, 0.5]
     if isinstance(defaults, R2D2Settings):

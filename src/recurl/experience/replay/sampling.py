@@ -116,10 +116,10 @@ class WindowReplay(Replay):
         self._states: State = {}  # each [envs, slots, ...]
 
     def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
-        return self.sample_beginnings(count, self.length, rng)
+        return self.sample_windows(count, self.length, rng)
 
-    def sample_beginnings(self, count: int, length: int, rng: np.random.Generator) -> Trajectory:
-        """Windows that end early, after `length` rows to learn from."""
+    def sample_windows(self, count: int, length: int, rng: np.random.Generator) -> Trajectory:
+        """As `sample`, but with `length` rows to learn from after each window's start."""
         low, high = self._windows()
         env, age = self._draw(high - low, count, rng)
         return self._read(env, high[env] - 1 - age, length)
@@ -182,12 +182,12 @@ class PrioritizedReplay(WindowReplay):
         super().__init__(*arguments, **keywords)
         self.exponent = exponent
 
-    def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
+    def sample_windows(self, count: int, length: int, rng: np.random.Generator) -> Trajectory:
         mass = self._mass[:, : self._filled()]
         ends = (mass * self._favor(mass.shape[1]) if self.recency else mass).cumsum()
         drawn = ends.searchsorted((1 - rng.random(count)) * ends[-1])
         env, slot = np.divmod(drawn, mass.shape[1])
-        batch = self._read(env, self._window_in(slot, self._windows()[1][env]), self.length)
+        batch = self._read(env, self._window_in(slot, self._windows()[1][env]), length)
         rarity = torch.from_numpy(mass[env, slot].min() / mass[env, slot]).float()
         window = torch.from_numpy(env * self.slots + slot)
         shape = batch.valid.shape
