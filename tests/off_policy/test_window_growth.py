@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import recurl
+from recurl import cli
 from tests.probes import MODES, collect, same, vector, weights
 
 q_learners = pytest.mark.parametrize("algorithm", [recurl.DRQN, recurl.R2D2])
@@ -103,6 +104,13 @@ def test_a_trace_that_is_changed_later_holds():
     agent = filled(recurl.DRQN, lambda: Waiting([150]))
     agent.settings = dataclasses.replace(agent.settings, trace_lambda=0.5)
     assert (agent.grown_length, agent.returns.trace_lambda) == (0, 0.5)
+
+
+def test_a_flags_length_beats_a_configs_growth(tmp_path):
+    (tmp_path / "c.json").write_text('{"env": "CartPole-v1", "window_growth": true}')
+    flags = ["--algo", "drqn", "--bptt-length", "8", "--steps", "1", "--out", f"{tmp_path}/run"]
+    assert cli.main(["train", "--config", str(tmp_path / "c.json"), *flags]) == 0
+    assert recurl.load(tmp_path / "run").settings.window_growth is False
 
 
 @pytest.mark.parametrize(("length", "warns"), [(150, False), (300, True)])
