@@ -44,6 +44,13 @@ def test_an_edit_between_updates_stays_and_a_frozen_weight_stands_still():
     assert add(average, network, 0) == (108, 108)
 
 
+def test_a_decay_between_updates_keeps_what_was_learned():
+    average, network = WeightAverage(), one_weight()
+    add(average, network, 16)
+    network["w"].data *= 0.75  # from 4 to 3
+    assert add(average, network, 0) == (15, 6)
+
+
 def test_an_interrupted_update_leaves_the_average_and_a_checkpoint_goes_on():
     average, network, restored = WeightAverage(), one_weight(), WeightAverage()
     with pytest.raises(KeyboardInterrupt), average.training(network, 1, 10**6, 4):  # noqa: PT012

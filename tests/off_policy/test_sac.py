@@ -136,7 +136,16 @@ def test_the_rate_falls_with_the_root_of_the_steps_unless_it_is_given():
     assert rates(agent) == pytest.approx([1e-3, 5e-4])
     assert rates(recurl.SAC(CUE, **QUICK, learning_rate=0.01)) == [0.01]
     agent.settings = dataclasses.replace(agent.settings, learning_rate=0.01)
-    assert rates(agent)[0] == 0.01
+    assert rates(agent) == [0.01]
+
+
+@pytest.mark.parametrize(
+    ("saved", "rates"), [({}, [1e-4]), ({"core_learning_rate": 0.0}, [1e-4, 0])]
+)
+def test_a_rate_given_on_loading_holds_for_a_core_that_was_given_none(saved, rates, tmp_path):
+    recurl.SAC(CUE, **QUICK, **saved).learn(1).save(tmp_path)
+    agent = recurl.load(tmp_path, env=CUE, learning_rate=1e-4).learn(1)
+    assert [group["lr"] for group in agent.critic_optimizer.param_groups] == rates
 
 
 def test_a_subclasss_own_rate_counts_as_given():

@@ -113,10 +113,20 @@ def test_a_flags_length_beats_a_configs_growth(tmp_path):
     assert recurl.load(tmp_path / "run").settings.window_growth is False
 
 
-@pytest.mark.parametrize(("length", "warns"), [(150, False), (300, True)])
-def test_only_episodes_that_no_window_can_span_get_the_warning(length, warns, caplog):
-    recurl.DRQN(lambda: Waiting([length]), learning_starts=10**9).learn(8 * length + 200)
-    assert ("reward comes late" in caplog.text) == warns
+@pytest.mark.parametrize(
+    ("lengths", "reach", "warns"),
+    [([150], 192, False), ([300], 256, True), ([9, 99, 99], 64, True)],
+)
+def test_only_episodes_that_the_windows_do_not_span_get_the_warning(lengths, reach, warns, caplog):
+    agent = recurl.DRQN(lambda: Waiting(lengths), learning_starts=10**9)
+    *_, metrics = agent.updates(3000)
+    assert metrics["sequence_length"] == reach
+    assert (f"back through only {reach}." in caplog.text) == warns == ("late" in caplog.text)
+
+
+def test_windows_stay_long_in_a_replay_that_seldom_holds_a_whole_episode():
+    agent = recurl.DRQN(lambda: Waiting([200]), buffer_size=2400, learning_starts=10**9).learn(1700)
+    assert {metrics["sequence_length"] for metrics in agent.updates(4000)} == {256}
 
 
 @q_learners

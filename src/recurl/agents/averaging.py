@@ -12,8 +12,9 @@ _SHARE_OF_THE_PAST = 1 / 30  # the most that an average spans, or it would slow 
 class WeightAverage:
     """Between updates a network holds the average, which is thus what acts, is saved and exported.
 
-    This keeps the trained weights meanwhile. Where a weight was loaded or edited since, training
-    goes on from that instead. It is `Stateful`.
+    This keeps the trained weights meanwhile. An edit of a weight since, such as a decay, moves the
+    trained one alike. If it is larger than the gap between the two, training goes on from
+    the edited weight. It is `Stateful`.
     """
 
     checkpoint_only = True  # a saved agent trains on from its average
@@ -32,9 +33,11 @@ class WeightAverage:
         averages = {name: weight.clone() for name, weight in weights.items() if fresh < span}
         for name in weights.keys() & self._kept.keys():
             average, trained = self._kept[name].to(weights[name].device)
-            if torch.equal(weights[name], average):
-                weights[name].copy_(trained)
-        self._kept = {}
+            if weights[name].shape == average.shape:
+                edit = weights[name] - average
+                if edit.norm() <= (trained - average).norm():
+                    weights[name].copy_(trained + edit)
+        self.forget()
         try:
             yield
         finally:
@@ -42,6 +45,10 @@ class WeightAverage:
                 average.lerp_(weights[name], fresh / span)
                 self._kept[name] = torch.stack([average, weights[name]])
                 weights[name].copy_(average)
+
+    def forget(self) -> None:
+        """Training will go on from the weights that the network holds."""
+        self._kept = {}
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(self._kept)

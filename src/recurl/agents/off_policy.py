@@ -102,6 +102,10 @@ class OffPolicy(Agent):
     def store_only(self, rollout: Trajectory) -> None:
         self.replay.add(self._for_replay(rollout))  # or a later call would find a gap in the stream
 
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        self.weight_average.forget()  # what was trained belongs to the weights that are replaced
+        return super().load_state_dict(*arguments, **options)
+
     # What an algorithm may change.
 
     def learn_from(self, batch: Trajectory) -> None:

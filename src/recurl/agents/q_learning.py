@@ -11,7 +11,6 @@ from torch import Tensor
 from recurl.agents.methods import MethodObject
 from recurl.agents.off_policy import OffPolicy
 from recurl.agents.replayed import NStepReturns, Returns
-from recurl.agents.window_growth import spanning_length
 from recurl.errors import RecurlError
 from recurl.experience.replay import WindowReplay
 from recurl.experience.trajectory import Trajectory
@@ -65,13 +64,21 @@ class QLearning(OffPolicy):
     def update(self, rollout: Trajectory) -> None:
         self.tracker.add(epsilon=float(np.mean(self.epsilon)))
         super().update(rollout)
+        if (settings := self.settings).window_growth and settings.bptt_length:
+            reach = self.grown_length or settings.bptt_length
+            self.tracker.add(sequence_length=reach)
+            self.rollout_lengths.warn_of_late_rewards(rollout, self.tracker.recent, settings, reach)
+
+    def _after_rollout(self, rollout: Trajectory) -> None:
+        if not self.settings.window_growth:  # or the reach is known only once the replay has it
+            super()._after_rollout(rollout)
 
     @property
     def grown_length(self) -> int:
         """The length that `window_growth` gives the windows now; 0 if they keep `bptt_length`."""
         if not (self.settings.window_growth and isinstance(self.replay, WindowReplay)):
             return 0
-        length = spanning_length(self.replay.ring)
+        length = self.replay.spanning_length
         return length if length > self.replay.length else 0
 
     def next_batch(self) -> Trajectory:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from recurl.agents.ranks import Ranks
-from recurl.agents.window_growth import LONGEST_WINDOW
 from recurl.experience.source import Episode
 from recurl.experience.trajectory import Trajectory
-from recurl.settings import ActorCriticSettings, BCSettings, QLearningSettings, Settings
+from recurl.settings import ActorCriticSettings, BCSettings, Settings
 
 logger = logging.getLogger("recurl")
 
@@ -67,14 +66,18 @@ class RolloutLength:
         self.span, self._lead_in = min(max(0, span), _MOST_ROWS), 0
 
     def warn_of_late_rewards(
-        self, rollout: Trajectory, recent: Collection[Episode], settings: Settings
+        self,
+        rollout: Trajectory,
+        recent: Collection[Episode],
+        settings: Settings,
+        reach: int | None = None,
     ) -> None:
-        """Once, if episodes outlast the gradient's reach, and little is paid before their end.
+        """Once, if episodes outlast the gradient's `reach`, and little is paid before their end.
 
         That is so if the last steps' rewards outweigh all others, or if news is rarer than once in
         a reach. News is a positive reward, or a changed one: a steady cost of living tells nothing.
         """
-        reach = self.reach(settings)
+        reach = reach or self.reach(settings)
         if self._has_warned or reach is None or settings.core == "none":
             return
         if isinstance(settings, BCSettings):  # it has a label at every step
@@ -87,9 +90,6 @@ class RolloutLength:
             return
         self._totals[:] = 0
         length = statistics.median_low(episode.length for episode in recent)
-        may_grow = isinstance(settings, QLearningSettings) and settings.window_growth
-        if may_grow and 2 * paid_last >= paid:  # windows do, once the ends of episodes pay
-            reach = max(reach, LONGEST_WINDOW)
         if length > reach and (news * reach < steps or 2 * paid_last > paid):
             self._has_warned = True
             logger.warning(

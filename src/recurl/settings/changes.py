@@ -45,8 +45,10 @@ def implied(old: Settings, new: Settings) -> dict[str, Any]:
         changes["rollout_growth"] = "none"
     if isinstance(new, PPOSettings):
         changes |= giving_way(names, new.normalize_rewards or "normalize_rewards" not in names)
-    if isinstance(new, SACSettings) and "learning_rate" in names:
-        changes["learning_rate_schedule"] = "constant"
+    if isinstance(new, SACSettings):
+        changes |= new.giving_way(names)
+        if new.core_learning_rate != SACSettings.core_learning_rate:  # it was chosen
+            changes.pop("core_learning_rate", None)
     if new.learning_rate_schedule != "auto":
         changes.pop("learning_rate_schedule", None)
     return {name: value for name, value in changes.items() if name not in names}

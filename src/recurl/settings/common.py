@@ -216,6 +216,7 @@ SYNONYMS = {
     "preset": "There is one for PPO, DRQN, R2D2, HybridDQN and SAC.",
     "replay_buffer_class": "Each algorithm has its own replay, so leave it out.",
     "sde_sample_freq": "There is no gSDE, so leave it out.",
+    "stored_state": "The Q-learners have it. SAC stores states unless short_length is none.",
     "target_update_interval": "target_interval",
     "tau": "target_rate",
     "tensorboard_log": "A run writes TensorBoard's events: recurl train --tensorboard.",

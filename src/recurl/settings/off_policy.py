@@ -66,7 +66,8 @@ class QLearningSettings(OffPolicySettings):
     )
     window_growth: bool = setting(
         False,
-        "windows and traces lengthen to span episodes that pay at the end; off if you give either",
+        "windows and traces lengthen to span episodes that pay at the end; off if you give "
+        "bptt_length, n_step or trace_lambda",
         when_absent=False,
     )
     joint_actions: int = setting(
@@ -245,6 +246,12 @@ class SACSettings(OffPolicySettings, RoleSettings):
         super().__post_init__()
         if self.has_roles:
             object.__setattr__(self, "shared_core", False)
+
+    @classmethod
+    def giving_way(cls, chosen: Collection[str]) -> dict[str, Any]:
+        """A rate that is named holds for all weights, and for the whole run."""
+        plain = {"core_learning_rate": None, "learning_rate_schedule": "constant"}
+        return plain if "learning_rate" in chosen else {}
 
     def _usual_warmup(self) -> int:
         return self.learning_starts + 500 * self.train_every

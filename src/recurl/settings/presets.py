@@ -246,11 +246,8 @@ def _own_defaults(settings_class: type[Settings], base: type[Settings]) -> dict[
 
 def _for_sac(given: Mapping[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
     """Its defaults that give way: a given rate is taken as it is, and each worker needs an env."""
-    changes: dict[str, Any] = {}
-    plain = {"core_learning_rate": None, "learning_rate_schedule": "constant"}
     own = _own_defaults(settings_class, SACSettings)
-    if "learning_rate" in given or "learning_rate" in own:
-        changes |= {name: value for name, value in plain.items() if name not in own}
+    changes = {k: v for k, v in SACSettings.giving_way({*given, *own}).items() if k not in own}
     workers = _read("workers", given, settings_class)
     if isinstance(workers, int) and workers > settings_class.num_envs:
         changes["num_envs"] = workers

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from recurl.cores.base import State
 from recurl.experience.replay.ring import Ring
+from recurl.experience.replay.spanning import spanning_length
 from recurl.experience.trajectory import Trajectory
 from recurl.storage.tensors import copy_into
 
@@ -29,10 +30,19 @@ class Replay:
     def __init__(self, capacity: int, envs: int, least: int = 1, recency: float = 0.0) -> None:
         self.ring, self.recency = Ring(envs, max(-(-capacity // envs), least) + 1), recency
         self.transitions = 0  # ever added
+        self._spanning_length: int | None = None
+
+    @property
+    def spanning_length(self) -> int:
+        """Of a window that reaches from a late reward to its episode's start; 0 if none is late."""
+        if self._spanning_length is None:
+            self._spanning_length = spanning_length(self.ring)
+        return self._spanning_length
 
     def add(self, rollout: Trajectory) -> None:
         self._index(rollout, self.ring.add(rollout))
         self.transitions += int(rollout.valid.sum())
+        self._spanning_length = None
 
     def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
         """`count` sequences, drawn with replacement, as columns."""
@@ -47,7 +57,7 @@ class Replay:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.ring.load_state_dict(saved["ring"])
-        self.transitions = saved["transitions"]
+        self.transitions, self._spanning_length = saved["transitions"], None
 
     def _draw(
         self, sizes: ndarray, count: int, rng: np.random.Generator
@@ -176,6 +186,7 @@ class PrioritizedReplay(WindowReplay):
 
     A window that has gained rows gets the highest priority there is, so that they are soon seen.
     A sample's extras are "window", for `prioritize`, and "rarity", min P / P(i) within the sample.
+    `recency` multiplies P, and is left out of the rarity, since that bias is wanted.
     """
 
     def __init__(self, *arguments: Any, exponent: float, **keywords: Any) -> None:

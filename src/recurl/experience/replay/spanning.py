@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from recurl.experience.replay import Ring
+from recurl.experience.replay.ring import Ring
 
-LONGEST_WINDOW = 256
+_LONGEST = 256
 _LATEST_ROWS = 1024  # of each env
 
 
@@ -18,16 +18,17 @@ def spanning_length(ring: Ring) -> int:
     """
     if not ring.arrays:
         return 0
-    t = np.arange(min(_LATEST_ROWS, (ring.newest - ring.oldest).min()))
-    rows = (ring.newest[:, None] - len(t) + t) % ring.rows
+    t = np.arange(min(_LATEST_ROWS, (ring.newest - ring.oldest).max()))
+    rows = ring.newest[:, None] - len(t) + t
     first, reward, terminated, truncated, valid = (
-        np.take_along_axis(ring.arrays[name], rows, 1)
+        np.take_along_axis(ring.arrays[name], rows % ring.rows, 1)
         for name in ("first", "reward", "terminated", "truncated", "valid")
     )
+    valid &= rows >= ring.oldest[:, None]
     size, is_last = np.where(valid, np.abs(reward), 0), valid & (terminated | truncated)
-    start = np.maximum.accumulate(np.where(first, t, -1), 1)
-    length = t + 1 - start
-    lengths = length[is_last & ((start >= 0) | (length > LONGEST_WINDOW))]  # whole, or long enough
-    if not len(lengths) or 2 * size[is_last].sum() <= size.sum():
+    if 2 * size[is_last].sum() <= size.sum():
         return 0
-    return min(LONGEST_WINDOW, 32 * math.ceil(1.25 * np.sort(lengths)[len(lengths) // 4] / 32))
+    start = np.maximum.accumulate(np.where(first, t, -1), 1)
+    whole = np.sort((t + 1 - start)[is_last & (start >= 0)])
+    length = whole[len(whole) // 4] if len(whole) else valid.sum() / is_last.sum()
+    return min(_LONGEST, ring.rows - 1, 32 * math.ceil(1.25 * length / 32))
