@@ -39,6 +39,7 @@ class Arm(CueRecall):
             "short_length": st.sampled_from([2, None]),
             **dict.fromkeys(("shared_core", "critic_layer_norm", "backup_entropy"), st.booleans()),
             **dict.fromkeys(("skip_connection", "observation_change"), st.booleans()),
+            "center_entropy": st.booleans(),
         }
     ),
 )

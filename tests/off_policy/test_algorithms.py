@@ -279,11 +279,14 @@ def test_each_of_sacs_losses_reaches_only_its_own_weights(is_shared):
     assert reached(agent, losses["temperature"]) == {"log_alpha"}
 
 
-@pytest.mark.parametrize(("backs_up", "bonus"), [(True, 0.1 * 7), (False, 0)])
-def test_sacs_losses_by_hand(backs_up, bonus):
+@pytest.mark.parametrize(
+    ("design", "bonus"),
+    [({}, 0.1 * (7 + 0.5)), ({"center_entropy": False}, 0.1 * 7), ({"backup_entropy": False}, 0)],
+)
+def test_sacs_losses_by_hand(design, bonus):
     env = scripted(recurl.SAC, [2], ending="truncated", final=3)
     given = {"gamma": 0.5, "initial_temperature": 0.1, "rollout_length": 1}
-    agent = summing(recurl.SAC, env, **given, backup_entropy=backs_up).learn(1)
+    agent = summing(recurl.SAC, env, **given, **design).learn(1)
     agent.critic.twins[0][0].bias.data += 4
     agent.target.follow(1)
     agent.distribution.rsample = lambda p: (p[..., :1], torch.tensor([[-3.0], [-7.0], *[[0]] * 7]))

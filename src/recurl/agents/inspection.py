@@ -42,7 +42,7 @@ class Inspection:
     memory: ndarray
     """The core's output [H], which the action is chosen from."""
     value: Any = None
-    """The expected discounted return, in the env's reward units, with any `backup_entropy`.
+    """The expected discounted return, in the env's reward units, with SAC's entropy bonus.
 
     None if the observation lacks a key that the critic reads.
     """

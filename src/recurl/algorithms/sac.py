@@ -24,16 +24,17 @@ SETTLING_STEPS = 10_000
 class SAC(OffPolicy):
     """An actor and twin critics on a memory h, and a learned temperature alpha.
 
-    With a' drawn from the policy, and G the return on V = min Q'(h, a') that follows stored actions
-    as far as the policy would still take them, a step's losses are
+    With a' drawn from the policy, a step's value and losses are
 
+        value         min Q'(h, a') + alpha (-log pi(a') - target entropy)
         critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
-    and each reaches only its own weights. The memory is the critic's, and the actor only reads it.
-    Without `shared_core`, each has its own (Ni et al. 2022). The agent acts with a running
-    average of the actor's weights.
+    G is the return on that value, which follows stored actions as far as the policy would still
+    take them. Each loss reaches only its own weights. The memory is the critic's, and the actor
+    only reads it. Without `shared_core`, each has its own (Ni et al. 2022). The agent acts with a
+    running average of the actor's weights.
     """
 
     settings_class = SACSettings

@@ -44,18 +44,21 @@ def sac_loss(
     settings: SACSettings,
     tracker: Tracker | None = None,
 ) -> Losses:
-    """With a' drawn from the policy and V = min Q'(h', a'), the terms [T, B]
+    """With a' drawn from the policy, the terms [T, B]
 
         critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
         actor         alpha log pi(a') - min Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
     Each reaches only its own weights; a shared memory is the critic's. `remember` and `returns` are
-    as an `OffPolicy` agent has them. With `backup_entropy`, V loses alpha log pi(a').
+    as an `OffPolicy` agent has them. G is the n-step return on
 
-    G is the n-step return on V. With a `trace_lambda`, it goes on through a stored action only as
-    far as today's policy would take that action: by the share lambda min(1, exp((K - |z|^2) / 2)),
-    where z [K] is the noise that would draw it. The policy's own draws have |z|^2 near K.
+        V = min Q'(h', a') + alpha (-log pi(a') - target entropy)
+
+    Without `center_entropy` the target entropy is left out of V, and without `backup_entropy` all
+    of the second term. With a `trace_lambda`, G goes on through a stored action only as far as
+    today's policy would take that action: by the share lambda min(1, exp((K - |z|^2) / 2)), where
+    z [K] is the noise that would draw it. The policy's own draws have |z|^2 near K.
     """
     return Losses(_Loss(model, features, batch, remember, returns, settings, tracker))
 
@@ -77,6 +80,7 @@ class _Loss(FusedLoss):
         self.model, self.features, self.batch = model, features, batch
         self.remember, self.returns, self.settings = remember, returns, settings
         self.wanted = settings.target_entropy * model.distribution.entries
+        self.center = self.wanted * settings.center_entropy
 
     def definition(self) -> dict[str, Tensor]:
         (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
@@ -92,7 +96,7 @@ class _Loss(FusedLoss):
             excess = (_noise(policy, batch.action).square() - 1).sum(-1).clamp(min=0)
             batch = batch.with_extras(**batch.extras | {ON_POLICY: (-excess / 2).exp()})
             own = self.remember(target.network, batch, features) if target.network else memory
-            bonus = -alpha * log_prob * self.settings.backup_entropy
+            bonus = -alpha * (log_prob + self.center) * self.settings.backup_entropy
             returns = self.returns(batch, target(own, action).amin(0), bonus=bonus)
         q = critic(memory, batch.action)
         fixed = {k: v.detach() for k, v in critic.twins.named_parameters("twins")}
@@ -136,7 +140,7 @@ class _Loss(FusedLoss):
             *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
             op.Steps(*(part[burn_in:] for part in steps)),
             returns.n_step,
-            op.Weights(returns.gamma, returns.trace_lambda, alpha, backed_up),
+            op.Weights(returns.gamma, returns.trace_lambda, alpha, backed_up, self.center),
         )
         terms[2].sub_(self.wanted).mul_(log_value)
         excess = entropy - self.wanted if batch.valid.any() else 0.0

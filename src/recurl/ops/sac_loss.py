@@ -41,6 +41,7 @@ class Weights(NamedTuple):
     trace_lambda: float | None
     alpha: float
     backed_up: float  # the entropy's weight in the targets: alpha, or 0
+    center: float  # the entropy that earns nothing there
 
 
 def describe(

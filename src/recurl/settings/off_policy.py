@@ -229,7 +229,10 @@ class SACSettings(OffPolicySettings, RoleSettings):
         when_absent=1.0,
     )
     backup_entropy: bool = setting(
-        False, "the critics' targets count the policy's entropy", when_absent=True
+        True, "the critics' targets count the policy's entropy", when_absent=True
+    )
+    center_entropy: bool = setting(
+        True, "they count only how far it lies above target_entropy", when_absent=False
     )
     adam_epsilon: float = setting(
         1e-8, "Adam's; the actor's gradients are small", above=0, when_absent=1e-5

@@ -51,6 +51,7 @@ class Loss(Record):
     gamma: float
     alpha: float
     backed_up: float
+    center: float
     weight: float  # of a valid step in the mean
     sums: Doubles  # [groups, SUMS], over the valid steps
 
@@ -159,7 +160,7 @@ def _returns(loss: Loss, shard: Shard, t: int, b: int, notes: Floats) -> float:
         if loss.terminated[at]:
             break
         discount *= loss.gamma
-        result -= discount * loss.backed_up * notes[after * LANES]
+        result -= discount * loss.backed_up * (notes[after * LANES] + loss.center)
         value = min(_value(loss, shard, TARGET, after), _value(loss, shard, TARGET + 1, after))
         t += 1
         if (
@@ -242,7 +243,7 @@ class Pass(network.LossPass):
         addresses = map(Tensor.data_ptr, given)
         loss.terms, loss.reward, loss.terminated, loss.truncated, loss.valid = addresses
         loss.n_step = n_step
-        loss.gamma, trace_lambda, loss.alpha, loss.backed_up = weights
+        loss.gamma, trace_lambda, loss.alpha, loss.backed_up, loss.center = weights
         loss.trace_lambda = -1.0 if trace_lambda is None else trace_lambda
         loss.weight = 1 / max(1, int(np.count_nonzero(steps.valid.numpy())))
         (sums := loss.owned["sums"]).fill(0)
