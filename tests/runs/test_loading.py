@@ -128,11 +128,13 @@ import recurl
 from tests.envs import CueRecall
 
 class Env(CueRecall): ...
-class Mine(recurl.PPO): ...
+class Unimported(recurl.PPO): ...
 """
 
 
-@pytest.mark.parametrize("named", [{"env": "own_code:Env"}, {"algo": "own_code:Mine"}], ids=str)
+@pytest.mark.parametrize(
+    "named", [{"env": "own_code:Env"}, {"algo": "own_code:Unimported"}], ids=str
+)
 @pytest.mark.slow
 def test_no_command_imports_a_module_because_a_file_names_it(tmp_path, named, monkeypatch, capsys):
     (tmp_path / "own_code.py").write_text(MODULE)
