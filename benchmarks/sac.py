@@ -70,6 +70,8 @@ SETUPS = {
     "short-burn-in": dict(short_length=4, burn_in=2),
     "without-entropy": dict(backup_entropy=False),
     "whole-entropy": dict(center_entropy=False),
+    "lower-twin": dict(pessimism=1),
+    "twins-mean": dict(pessimism=0),
     "without-average": dict(averaging_steps=0),
     "one-step": dict(n_step=1),
     "uncorrected": dict(trace_lambda=None, n_step=5),

@@ -40,6 +40,7 @@ class Arm(CueRecall):
             **dict.fromkeys(("shared_core", "critic_layer_norm", "backup_entropy"), st.booleans()),
             **dict.fromkeys(("skip_connection", "observation_change"), st.booleans()),
             "center_entropy": st.booleans(),
+            "pessimism": st.sampled_from([0, 0.3, 1]),
         }
     ),
 )

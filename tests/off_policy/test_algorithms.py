@@ -280,10 +280,14 @@ def test_each_of_sacs_losses_reaches_only_its_own_weights(is_shared):
 
 
 @pytest.mark.parametrize(
-    ("design", "bonus"),
-    [({}, 0.1 * (7 + 0.5)), ({"center_entropy": False}, 0.1 * 7), ({"backup_entropy": False}, 0)],
+    ("design", "bonus", "above_the_lower"),
+    [
+        ({}, 0.1 * (7 + 0.5), 2),
+        ({"center_entropy": False, "pessimism": 1}, 0.1 * 7, 0),
+        ({"backup_entropy": False, "pessimism": 0.75}, 0, 0.5),
+    ],
 )
-def test_sacs_losses_by_hand(design, bonus):
+def test_sacs_losses_by_hand(design, bonus, above_the_lower):
     env = scripted(recurl.SAC, [2], ending="truncated", final=3)
     given = {"gamma": 0.5, "initial_temperature": 0.1, "rollout_length": 1}
     agent = summing(recurl.SAC, env, **given, **design).learn(1)
@@ -291,14 +295,30 @@ def test_sacs_losses_by_hand(design, bonus):
     agent.target.follow(1)
     agent.distribution.rsample = lambda p: (p[..., :1], torch.tensor([[-3.0], [-7.0], *[[0]] * 7]))
     losses = {name: term[0].item() for name, term in agent.losses(sample(agent, 1)).items()}
-    target = 1 + 0.5 * (5 + bonus)
+    target = 1 + 0.5 * (5 + above_the_lower + bonus)
     assert losses == pytest.approx(
         {
             "critic": ((6 - target) ** 2 + (2 - target) ** 2) / 2,
-            "actor": 0.1 * -3 - 2,
+            "actor": 0.1 * -3 - (2 + above_the_lower),
             "temperature": np.log(0.1) * (3 + 0.5),
         }
     )
+
+
+@pytest.mark.parametrize(
+    ("ending", "given", "expected"),
+    [
+        ("truncated", {}, 0),
+        ("terminated", {}, 1),
+        ("terminated", {"pessimism": 0}, 0),
+        ("truncated", {"critic_layer_norm": False}, 1),
+    ],
+)
+def test_sac_takes_the_lower_twin_where_episodes_terminate(ending, given, expected):
+    env = scripted(recurl.SAC, [2], ending=ending)
+    agent, resumed = (recurl.SAC(env, seed=0, **given) for _ in range(2))
+    resumed.load_state(agent.learn(1).state(full=True))
+    assert agent.pessimism == resumed.pessimism == expected
 
 
 @off_policy

@@ -26,15 +26,15 @@ class SAC(OffPolicy):
 
     With a' drawn from the policy, a step's value and losses are
 
-        value         min Q'(h, a') + alpha (-log pi(a') - target entropy)
+        value         Q'(h, a') + alpha (-log pi(a') - target entropy)
         critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
-        actor         alpha log pi(a') - min Q(h[t], a')
+        actor         alpha log pi(a') - Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
-    G is the return on that value, which follows stored actions as far as the policy would still
-    take them. Each loss reaches only its own weights. The memory is the critic's, and the actor
-    only reads it. Without `shared_core`, each has its own (Ni et al. 2022). The agent acts with a
-    running average of the actor's weights.
+    Q is the lower twin's value or their mean, as `pessimism` says. G is the return on that value,
+    which follows stored actions as far as the policy would still take them. Each loss reaches only
+    its own weights. The memory is the critic's, and the actor only reads it. Without `shared_core`,
+    each has its own (Ni et al. 2022). The agent acts with a running average of the actor's weights.
     """
 
     settings_class = SACSettings
@@ -105,6 +105,15 @@ class SAC(OffPolicy):
         return self.replay.sample_windows(count, self.short_length, self.rng)
 
     @property
+    def pessimism(self) -> float:
+        """The lower twin slows exploration. That pays where a mistake can end the episode."""
+        settings = self.settings
+        if isinstance(settings.pessimism, float):
+            return settings.pessimism
+        may_diverge = settings.data or not settings.critic_layer_norm
+        return 1.0 if may_diverge or self.replay.has_terminations else 0.0
+
+    @property
     def _actors_own(self) -> list[Tensor]:
         return [*(self.network.heads if self.settings.shared_core else self.network).parameters()]
 
@@ -136,6 +145,6 @@ class SAC(OffPolicy):
 
     def losses(self, batch: Trajectory) -> Losses:
         networks = self.network, self.critic, self.target.module
-        model = SoftModel(*networks, self.distribution, self.log_alpha)
+        model = SoftModel(*networks, self.distribution, self.log_alpha, self.pessimism)
         given = self.remember, self.returns, self.settings, self.tracker
         return sac_loss(model, self.features(batch), batch, *given)

@@ -33,6 +33,7 @@ class SoftModel(NamedTuple):
     target: Critic
     distribution: SquashedGaussian
     log_alpha: Tensor
+    pessimism: float = 1.0
 
 
 def sac_loss(
@@ -47,14 +48,15 @@ def sac_loss(
     """With a' drawn from the policy, the terms [T, B]
 
         critic        (Q_i(h[t], a[t]) - G[t])^2 / 2, summed over the twins
-        actor         alpha log pi(a') - min Q(h[t], a')
+        actor         alpha log pi(a') - Q(h[t], a')
         temperature   log alpha (-log pi(a') - target entropy)
 
     Each reaches only its own weights; a shared memory is the critic's. `remember` and `returns` are
     as an `OffPolicy` agent has them. G is the n-step return on
 
-        V = min Q'(h', a') + alpha (-log pi(a') - target entropy)
+        V = Q'(h', a') + alpha (-log pi(a') - target entropy)
 
+    Q is (Q_1 + Q_2 - pessimism |Q_1 - Q_2|) / 2, and Q' the same of the target's twins.
     Without `center_entropy` the target entropy is left out of V, and without `backup_entropy` all
     of the second term. With a `trace_lambda`, G goes on through a stored action only as far as
     today's policy would take that action: by the share lambda min(1, exp((K - |z|^2) / 2)), where
@@ -83,7 +85,7 @@ class _Loss(FusedLoss):
         self.center = self.wanted * settings.center_entropy
 
     def definition(self) -> dict[str, Tensor]:
-        (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
+        (actor, critic, target, distribution, log_alpha, pessimism), batch = self.model, self.batch
         features = self.features
         alpha = log_alpha.detach().exp()
         networks = _networks(actor, critic, target)
@@ -97,10 +99,10 @@ class _Loss(FusedLoss):
             batch = batch.with_extras(**batch.extras | {ON_POLICY: (-excess / 2).exp()})
             own = self.remember(target.network, batch, features) if target.network else memory
             bonus = -alpha * (log_prob + self.center) * self.settings.backup_entropy
-            returns = self.returns(batch, target(own, action).amin(0), bonus=bonus)
+            returns = self.returns(batch, _joint(target(own, action), pessimism), bonus=bonus)
         q = critic(memory, batch.action)
         fixed = {k: v.detach() for k, v in critic.twins.named_parameters("twins")}
-        policy_q = functional_call(critic, fixed, (memory.detach(), action)).amin(0)
+        policy_q = _joint(functional_call(critic, fixed, (memory.detach(), action)), pessimism)
 
         entropy = -log_prob.detach()
         self.tracker.add(batch.valid, q=q[0], entropy=entropy)
@@ -112,7 +114,7 @@ class _Loss(FusedLoss):
         }
 
     def kernel(self) -> Computed:
-        (actor, critic, target, distribution, log_alpha), batch = self.model, self.batch
+        (actor, critic, target, distribution, log_alpha, pessimism), batch = self.model, self.batch
         require(why_changed(distribution))
         remember, returns = self.remember, self.returns
         if not (type(remember) is BurnIn and type(returns) is NStepReturns):
@@ -140,7 +142,9 @@ class _Loss(FusedLoss):
             *(compiled, x[burn_in:], state, initial, batch.first[burn_in:]),
             op.Steps(*(part[burn_in:] for part in steps)),
             returns.n_step,
-            op.Weights(returns.gamma, returns.trace_lambda, alpha, backed_up, self.center),
+            op.Weights(
+                returns.gamma, returns.trace_lambda, alpha, backed_up, self.center, pessimism
+            ),
         )
         terms[2].sub_(self.wanted).mul_(log_value)
         excess = entropy - self.wanted if batch.valid.any() else 0.0
@@ -160,6 +164,10 @@ def _networks(actor: Network, critic: Critic, target: Critic) -> dict[str, Netwo
     if critic.network is None or target.network is None:
         return {op.CRITIC: actor}
     return dict(zip(op.PREFIXES, (actor, critic.network, target.network), strict=True))
+
+
+def _joint(twins: Tensor, pessimism: float) -> Tensor:
+    return twins.mean(0).lerp(twins.amin(0), pessimism)
 
 
 def _noise(policy: Tensor, action: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ class Weights(NamedTuple):
     alpha: float
     backed_up: float  # the entropy's weight in the targets: alpha, or 0
     center: float  # the entropy that earns nothing there
+    pessimism: float  # 1: the lower of two twins' values counts; 0: their mean
 
 
 def describe(

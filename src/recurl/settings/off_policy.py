@@ -228,6 +228,14 @@ class SACSettings(OffPolicySettings, RoleSettings):
         fixed="weights",
         when_absent=1.0,
     )
+    pessimism: float | str = setting(
+        "auto",
+        "1: values are the lower twin's; 0: the twins' mean; auto: 1 where episodes terminate",
+        least=0,
+        most=1,
+        words=("auto",),
+        when_absent=1.0,
+    )
     backup_entropy: bool = setting(
         True, "the critics' targets count the policy's entropy", when_absent=True
     )

@@ -52,6 +52,7 @@ class Loss(Record):
     alpha: float
     backed_up: float
     center: float
+    pessimism: float
     weight: float  # of a valid step in the mean
     sums: Doubles  # [groups, SUMS], over the valid steps
 
@@ -148,6 +149,12 @@ def _value(loss: Loss, shard: Shard, output: int, row: int) -> float:
 
 
 @inline
+def _share(loss: Loss, own: float, other: float) -> float:
+    """A twin's weight in the value of both."""
+    return 0.5 + loss.pessimism * (0.5 if own < other else -0.5 if own > other else 0.0)
+
+
+@inline
 def _returns(loss: Loss, shard: Shard, t: int, b: int, notes: Floats) -> float:
     """The n-step return from step t, with any entropy bonus of each row that is reached.
 
@@ -161,7 +168,8 @@ def _returns(loss: Loss, shard: Shard, t: int, b: int, notes: Floats) -> float:
             break
         discount *= loss.gamma
         result -= discount * loss.backed_up * (notes[after * LANES] + loss.center)
-        value = min(_value(loss, shard, TARGET, after), _value(loss, shard, TARGET + 1, after))
+        one, other = _value(loss, shard, TARGET, after), _value(loss, shard, TARGET + 1, after)
+        value = _share(loss, one, other) * one + _share(loss, other, one) * other
         t += 1
         if (
             taken == loss.n_step
@@ -204,7 +212,7 @@ def _losses(loss: Loss, shard: Shard, sums: Doubles) -> None:
                     _value(loss, shard, DRAWN + twin, row),
                     _value(loss, shard, DRAWN + 1 - twin, row),
                 )
-                share = 1.0 if own < other else 0.0 if own > other else 0.5
+                share = _share(loss, own, other)
                 gradients(shard, loss.outputs + (DRAWN + twin))[row * LANES] = -loss.weight * share
                 actor -= share * own
             sums[Q] += _value(loss, shard, TAKEN, row)
@@ -243,7 +251,7 @@ class Pass(network.LossPass):
         addresses = map(Tensor.data_ptr, given)
         loss.terms, loss.reward, loss.terminated, loss.truncated, loss.valid = addresses
         loss.n_step = n_step
-        loss.gamma, trace_lambda, loss.alpha, loss.backed_up, loss.center = weights
+        loss.gamma, trace_lambda, loss.alpha, loss.backed_up, loss.center, loss.pessimism = weights
         loss.trace_lambda = -1.0 if trace_lambda is None else trace_lambda
         loss.weight = 1 / max(1, int(np.count_nonzero(steps.valid.numpy())))
         (sums := loss.owned["sums"]).fill(0)
