@@ -312,6 +312,7 @@ def test_sacs_losses_by_hand(design, bonus, above_the_lower):
         ("terminated", {}, 1),
         ("terminated", {"pessimism": 0}, 0),
         ("truncated", {"critic_layer_norm": False}, 1),
+        ("truncated", {"data": [dict(observations=[[0], [1]], actions=[[0.0]], rewards=[1])]}, 1),
     ],
 )
 def test_sac_takes_the_lower_twin_where_episodes_terminate(ending, given, expected):
