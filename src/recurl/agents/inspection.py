@@ -42,9 +42,10 @@ class Inspection:
     memory: ndarray
     """The core's output [H], which the action is chosen from."""
     value: Any = None
-    """The expected discounted return, in the env's reward units, with SAC's entropy bonus.
+    """The expected discounted return, in the env's reward units.
 
-    None if the observation lacks a key that the critic reads.
+    SAC's is its lower twin's, with the entropy bonus. None if the observation lacks a key that the
+    critic reads.
     """
     probabilities: ndarray | None = None
     """Of each discrete action. Those of an action's several entries follow one another."""

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from recurl.agents.caution import Caution
 from recurl.agents.fine_tuning import frozen
 from recurl.agents.learner import Losses
 from recurl.agents.off_policy import OffPolicy, Target
@@ -65,7 +66,7 @@ class SAC(OffPolicy):
             read, size, *layers, is_shared=read is actor, action_gain=settings.action_gain
         ).to(self.device)
         self.state_size = sum(part.numel() for part in actor.core.initial_state(1).values())
-        self.target = Target(self.critic)
+        self.target, self.caution = Target(self.critic), Caution()
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
@@ -105,15 +106,6 @@ class SAC(OffPolicy):
         return self.replay.sample_windows(count, self.short_length, self.rng)
 
     @property
-    def pessimism(self) -> float:
-        """The lower twin slows exploration. That pays where a mistake can end the episode."""
-        settings = self.settings
-        if isinstance(settings.pessimism, float):
-            return settings.pessimism
-        may_diverge = settings.data or not settings.critic_layer_norm
-        return 1.0 if may_diverge or self.replay.has_terminations else 0.0
-
-    @property
     def _actors_own(self) -> list[Tensor]:
         return [*(self.network.heads if self.settings.shared_core else self.network).parameters()]
 
@@ -124,6 +116,10 @@ class SAC(OffPolicy):
         if self.settings.learning_rate_schedule == "auto":
             return settled(self.steps, SETTLING_STEPS)
         return super().rate_fraction()
+
+    def update(self, rollout: Trajectory) -> None:
+        self.caution.observe(rollout, self.settings)
+        super().update(rollout)
 
     def learn_from(self, batch: Trajectory) -> None:
         steps = {  # the actor first: its graph holds the critic's present weights
@@ -145,6 +141,7 @@ class SAC(OffPolicy):
 
     def losses(self, batch: Trajectory) -> Losses:
         networks = self.network, self.critic, self.target.module
-        model = SoftModel(*networks, self.distribution, self.log_alpha, self.pessimism)
+        pessimism = self.caution.pessimism(self.settings)
+        model = SoftModel(*networks, self.distribution, self.log_alpha, pessimism)
         given = self.remember, self.returns, self.settings, self.tracker
         return sac_loss(model, self.features(batch), batch, *given)

@@ -230,7 +230,8 @@ class SACSettings(OffPolicySettings, RoleSettings):
     )
     pessimism: float | str = setting(
         "auto",
-        "1: values are the lower twin's; 0: the twins' mean; auto: 1 where episodes terminate",
+        "1: values are the lower twin's; 0: the twins' mean; auto: 0, but 1 once an episode has "
+        "terminated, with data, or without critic_layer_norm",
         least=0,
         most=1,
         words=("auto",),
@@ -240,7 +241,7 @@ class SACSettings(OffPolicySettings, RoleSettings):
         True, "the critics' targets count the policy's entropy", when_absent=True
     )
     center_entropy: bool = setting(
-        True, "they count only how far it lies above target_entropy", when_absent=False
+        True, "backup_entropy counts only the entropy above target_entropy", when_absent=False
     )
     adam_epsilon: float = setting(
         1e-8, "Adam's; the actor's gradients are small", above=0, when_absent=1e-5

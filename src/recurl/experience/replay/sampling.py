@@ -30,7 +30,6 @@ class Replay:
     def __init__(self, capacity: int, envs: int, least: int = 1, recency: float = 0.0) -> None:
         self.ring, self.recency = Ring(envs, max(-(-capacity // envs), least) + 1), recency
         self.transitions = 0  # ever added
-        self.has_terminations = False  # among the rows that it holds
         self._spanning_length: int | None = None
 
     @property
@@ -43,7 +42,7 @@ class Replay:
     def add(self, rollout: Trajectory) -> None:
         self._index(rollout, self.ring.add(rollout))
         self.transitions += int(rollout.valid.sum())
-        self._survey()
+        self._spanning_length = None
 
     def sample(self, count: int, rng: np.random.Generator) -> Trajectory:
         """`count` sequences, drawn with replacement, as columns."""
@@ -58,13 +57,7 @@ class Replay:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.ring.load_state_dict(saved["ring"])
-        self.transitions = saved["transitions"]
-        self._survey()
-
-    def _survey(self) -> None:
-        """After the rows have changed."""
-        self.has_terminations = bool(np.any(self.ring.arrays.get("terminated", False)))
-        self._spanning_length = None
+        self.transitions, self._spanning_length = saved["transitions"], None
 
     def _draw(
         self, sizes: ndarray, count: int, rng: np.random.Generator
