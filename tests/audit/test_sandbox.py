@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import io
 import json
 import multiprocessing
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import weakref
 from pathlib import Path
 
 import gymnasium as gym
@@ -345,6 +347,22 @@ def test_a_block_waits_for_no_thread_that_was_left_behind():
     finally:
         torch.set_num_threads(1)
     assert report.env_steps == 1
+
+
+@pytest.mark.usefixtures("_has_sandbox")
+def test_garbage_from_before_is_not_finalised_in_the_fork():
+    """There, a destructor that joins its threads, as ONNX Runtime's does, would wait for ever."""
+    finalised_in, garbage = [], Drift()
+    garbage.itself = garbage
+    weakref.finalize(garbage, lambda: finalised_in.append(os.getpid()))
+    gc.collect()  # it is old now, so only a full collection finds it
+    del garbage
+
+    def audit():
+        gc.collect()
+        return Report(unchecked=finalised_in)
+
+    assert process.run(audit, seconds=60).unchecked == [os.getpid()]
 
 
 @pytest.mark.slow

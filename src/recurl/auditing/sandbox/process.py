@@ -88,6 +88,7 @@ class Sandboxed:
     def __init__(self, folders: Iterable[Path] = (), but: Collection[Path] = ()) -> None:
         if sys.platform != "linux":
             raise NoSandbox("it needs Linux")
+        gc.collect()  # in the fork, a destructor could wait for ever for threads that are not there
         _flush()
         self._classes, self._keeps_threads = all_classes(), _release_openmp()
         _require_training()
