@@ -30,6 +30,9 @@ def assert_same_actions(agent, path, batch):
     space.seed(1)
     rng, state, seen = np.random.default_rng(2), None, set()
     flat = np.zeros((batch, inputs["state"].shape[1]), np.float32)
+    actions, tolerance = agent.spaces.action, 0
+    if isinstance(actions, spaces.Box):  # as docs/export.md promises
+        tolerance = 1e-4 * np.maximum((actions.high - actions.low) / 2, 1)
     for step in range(60):
         observation, start = space.sample(), (rng.random(batch) < 0.15) | (step == 0)
         optional = {
@@ -44,7 +47,7 @@ def assert_same_actions(agent, path, batch):
         theirs, flat = session.run(None, feed | optional | {"state": flat, "episode_start": start})
         ours, state = agent.predict(observation, state, start, deterministic=True, **optional)
         assert (theirs.shape, theirs.dtype) == (ours.shape, ours.dtype)
-        np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=0)
+        assert (np.abs(theirs - ours) <= tolerance).all(), (theirs, ours)
         seen.add(str(ours))
     assert batch == 1 or len(seen) > 1
 
