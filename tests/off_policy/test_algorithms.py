@@ -323,6 +323,17 @@ def test_sac_takes_the_lower_twin_where_episodes_terminate(ending, given, expect
         assert one.caution.pessimism(one.settings) == expected
 
 
+def test_sac_without_a_layer_norm_takes_the_lower_twin_before_any_update():
+    agent = recurl.SAC(scripted(recurl.SAC, [2], ending="truncated"), critic_layer_norm=False)
+    assert agent.caution.pessimism(agent.settings) == 1
+
+
+def test_sac_minds_a_termination_that_it_only_stores():
+    agent = recurl.SAC(scripted(recurl.SAC, [2], ending="terminated"))
+    agent.train_step(agent.collector.collect(agent.policy(), 8), holds_weights=True)
+    assert agent.caution.pessimism(agent.settings) == 1
+
+
 @off_policy
 def test_the_same_seed_gives_the_same_agent(algorithm):
     once, twice = (weights(algorithm(cue_task(algorithm), **QUICK).learn(1)) for _ in range(2))

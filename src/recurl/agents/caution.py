@@ -16,14 +16,18 @@ class Caution:
         self.is_called_for = False
 
     def observe(self, rollout: Trajectory, settings: SACSettings) -> None:
-        may_run_away = settings.data or not settings.critic_layer_norm
-        self.is_called_for |= bool(may_run_away or rollout.terminated.any())
+        self.is_called_for |= _may_run_away(settings) or bool(rollout.terminated.any())
 
     def pessimism(self, settings: SACSettings) -> float:
-        return float(self.is_called_for if settings.pessimism == "auto" else settings.pessimism)
+        is_due = self.is_called_for or _may_run_away(settings)
+        return float(is_due if settings.pessimism == "auto" else settings.pessimism)
 
     def state_dict(self) -> dict[str, bool]:
         return {"is_called_for": self.is_called_for}
 
     def load_state_dict(self, saved: dict[str, bool]) -> None:
         self.is_called_for = bool(saved["is_called_for"])
+
+
+def _may_run_away(settings: SACSettings) -> bool:
+    return bool(settings.data) or not settings.critic_layer_norm

@@ -121,6 +121,10 @@ class SAC(OffPolicy):
         self.caution.observe(rollout, self.settings)
         super().update(rollout)
 
+    def store_only(self, rollout: Trajectory) -> None:
+        self.caution.observe(rollout, self.settings)
+        super().store_only(rollout)
+
     def learn_from(self, batch: Trajectory) -> None:
         steps = {  # the actor first: its graph holds the critic's present weights
             "actor": self.optimizer,
