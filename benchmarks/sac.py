@@ -72,6 +72,7 @@ SETUPS = {
     "whole-entropy": dict(center_entropy=False),
     "lower-twin": dict(pessimism=1),
     "twins-mean": dict(pessimism=0),
+    "fixed-horizon": dict(horizon_growth=False),
     "without-average": dict(averaging_steps=0),
     "one-step": dict(n_step=1),
     "uncorrected": dict(trace_lambda=None, n_step=5),

@@ -1,14 +1,18 @@
 """Soft actor-critic (Haarnoja et al. 2018) with a memory."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from recurl.agents.caution import Caution
 from recurl.agents.fine_tuning import frozen
+from recurl.agents.horizon import Horizon
 from recurl.agents.learner import Losses
+from recurl.agents.methods import MethodObject
 from recurl.agents.off_policy import OffPolicy, Target
+from recurl.agents.replayed import NStepReturns, Returns
 from recurl.agents.schedules import settled
 from recurl.errors import RecurlError
 from recurl.experience.replay import Replay, WindowReplay
@@ -66,7 +70,7 @@ class SAC(OffPolicy):
             read, size, *layers, is_shared=read is actor, action_gain=settings.action_gain
         ).to(self.device)
         self.state_size = sum(part.numel() for part in actor.core.initial_state(1).values())
-        self.target, self.caution = Target(self.critic), Caution()
+        self.target, self.caution, self.horizon = Target(self.critic), Caution(), Horizon()
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
@@ -117,8 +121,17 @@ class SAC(OffPolicy):
             return settled(self.steps, SETTLING_STEPS)
         return super().rate_fraction()
 
+    @MethodObject
+    def returns(self) -> Returns:
+        """See `OffPolicy.returns`. The discount is the one that `horizon_growth` has reached."""
+        returns = super().returns
+        assert isinstance(returns, NStepReturns)
+        return replace(returns, gamma=self.horizon.discount(self.settings))
+
     def update(self, rollout: Trajectory) -> None:
         self.caution.observe(rollout, self.settings)
+        self.horizon.grow(rollout, self.tracker.recent, self.steps)
+        self.tracker.add(discount=self.horizon.discount(self.settings))
         super().update(rollout)
 
     def store_only(self, rollout: Trajectory) -> None:

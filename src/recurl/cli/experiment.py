@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from recurl.agents.base import Agent
 
 _CHOICES = ("env", "algo", "out", folder.ENV_MADE)  # keys of a config that are no settings
+_GROWTHS = {"rollout_growth": LENGTHS, "window_growth": WINDOW_LENGTHS, "horizon_growth": {"gamma"}}
 
 
 class Experiment(NamedTuple):
@@ -89,8 +90,8 @@ def parse(
     name = family(agent_class(algorithm)) if ":" in algorithm else algorithm.lower()
     planned = {key: given.pop(key) for key in describe(plan_class) if key in given}
     plan = plan_class(**{"steps": preset(env, name).steps} | planned)
-    for growth, lengths in ("rollout_growth", LENGTHS), ("window_growth", WINDOW_LENGTHS):
-        if lengths & vars(args).keys() and not hasattr(args, growth):
+    for growth, grown in _GROWTHS.items():
+        if grown & vars(args).keys() and not hasattr(args, growth):
             given.pop(growth, None)  # the config's, which a flag beats
     tuned = under(given, env, name, settings_class)
     has_preset = getattr(settings_class.from_mapping(tuned | given), "preset", None)

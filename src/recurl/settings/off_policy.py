@@ -237,6 +237,12 @@ class SACSettings(OffPolicySettings, RoleSettings):
         words=("auto",),
         when_absent=1.0,
     )
+    horizon_growth: bool = setting(
+        True,
+        "where long episodes terminate, the discount rises from gamma to 0.9967; off if you give "
+        "gamma",
+        when_absent=False,
+    )
     backup_entropy: bool = setting(
         True, "the critics' targets count the policy's entropy", when_absent=True
     )
@@ -261,9 +267,13 @@ class SACSettings(OffPolicySettings, RoleSettings):
 
     @classmethod
     def giving_way(cls, chosen: Collection[str]) -> dict[str, Any]:
-        """A rate that is named holds for all weights, and for the whole run."""
-        plain = {"core_learning_rate": None, "learning_rate_schedule": "constant"}
-        return plain if "learning_rate" in chosen else {}
+        """A rate or a discount that is named holds for the whole run; the rate, for all weights."""
+        changes: dict[str, Any] = {}
+        if "learning_rate" in chosen:
+            changes |= {"core_learning_rate": None, "learning_rate_schedule": "constant"}
+        if "gamma" in chosen:
+            changes["horizon_growth"] = False
+        return changes
 
     def _usual_warmup(self) -> int:
         return self.learning_starts + 500 * self.train_every

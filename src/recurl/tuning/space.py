@@ -82,6 +82,8 @@ def default_space(defaults: Settings, steps: int, fixed: Collection[str]) -> Spa
         space["epsilon_base"] = [0.2, 0.4, 0.6]
     if isinstance(defaults, SACSettings):
         space["initial_temperature"] = Range(0.005, 0.5, log=True)
+        if defaults.horizon_growth:
+            space["horizon_growth"] = [False, True]  # or a searched gamma would always end it
 
     if getattr(defaults, "rollout_growth", None) == "always":  # a searched length would end it
         fixed = {*fixed, "rollout_length"}
