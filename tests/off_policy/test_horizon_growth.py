@@ -1,4 +1,4 @@
-"""SAC's discount rises where long episodes terminate."""
+"""SAC's discount rises where episodes are long and some terminate."""
 
 import pytest
 
@@ -46,17 +46,19 @@ def test_the_horizon_outlasts_a_save_and_shorter_episodes(tmp_path):
     agent.learn(600).save(tmp_path)
     for one in recurl.load(tmp_path, env=lasting(3)), agent.clone(lasting(3)):
         assert next(one.updates(1))["discount"] == pytest.approx(0.996)
-    assert recurl.load(tmp_path, env=lasting(3), gamma=0.9).returns.gamma == 0.9
+    for gamma in 0.9, 0.99:
+        assert recurl.load(tmp_path, env=lasting(3), gamma=gamma).returns.gamma == gamma
+        assert agent.clone(lasting(3), gamma=gamma).returns.gamma == gamma
 
 
 def test_a_gamma_that_is_given_holds():
     assert played(lasting(250), gamma=0.99).returns.gamma == 0.99
-    assert played(lasting(250), gamma=0.9, horizon_growth=True).returns.gamma == 0.996
-    assert played(lasting(250), gamma=0.999, horizon_growth=True).returns.gamma == 0.999
+    assert played(lasting(250), gamma=0.9, horizon_growth=True).returns.gamma == 0.9
+    assert played(lasting(250), horizon_growth=False).returns.gamma == 0.99
 
 
 def test_a_flags_gamma_beats_a_configs_growth(tmp_path):
     (tmp_path / "c.json").write_text('{"env": "Pendulum-v1", "horizon_growth": true}')
-    flags = ["--algo", "sac", "--gamma", "0.9", "--steps", "1", "--out", f"{tmp_path}/run"]
+    flags = ["--algo", "sac", "--gamma", "0.99", "--steps", "1", "--out", f"{tmp_path}/run"]
     assert cli.main(["train", "--config", str(tmp_path / "c.json"), *flags]) == 0
     assert recurl.load(tmp_path / "run").settings.horizon_growth is False

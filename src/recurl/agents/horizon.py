@@ -11,7 +11,7 @@ _STEPS_FOR_EACH = 600  # of training, for each step of the horizon
 
 
 class Horizon:
-    """With `horizon_growth`, the discount rises as episodes terminate. It is `Stateful`.
+    """With `horizon_growth`, the default discount rises as episodes terminate. It is `Stateful`.
 
     A short horizon learns sooner, but hides most of what a fall costs, so the policy trades its
     episode for speed. At each termination,
@@ -29,7 +29,10 @@ class Horizon:
             self.length = max(self.length, min(steps // _STEPS_FOR_EACH, longest, _LONGEST))
 
     def discount(self, settings: SACSettings) -> float:
-        return max(settings.gamma, (1 - 1 / self.length) * settings.horizon_growth)
+        is_chosen = settings.gamma != SACSettings.gamma  # as in an edited copy of a run's config
+        if is_chosen or not settings.horizon_growth:
+            return settings.gamma
+        return max(settings.gamma, 1 - 1 / self.length)
 
     def state_dict(self) -> dict[str, int]:
         return {"length": self.length}

@@ -147,7 +147,7 @@ def clone(agent: A, env: EnvLike, settings: dict[str, Any]) -> A:
     keywords |= {k: copy.deepcopy(v) for k, v in keywords.items() if isinstance(v, nn.Module)}
     keywords["opponent"] = agent.envs.opponent
     twin = type(agent)(env, **keywords | settings)
-    implied = changes.implied(agent.settings, twin.settings)
+    implied = changes.implied(agent.settings, twin.settings, settings)
     if implied := {name: value for name, value in implied.items() if name not in settings}:
         vars(twin)["settings"] = dataclasses.replace(twin.settings, **implied)
         settings = implied | settings

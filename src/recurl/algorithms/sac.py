@@ -70,7 +70,7 @@ class SAC(OffPolicy):
             read, size, *layers, is_shared=read is actor, action_gain=settings.action_gain
         ).to(self.device)
         self.state_size = sum(part.numel() for part in actor.core.initial_state(1).values())
-        self.target, self.caution, self.horizon = Target(self.critic), Caution(), Horizon()
+        self.target, self.caution, self.discounting = Target(self.critic), Caution(), Horizon()
         log_alpha = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_alpha = nn.Parameter(log_alpha)
 
@@ -126,12 +126,12 @@ class SAC(OffPolicy):
         """See `OffPolicy.returns`. The discount is the one that `horizon_growth` has reached."""
         returns = super().returns
         assert isinstance(returns, NStepReturns)
-        return replace(returns, gamma=self.horizon.discount(self.settings))
+        return replace(returns, gamma=self.discounting.discount(self.settings))
 
     def update(self, rollout: Trajectory) -> None:
         self.caution.observe(rollout, self.settings)
-        self.horizon.grow(rollout, self.tracker.recent, self.steps)
-        self.tracker.add(discount=self.horizon.discount(self.settings))
+        self.discounting.grow(rollout, self.tracker.recent, self.steps)
+        self.tracker.add(discount=self.discounting.discount(self.settings))
         super().update(rollout)
 
     def store_only(self, rollout: Trajectory) -> None:

@@ -133,7 +133,7 @@ def from_state(
     given = given | {"env_kwargs": kwargs}
     old, new = (agent_class.settings_class.from_mapping(settings | s) for s in ({}, given))
     changes.check(old, new, fixed_with(type(old), "weights"), "in a saved agent")
-    given = changes.implied(old, new) | given
+    given = changes.implied(old, new, given) | given
     agent = agent_class(spaces if env is None else env, **settings | given)
     first_stream = agent.rng.bit_generator.state
     spaces.check_same(agent.spaces)

@@ -32,8 +32,11 @@ def check(old: Settings, new: Settings, fixed: Collection[str], when: str) -> No
             )
 
 
-def implied(old: Settings, new: Settings) -> dict[str, Any]:
-    """What gives way to the settings that change, as it does to those given at the start."""
+def implied(old: Settings, new: Settings, given: Collection[str] = ()) -> dict[str, Any]:
+    """What gives way to the settings that change, as it does to those given at the start.
+
+    SAC's discount may have left its `gamma`, so one that is `given` again counts as a change.
+    """
     names = set(between(old, new))
     changes: dict[str, Any] = {}
     if isinstance(new, QLambdaSettings) and isinstance(old, QLambdaSettings):
@@ -46,7 +49,7 @@ def implied(old: Settings, new: Settings) -> dict[str, Any]:
     if isinstance(new, PPOSettings):
         changes |= giving_way(names, new.normalize_rewards or "normalize_rewards" not in names)
     if isinstance(new, SACSettings):
-        changes |= new.giving_way(names)
+        changes |= new.giving_way(names | {"gamma"}.intersection(given))
         if new.core_learning_rate != SACSettings.core_learning_rate:  # it was chosen
             changes.pop("core_learning_rate", None)
     if new.learning_rate_schedule != "auto":

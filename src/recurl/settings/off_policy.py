@@ -239,8 +239,8 @@ class SACSettings(OffPolicySettings, RoleSettings):
     )
     horizon_growth: bool = setting(
         True,
-        "where long episodes terminate, the discount rises from gamma to 0.9967; off if you give "
-        "gamma",
+        "where episodes are long and some terminate, the default gamma rises, to at most 0.9967; "
+        "a gamma that you give is constant",
         when_absent=False,
     )
     backup_entropy: bool = setting(
