@@ -316,10 +316,12 @@ def test_sacs_losses_by_hand(design, bonus, above_the_lower):
     ],
 )
 def test_sac_takes_the_lower_twin_where_episodes_terminate(ending, given, expected, tmp_path):
-    agent = recurl.SAC(scripted(recurl.SAC, [2], ending=ending), seed=0, **given).learn(1)
+    env = scripted(recurl.SAC, [2], ending=ending)
+    agent, resumed = (recurl.SAC(env, seed=0, **given) for _ in range(2))
+    resumed.load_state(agent.learn(1).state(full=True))
     agent.save(tmp_path)
     safe = scripted(recurl.SAC, [2], ending="truncated")
-    for one in agent, recurl.load(tmp_path, env=safe), agent.clone(safe).learn(1):
+    for one in agent, resumed, recurl.load(tmp_path, env=safe), agent.clone(safe).learn(1):
         assert one.caution.pessimism(one.settings) == expected
 
 
